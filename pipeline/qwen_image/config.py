@@ -82,7 +82,7 @@ class SchedulerConfig(_File):
 
 
 class LanguageConfig(_File):
-    """The little of the encoder's configuration that sizing needs; transformers reads the whole."""
+    """What sizing and the kernels need of the encoder's configuration; transformers reads the whole."""
 
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 12288
@@ -90,6 +90,14 @@ class LanguageConfig(_File):
     num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt = 8
     head_dim: PositiveInt = 128
+    rms_norm_eps: float = 1e-6
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: Literal[False] = False
+
+    @property
+    def shared_heads(self) -> int:
+        """How many heads of queries share each of keys and values."""
+        return self.num_attention_heads // self.num_key_value_heads
 
     @property
     def layer_parameters(self) -> int:

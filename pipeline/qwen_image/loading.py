@@ -87,7 +87,7 @@ def assemble(
         Qwen3VLConfig.from_pretrained(checkpoint.folder / "text_encoder"),
         open_weights("text_encoder", torch.device("cpu") if options.offload else device, dtype),
         device,
-        kernels,
+        modes.encoder_kernels,
         fp8 if modes.encoder_precision == "fp8" else None,
         options.offload,
         writes=config.writes and not options.no_writing,
@@ -102,8 +102,9 @@ def assemble(
     }
     kernels.check_products(list(kinds.values()), TOKEN_BUDGET)
     stepper = Stepper(transformer)
-    if not group:
-        stepper.record_graphs()
+    if device.type == "cuda" and not group:
+        for part in (stepper, transformer, encoder):
+            part.record_graphs()
 
     budget = (TOKEN_BUDGET if device.type == "cuda" else _CPU_TOKEN_BUDGET) * options.gpus
     footprint = Footprint(config, dtype.itemsize, options.prefix_fp8, budget, options.gpus)

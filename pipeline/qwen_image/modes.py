@@ -7,11 +7,12 @@ import torch
 
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.qwen_image.config import Config, TransformerConfig
+from inkmill.pipeline.qwen_image.config import Config, LanguageConfig, TransformerConfig
 from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
 
 _PRECISIONS = ("bf16", "fp32", "fp8")
 _LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+_FUSED_HEADS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Modes:
     precision: str
     encoder_precision: str
     kernels: PlainKernels
+    encoder_kernels: PlainKernels
 
 
 def choose_modes(config: Config, options: EngineOptions) -> Modes:
@@ -42,7 +44,8 @@ def choose_modes(config: Config, options: EngineOptions) -> Modes:
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, options.memory_gib * 2**30 / total), device)
     kernels = _kernels(options.kernels, config.transformer, dtype, capability)
-    return Modes(device, name, dtype, precision, encoder_precision, kernels)
+    encoder_kernels = _encoder_kernels(config.language, kernels)
+    return Modes(device, name, dtype, precision, encoder_precision, kernels, encoder_kernels)
 
 
 def check_modes(
@@ -81,7 +84,7 @@ def usable_kernels(
 ) -> list[str]:
     """Fastest first."""
     head = model.attention_head_dim
-    if capability is None or dtype != torch.bfloat16 or head not in (16, 32, 64, 128):
+    if capability is None or dtype != torch.bfloat16 or head not in _FUSED_HEADS:
         return ["plain"]
     hopper = capability == (9, 0) and head == 128 and model.width % 256 == 0
     return ["hopper", "fused", "plain"] if hopper else ["fused", "plain"]
@@ -96,12 +99,22 @@ def _kernels(
         raise SetupError(
             f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
         )
-    kind = PlainKernels
+    kind: type[PlainKernels] = PlainKernels
     if choice == "fused":
         from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels as kind
     elif choice == "hopper":
         from inkmill.pipeline.qwen_image.kernels.hopper import HopperKernels as kind
     return kind(dtype, model.attention_head_dim, model.eps)
+
+
+def _encoder_kernels(model: LanguageConfig, beside: PlainKernels) -> PlainKernels:
+    """Its passes are short and never batched, so cuBLAS serves on every GPU, and pads them less."""
+    shape = (beside.dtype, model.head_dim, model.rms_norm_eps, model.shared_heads)
+    if beside.name == "plain" or model.head_dim not in _FUSED_HEADS:
+        return PlainKernels(*shape)
+    from inkmill.pipeline.qwen_image.kernels.fused import ATTENTION_ROWS, FusedKernels
+
+    return FusedKernels(*shape, block_rows=ATTENTION_ROWS)
 
 
 def find_device(name: str | None) -> torch.device:

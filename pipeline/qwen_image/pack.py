@@ -46,6 +46,14 @@ class Segment:
         return self.keys.nbytes + self.values.nbytes
 
 
+def joined(segments: Sequence[Segment]) -> Segment:
+    if len(segments) == 1:
+        return segments[0]
+    keys = torch.cat([segment.keys.data for segment in segments], dim=1)
+    values = torch.cat([segment.values.data for segment in segments], dim=1)
+    return Segment(Plane(keys), Plane(values))
+
+
 @dataclass(frozen=True, eq=False)
 class Lane:
     """Rows that attend to a prefix and to each other: one image under one prompt, or a stretch of text."""

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from inkmill.pipeline.cache import Cache
-from inkmill.pipeline.qwen_image.encoder import Encoder, Reading, Sight
+from inkmill.pipeline.qwen_image.encoder import Encoder, Reading
 from inkmill.pipeline.qwen_image.geometry import Size
 from inkmill.pipeline.qwen_image.operands import Adapter
-from inkmill.pipeline.qwen_image.pack import Lane, Plane, Segment
+from inkmill.pipeline.qwen_image.pack import Lane, Segment, joined
 from inkmill.pipeline.qwen_image.transformer import Transformer
 from inkmill.pipeline.qwen_image.vae import Vae
+from inkmill.pipeline.qwen_image.vision import Sight
 from inkmill.pipeline.timeline import upload
 
 
@@ -108,7 +108,7 @@ class Prefixes:
         states, reading = self._encoder.read(ids if chain else [*self._system, *ids], sight, readings)
         position, before = (chain[-1].end_position, [chain[-1].text]) if chain else (0, [])
         lane = Lane(model.text_rotation(position, len(ids)), (*before, *_images(chain)), True, adapter)
-        text = _joined([*before, model.prefill(model.embed_text(states[-len(ids) :], adapter), lane)])
+        text = joined([*before, model.prefill(model.embed_text(states[-len(ids) :], adapter), lane)])
         position += len(ids)
         if not reference:
             return _Link(text, None, None, position)
@@ -124,11 +124,3 @@ class Prefixes:
 
 def _images(chain: Sequence[_Link]) -> list[Segment]:
     return [link.image for link in chain if link.image]
-
-
-def _joined(segments: Sequence[Segment]) -> Segment:
-    if len(segments) == 1:
-        return segments[0]
-    keys = torch.cat([segment.keys.data for segment in segments], dim=1)
-    values = torch.cat([segment.values.data for segment in segments], dim=1)
-    return Segment(Plane(keys), Plane(values))

@@ -49,9 +49,9 @@ class ShardedTransformer(Transformer):
         super().__init__(*arguments)
         self._group = group
 
-    @property
-    def _attended_width(self) -> int:
-        return self.config.width // self._group.size
+    def _attended_shape(self, pack: Pack) -> tuple[int, int]:
+        assert isinstance(pack, _Share)
+        return pack.whole.lanes[0].rows, self.config.width // self._group.size
 
     def _own(self, rows: Tensor) -> Tensor:
         share = -(-len(rows) // self._group.size)

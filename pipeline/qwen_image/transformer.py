@@ -16,6 +16,7 @@ from inkmill.pipeline.qwen_image.layouts import BLOCKS, TIME_CHANNELS, Layout, m
 from inkmill.pipeline.qwen_image.operands import Adapter, Operand, Update
 from inkmill.pipeline.qwen_image.pack import Lane, Pack, Plane, Segment, lay_out
 from inkmill.pipeline.qwen_image.precision import Fp8Choice
+from inkmill.pipeline.qwen_image.replays import Replays
 from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights import Weights
 
@@ -53,6 +54,7 @@ class Transformer:
         weights.finish()
 
         self.device, self.dtype = self.text_gain.device, kernels.dtype
+        self._prefills = Replays(kernels, self._keys_and_values)
         half = TIME_CHANNELS // 2
         self._time_frequencies = torch.exp(-math.log(_THETA) * torch.arange(half) / half).to(self.device)
         self._axis_frequencies = [
@@ -167,14 +169,29 @@ class Transformer:
 
     def prefill(self, embeddings: Tensor, lane: Lane) -> Segment:
         """The keys and values of one stretch of prefix. Modulated at t = 0, they serve every step."""
-        pack, depth = self.pack([lane]), len(self.layers)
-        at_rest = self.modulation(torch.zeros(1, device=self.device), lane.adapter)[0]
-        modulation = Modulation(*pack.per_block([at_rest]).unbind(1))
-        keys, values = (embeddings.new_empty(depth, lane.rows, self._attended_width) for _ in range(2))
-        passing = self.run(self.gather(pack, [embeddings]), modulation, pack, range(depth))
-        for index, qkv in zip(range(depth), passing, strict=False):  # stops short of the last layer's MLP
-            _, keys[index], values[index] = qkv[: lane.rows].chunk(3, dim=1)
+        keys, values = self._prefills(*self._at_rest(embeddings, lane))
         return Segment(Plane(keys), Plane(values))
+
+    def record_graphs(self) -> None:
+        """For the prefill of one block, which holds most prompts."""
+        self._prefills.record(*self.blank_pass(self.kernels.block_rows))
+
+    def blank_pass(self, rows: int) -> tuple[Pack, Tensor, Tensor]:
+        """A pack, a residual stream and a modulation, on which to record a graph."""
+        return self._at_rest(torch.zeros(1, device=self.device), Lane(self.text_rotation(0, rows), prefix=()))
+
+    def _at_rest(self, embeddings: Tensor, lane: Lane) -> tuple[Pack, Tensor, Tensor]:
+        pack = self.pack([lane])
+        modulation = self.modulation(torch.zeros(1, device=self.device), lane.adapter)[0]
+        return pack, self.gather(pack, [embeddings]), pack.per_block([modulation])
+
+    def _keys_and_values(self, pack: Pack, x: Tensor, modulation: Tensor) -> tuple[Tensor, Tensor]:
+        depth, (rows, width) = len(self.layers), self._attended_shape(pack)
+        keys, values = (x.new_empty(depth, rows, width) for _ in range(2))
+        passing = self.run(x, Modulation(*modulation.unbind(1)), pack, range(depth))
+        for index, qkv in zip(range(depth), passing, strict=False):  # stops short of the last layer's MLP
+            _, keys[index], values[index] = self.kernels.split(qkv[:rows])
+        return keys, values
 
     def compress(self, plane: Plane) -> Plane:
         """To fp8, with a scale for each token and head."""
@@ -182,9 +199,9 @@ class Transformer:
         assert scale is not None
         return Plane(data.view_as(plane.data), scale.view(*plane.data.shape[:2], -1))
 
-    @property
-    def _attended_width(self) -> int:
-        return self.config.width
+    def _attended_shape(self, pack: Pack) -> tuple[int, int]:
+        """Of the keys that this device keeps, for a pack of one lane."""
+        return pack.lanes[0].rows, self.config.width
 
     def _to_heads(self, qkv: Tensor, pack: Pack) -> Tensor:
         """One device has every row and every head already."""

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inkmill.pipeline.qwen_image.encoder import Encoder, Reading, Sight
+from inkmill.pipeline.qwen_image.encoder import Encoder, Reading
 from inkmill.pipeline.qwen_image.template import Template
+from inkmill.pipeline.qwen_image.vision import Sight
 from inkmill.pipeline.timeline import Moment, download
 
 
@@ -44,7 +45,7 @@ class Writer:
         for ids, sight in zip(writing.stretches[:-1], sights, strict=True):
             earlier = [self._encoder.read(ids, sight, earlier, absorb=True)[1]]
         writing.next = self._read(writing.stretches[-1], earlier)
-        writing.prompt_tokens = writing.next.reading.keys[0].shape[2]
+        writing.prompt_tokens = writing.next.reading.segment.tokens
 
     def advance(self, writing: Writing) -> None:
         """Take the last turn's token, which has arrived, and have the device choose the next."""

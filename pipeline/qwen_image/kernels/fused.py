@@ -14,19 +14,28 @@ from inkmill.pipeline.qwen_image.pack import BLOCK_ROWS, Pack
 
 log = logging.getLogger(__name__)
 
+ATTENTION_ROWS = 128  # for each program, so a block is a multiple of it
 _PIXEL_VALUES = 4096  # for each program of the VAE's kernels
 
 
 class FusedKernels(PlainKernels):
     name = "fused"
-    block_rows = BLOCK_ROWS
-    replayable = True
 
-    def __init__(self, dtype: torch.dtype, head_dim: int, eps: float) -> None:
-        super().__init__(dtype, head_dim, eps)
-        self.packed = True
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        head_dim: int,
+        eps: float,
+        shared_heads: int = 1,
+        block_rows: int = BLOCK_ROWS,
+    ) -> None:
+        super().__init__(dtype, head_dim, eps, shared_heads)
+        self.block_rows, self.packed = block_rows, True
         card: Any = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
         self.tile, self.stages = attention_tiling(card.shared_memory_per_block_optin if card else 0)
+
+    def replays(self, pack: Pack) -> bool:
+        return pack.replayable and self._shares_products(pack)
 
     def check_products(self, matrices: list[Operand], most_rows: int) -> None:
         for matrix in matrices:
@@ -36,7 +45,7 @@ class FusedKernels(PlainKernels):
             parts = (slice(count) for count in range(self.block_rows, most_rows, self.block_rows))
             if not all(torch.equal(self.product(rows, matrix, part), whole[part]) for part in parts):
                 log.warning("This GPU's products round by their row count, so each image's will run apart.")
-                self.packed = self.replayable = False
+                self.packed = False
                 return
 
     def operand(self, x: Tensor, fp8: bool) -> Operand:
@@ -55,26 +64,26 @@ class FusedKernels(PlainKernels):
         )
 
     def modulate(self, x: Tensor, scale: Tensor, pack: Pack, fp8: bool) -> Operand:
-        out = _empty_like(x, fp8)
-        triton_rows.modulate[(len(x),)](
-            x, scale, out.data, out.scale, self.eps, scale.stride(0), self.block_rows, **_whole_row(x)
-        )
-        return out
+        return self._norm(x, scale, scale.stride(0), fp8, centred=True)
+
+    def rms_norm(self, x: Tensor, gain: Tensor, pack: Pack, fp8: bool) -> Operand:
+        return self._norm(x, gain, 0, fp8, centred=False)
 
     def qkv(self, x: Operand, matrix: Operand, gains: Tensor, pack: Pack) -> Tensor:
         qkv = self._packed_product(x, matrix, pack)
-        heads = qkv.shape[1] // (3 * self.head_dim)
-        triton_rows.norm_rotate[(len(qkv), 2)](
-            qkv, gains, pack.rotation, self.eps, heads, next_power_of_2(heads), self.head_dim
+        shared = self.shared_heads
+        heads = qkv.shape[1] // ((shared + 2) * self.head_dim)
+        triton_rows.norm_rotate[(len(qkv), shared + 1)](
+            qkv, gains, pack.rotation, self.eps, shared, heads, next_power_of_2(heads), self.head_dim
         )
         return qkv
 
     def attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
-        width, queries = qkv.shape[1] // 3, 128
-        out = qkv.new_empty(len(qkv), width)
-        triton_attention.attend[(len(qkv) // queries, width // self.head_dim)](
-            qkv, pack.table, out, layer, width, self.head_dim, self.block_rows, queries, self.tile,
-            num_warps=8, num_stages=self.stages,
+        shared, width = self.shared_heads, qkv.shape[1] // (self.shared_heads + 2)
+        out = qkv.new_empty(len(qkv), shared * width)
+        triton_attention.attend[(len(qkv) // ATTENTION_ROWS, shared * width // self.head_dim)](
+            qkv, pack.table, out, layer, shared, width, self.head_dim, self.block_rows, ATTENTION_ROWS,
+            self.tile, num_warps=8, num_stages=self.stages,
         )  # fmt: skip
         return out
 
@@ -115,11 +124,21 @@ class FusedKernels(PlainKernels):
         )
         return out
 
+    def _norm(self, x: Tensor, scale: Tensor, scale_stride: int, fp8: bool, centred: bool) -> Operand:
+        out = _empty_like(x, fp8)
+        triton_rows.norm[(len(x),)](
+            x, scale, out.data, out.scale, self.eps, centred, scale_stride, self.block_rows, **_whole_row(x)
+        )
+        return out
+
+    def _shares_products(self, pack: Pack) -> bool:
+        return self.packed or len(pack.lanes) == 1
+
     def _packed_product(self, x: Operand, matrix: Operand, pack: Pack) -> Tensor:
         spans = pack.padded_spans
         y = (
             self.product(x, matrix)
-            if self.packed
+            if self._shares_products(pack)
             else torch.cat([self.product(x, matrix, rows) for rows in spans])
         )
         for lane, rows in zip(pack.lanes, spans, strict=True):

@@ -1,6 +1,6 @@
 """Each operation in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +18,14 @@ class PlainKernels:
 
     name = "plain"
     block_rows = 16  # keeps each lane's start aligned
-    replayable = False  # whether a pass reads nothing of its pack but tensors, so that a graph can replay it
 
-    def __init__(self, dtype: torch.dtype, head_dim: int, eps: float) -> None:
-        self.dtype, self.head_dim, self.eps = dtype, head_dim, eps
+    def __init__(self, dtype: torch.dtype, head_dim: int, eps: float, shared_heads: int = 1) -> None:
+        """`shared_heads` is how many heads of queries read each head of keys and values."""
+        self.dtype, self.head_dim, self.eps, self.shared_heads = dtype, head_dim, eps, shared_heads
+
+    def replays(self, pack: Pack) -> bool:
+        """Whether a pass reads nothing of this pack but its tensors, so that a graph can stand in for it."""
+        return False
 
     def check_products(self, matrices: list[Operand], most_rows: int) -> None:
         """Make sure that a row's bits do not depend on how many rows share its product."""
@@ -58,38 +62,52 @@ class PlainKernels:
 
         return self.operand(self._by_lane(pack, x.shape[1], lane), fp8)
 
+    def rms_norm(self, x: Tensor, gain: Tensor, pack: Pack, fp8: bool) -> Operand:
+        def lane(span: slice) -> Tensor:
+            return functional.rms_norm(x[span].float(), x.shape[1:], gain, self.eps)
+
+        return self.operand(self._by_lane(pack, x.shape[1], lane), fp8)
+
+    def split(self, qkv: Tensor) -> Sequence[Tensor]:
+        """Views of the queries, the keys and the values."""
+        width = qkv.shape[1] // (self.shared_heads + 2)
+        return qkv.tensor_split([self.shared_heads * width, -width], dim=1)
+
     def qkv(self, x: Operand, matrix: Operand, gains: Tensor, pack: Pack) -> Tensor:
         """Queries and keys, RMS-normed with `gains` [2, head_dim] and rotated, and values, side by side."""
 
         def lane(span: slice) -> Tensor:
-            heads: Tensor = (
-                self._lane_product(x, matrix, pack, span).float().unflatten(1, (3, -1, self.head_dim))
-            )
-            normed = functional.rms_norm(heads[:, :2], [self.head_dim], eps=self.eps) * gains[:, None]
-            heads[:, :2] = torch.view_as_real(
-                _pairs(normed) * _pairs(pack.rotation[span, None, None])
-            ).flatten(-2)
-            return heads.flatten(1)
+            qkv = self._lane_product(x, matrix, pack, span).float()
+            for side, gain in zip(self.split(qkv)[:2], gains, strict=True):
+                normed = functional.rms_norm(
+                    side.unflatten(1, (-1, self.head_dim)), gain.shape, gain, self.eps
+                )
+                side.copy_(torch.view_as_real(_pairs(normed) * _pairs(pack.rotation[span, None])).flatten(1))
+            return qkv
 
         return self._by_lane(pack, len(matrix.data), lane)
 
     def attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
+        queries, keys, values = self.split(qkv)
+
         def heads(x: Tensor) -> Tensor:
-            return x.view(1, len(x), -1, self.head_dim).transpose(1, 2)
+            """[heads of keys, the heads of queries that share each, rows, head_dim]"""
+            grouped = x.view(len(x), keys.shape[1] // self.head_dim, -1, self.head_dim)
+            return grouped.permute(1, 2, 0, 3).expand(-1, self.shared_heads, -1, -1)
 
         def stored(plane: Plane) -> Tensor:
             data = pack.readable(plane).data
             return data[layer % len(data)]
 
         def lane(span: slice) -> Tensor:
-            prefix, (query, key, value) = pack.lane_at(span).prefix, qkv[span].chunk(3, dim=1)
-            key = torch.cat([*(stored(segment.keys) for segment in prefix), key])
-            value = torch.cat([*(stored(segment.values) for segment in prefix), value])
-            mask = causal_mask(len(query), len(key), qkv.device) if pack.lane_at(span).causal else None
+            prefix, query = pack.lane_at(span).prefix, queries[span]
+            key = torch.cat([*(stored(segment.keys) for segment in prefix), keys[span]])
+            value = torch.cat([*(stored(segment.values) for segment in prefix), values[span]])
+            mask = _causal_mask(len(query), len(key), qkv.device) if pack.lane_at(span).causal else None
             attended = functional.scaled_dot_product_attention(heads(query), heads(key), heads(value), mask)
-            return attended[0].transpose(0, 1).flatten(1)
+            return attended.permute(2, 0, 1, 3).flatten(1)
 
-        return self._by_lane(pack, qkv.shape[1] // 3, lane)
+        return self._by_lane(pack, queries.shape[1], lane)
 
     def swiglu(self, x: Operand, matrix: Operand, pack: Pack) -> Tensor:
         """`matrix` has the gate's rows first."""
@@ -140,7 +158,7 @@ class PlainKernels:
         return out
 
 
-def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+def _causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     """The queries are the last of the keys."""
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 

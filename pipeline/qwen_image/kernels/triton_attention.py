@@ -53,21 +53,25 @@ def attend(
     table: tl.tensor,
     out: tl.tensor,
     layer: int,
+    shared: tl.constexpr,
     width: tl.constexpr,
     head_dim: tl.constexpr,
     block_rows: tl.constexpr,
     queries: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    first, head = tl.program_id(0) * queries, tl.program_id(1) * head_dim
+    """`width` is that of the keys, and the queries are `shared` times as wide."""
+    stride: tl.constexpr = (shared + 2) * width
+    first, head = tl.program_id(0) * queries, tl.program_id(1) // shared * head_dim
     header = table + first // block_rows * _WIDTH
     lane_start, lane_rows, causal = (
         tl.load(header),
         tl.load(header + 1).to(tl.int32),
         tl.load(header + 2) != 0,
     )
-    rows, channels = (first + tl.arange(0, queries)).to(tl.int64), head + tl.arange(0, head_dim)[None, :]
-    query = tl.load(qkv + rows[:, None] * 3 * width + channels)
+    rows = (first + tl.arange(0, queries)).to(tl.int64)
+    channels = tl.program_id(1) * head_dim + tl.arange(0, head_dim)[None, :]
+    query = tl.load(qkv + rows[:, None] * stride + channels)
     nothing = tl.zeros([queries], tl.float32)
     state = (tl.zeros([queries, head_dim], tl.float32), nothing - float("inf"), nothing)
 
@@ -79,11 +83,13 @@ def attend(
         state = _absorb(state, query, keys, values, 0, whole, None, width, tile)
         state = _absorb(state, query, keys, values, whole, tokens, limits, width, tile)
 
-    own = qkv + lane_start * 3 * width + width + head
+    own = qkv + lane_start * stride + shared * width + head
     limits = tl.where(causal, tl.minimum((rows - lane_start + 1).to(tl.int32), lane_rows), lane_rows)
     whole = tl.min(limits, axis=0) // tile * tile
-    state = _absorb(state, query, own, own + width, 0, whole, None, 3 * width, tile)
+    state = _absorb(state, query, own, own + width, 0, whole, None, stride, tile)
     total, _, mass = _absorb(
-        state, query, own, own + width, whole, tl.max(limits, axis=0), limits, 3 * width, tile
+        state, query, own, own + width, whole, tl.max(limits, axis=0), limits, stride, tile
     )
-    tl.store(out + rows[:, None] * width + channels, (total / mass[:, None]).to(out.dtype.element_ty))
+    tl.store(
+        out + rows[:, None] * shared * width + channels, (total / mass[:, None]).to(out.dtype.element_ty)
+    )

@@ -1,4 +1,4 @@
-"""Triton kernels for what lies between the transformer's products. No row count is compiled in."""
+"""Triton kernels for what lies between the products. No row count is compiled in."""
 
 import triton
 import triton.language as tl
@@ -19,12 +19,13 @@ def _store_row(out: tl.tensor, scale_out: tl.tensor, values: tl.tensor, inside: 
 
 
 @triton.jit
-def modulate(
+def norm(
     x: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     scale_out: tl.tensor,
     eps: float,
+    centred: tl.constexpr,
     scale_stride: tl.constexpr,
     block_rows: tl.constexpr,
     width: tl.constexpr,
@@ -34,8 +35,9 @@ def modulate(
     inside = columns < width
     values = tl.load(x + row * width + columns, inside, other=0).to(tl.float32)
     factor = tl.load(scale + row // block_rows * scale_stride + columns, inside, other=0)
-    centred = tl.where(inside, values - tl.sum(values, axis=0) / width, 0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred, axis=0) / width + eps)
+    if centred:
+        values = tl.where(inside, values - tl.sum(values, axis=0) / width, 0)
+    normed = values * tl.rsqrt(tl.sum(values * values, axis=0) / width + eps)
     _store_row(out + row * width + columns, scale_out, normed * factor, inside)
 
 
@@ -64,17 +66,18 @@ def norm_rotate(
     gains: tl.tensor,
     rotation: tl.tensor,
     eps: float,
+    shared: tl.constexpr,
     heads: tl.constexpr,
     head_span: tl.constexpr,
     head_dim: tl.constexpr,
 ) -> None:
-    """In place, for one row's queries or its keys."""
-    row, side = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """In place, for `heads` heads of one row: one of the `shared` parts of its queries, or its keys."""
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head, channel = tl.arange(0, head_span)[:, None], tl.arange(0, head_dim)[None, :]
-    at = qkv + ((row * 3 + side) * heads + head) * head_dim + channel
+    at = qkv + ((row * (shared + 2) + part) * heads + head) * head_dim + channel
     values = tl.load(at, head < heads, other=0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, axis=1) / head_dim + eps)[:, None]
-    values *= tl.load(gains + side * head_dim + channel)
+    values *= tl.load(gains + part // shared * head_dim + channel)
     real, imaginary = tl.split(tl.reshape(values, (head_span, head_dim // 2, 2)))
     cos, sin = tl.split(tl.reshape(tl.load(rotation + row * head_dim + channel), (1, head_dim // 2, 2)))
     rotated = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)

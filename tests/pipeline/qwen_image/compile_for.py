@@ -30,6 +30,7 @@ def exercise(kernels, rows, tokens, fp8):
     x, factors = empty(pack.rows, 4096), empty(len(pack.table), 5, 4096, dtype=torch.float32)[:, 1]
     kernels.product = lambda x, matrix: empty(len(x.data), len(matrix.data))
     normed = kernels.modulate(x, factors, pack, fp8)
+    kernels.rms_norm(x, factors[0], pack, fp8)
     qkv = kernels.qkv(normed, Operand(empty(3 * 4096, 1)), empty(2, 128, dtype=torch.float32), pack)
     kernels.operand(kernels.attend(qkv, pack, tokens % 2), fp8)
     kernels.swiglu(normed, Operand(empty(6 * 4096, 1)), pack)

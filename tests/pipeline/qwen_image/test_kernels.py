@@ -118,6 +118,21 @@ def test_attention_matches_its_twin(fast, sharpness):
 
 
 @pytest.mark.parametrize("fp8", FP8)
+def test_the_encoders_kernels_match_their_twins(fp8):
+    torch.manual_seed(0)
+    fast, twin = FusedKernels(DTYPE, HEAD, 1e-6, 2, block_rows=128), PlainKernels(DTYPE, HEAD, 1e-6, 2)
+    pack = make_pack(fast, [(150, (7, 130), True), (1, (9,), True)])
+    x, gain = random(pack.rows, WIDTH) + 1, random(WIDTH, dtype=torch.float32)
+    normed, wanted = fast.rms_norm(x, gain, pack, fp8), twin.rms_norm(x, gain, pack, fp8=False)
+    assert_close(restored(normed), wanted.data, pack.spans, 0.04 if fp8 else TOLERANCE)
+    x, ours, theirs = operands(fast, pack, 4 * WIDTH, fp8)
+    gains = random(2, HEAD, dtype=torch.float32)
+    qkv = fast.qkv(x, ours, gains, pack)
+    assert_close(qkv, twin.qkv(x, theirs, gains, pack), pack.spans)
+    assert_close(fast.attend(qkv, pack, 1), twin.attend(qkv, pack, 1), pack.spans)
+
+
+@pytest.mark.parametrize("fp8", FP8)
 def test_an_adapter_changes_its_own_lane_and_no_bit_of_another(fast, fp8):
     lanes = LANES[:3] if GPU else LANES[1:2] * 2
     base, outputs = make_pack(fast, lanes), {}
@@ -178,4 +193,5 @@ def test_products_that_round_by_row_count_are_run_apart():
     x = random(pair.rows, WIDTH)
     together = kernels.swiglu(Operand(x), matrix, pair)
     assert torch.equal(together[:256], kernels.swiglu(Operand(x[:256]), matrix, alone))
-    assert not kernels.replayable
+    assert kernels.replays(alone)
+    assert not kernels.replays(pair)
