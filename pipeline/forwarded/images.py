@@ -15,13 +15,12 @@ from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.upstream import cut_short, from_base64, unusable
-from inkmill.pipeline.pictures.read import read_picture
+from inkmill.pipeline.pictures.read import read_picture, reread_picture
 from inkmill.pipeline.pictures.write import OutputFormat, on_white, write_picture
 from inkmill.pipeline.sizes import read_size
 
 _LEAST_SIDE = 32
 _MOST_STEPS = 200  # vLLM-Omni's bound
-_ANY_PIXELS = 2**40  # the API has applied the operator's limit
 
 
 class ImageRequest(Declaration):
@@ -152,7 +151,7 @@ class ImageModel(ForwardedModel[Request]):
         return replace(artifact, details={name: text for name, text in details.items() if text})
 
     def _plain_png(self, data: bytes, param: str) -> bytes:
-        image = read_picture(data, param, max_bytes=len(data), max_pixels=_ANY_PIXELS).image
+        image = reread_picture(data, param)
         file = io.BytesIO()
         (image if self.takes_alpha and _sees_through(image) else on_white(image)).save(
             file, "PNG", compress_level=1

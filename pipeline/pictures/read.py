@@ -1,6 +1,7 @@
 """Reads a picture however it was saved, and gives the pixels that a viewer shows."""
 
 import io
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -56,6 +57,11 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
     image = image if turn is None else image.transpose(turn)
     image.info = {}
     return Picture(image, [f"{param} {remark}." for remark in remarks + assumptions])
+
+
+def reread_picture(data: bytes, param: str) -> Image.Image:
+    """On a worker, a file that the API has already held to the operator's limits."""
+    return read_picture(data, param, max_bytes=len(data), max_pixels=sys.maxsize).image
 
 
 def _check_pixels(file: Image.Image, param: str, max_pixels: int) -> None:

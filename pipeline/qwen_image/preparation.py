@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from inkmill.pipeline.pictures.read import read_picture
+from inkmill.pipeline.pictures.read import reread_picture
 from inkmill.pipeline.pictures.write import on_white
 from inkmill.pipeline.qwen_image import cost, sampler, wording
 from inkmill.pipeline.qwen_image.adapters import Adapters
@@ -21,8 +21,6 @@ from inkmill.pipeline.qwen_image.request import Request
 from inkmill.pipeline.qwen_image.task import ImageSample, ImageTask, Recipe
 from inkmill.pipeline.qwen_image.template import Template, check_positions
 from inkmill.pipeline.qwen_image.writer import Writing
-
-_UNLIMITED = 2**62  # the API has held each file to the operator's limits
 
 
 @dataclass(frozen=True)
@@ -82,11 +80,13 @@ class Preparer:
         """A mask is the last file."""
         references, inpainting = [], None
         for index, data in enumerate(files[: len(request.images)]):
-            image = _decode(data, f"input.images[{index}]")
+            image = reread_picture(data, f"input.images[{index}]")
             size = fit(Size(*image.size), request.resolution, self.config.least_reference_pixels)
             references.append(self._reference(image.resize(size, Image.Resampling.LANCZOS)))
             if request.mask is not None and index == 0:
-                inpainting = Inpainting(image, read_mask(_decode(files[-1], "input.mask"), image.size, []))
+                inpainting = Inpainting(
+                    image, read_mask(reread_picture(files[-1], "input.mask"), image.size, [])
+                )
         if inpainting:
             references.append(self._reference(inpainting.hint(references[0].size)))
         return references, inpainting
@@ -96,7 +96,3 @@ class Preparer:
         patches = self.image_processor(images=[on_white(image)], do_resize=False, return_tensors="pt")
         digest = hashlib.sha256(pixels.data).digest() + str(size).encode()
         return Reference(size, digest, torch.from_numpy(pixels), patches["pixel_values"].to(self.dtype))
-
-
-def _decode(data: bytes, param: str) -> Image.Image:
-    return read_picture(data, param, max_bytes=_UNLIMITED, max_pixels=_UNLIMITED).image
