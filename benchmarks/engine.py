@@ -264,7 +264,7 @@ Part = Callable[[Report, Bench], None]
 PLAN: list[tuple[dict[str, Any], list[Part]]] = [
     (
         {},
-        [whole_jobs, step, peer, served, extras, references, same_bytes, other_shapes, largest_job, one_rank],
+        [whole_jobs, step, served, peer, extras, references, same_bytes, other_shapes, largest_job, one_rank],
     ),
     ({"precision": "fp8", "encoder_precision": "fp8"}, [fp8]),
     ({"offload": True, "memory_gib": 22}, [offloaded]),
