@@ -1,5 +1,6 @@
-"""uvicorn's fast HTTP protocol, with what it lacks: a limit on headers, and bodies behind an `Upgrade`."""
+"""uvicorn's fast HTTP protocol, with what it lacks: limits on headers, and bodies behind an `Upgrade`."""
 
+import asyncio
 import json
 from http import HTTPStatus
 
@@ -15,8 +16,12 @@ class Connection(HttpToolsProtocol):
     _header_bytes = 0  # counted by whole reads, so the limit can be passed by one
     _plain_head = b""  # a request that asked for an upgrade, without that header
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """The keep-alive timer runs before the first request too, and only whole headers stop it."""
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, transport.close)
+
     def data_received(self, data: bytes) -> None:
-        super().data_received(b"")  # stops the keep-alive timer
         self._header_bytes += len(data)
         try:
             self._feed(data)
@@ -28,6 +33,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
+        self._unset_keepalive_if_required()
         if not self.parser.should_upgrade():
             return super().on_headers_complete()
         if (method := self.parser.get_method()) == b"CONNECT":

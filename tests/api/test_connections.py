@@ -1,11 +1,13 @@
+import asyncio
 import http.client
 import json
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
+import uvicorn
 
-from inkmill.api.connections import MAX_HEADER_BYTES
+from inkmill.api.connections import MAX_HEADER_BYTES, Connection
 
 UPGRADE = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
 
@@ -39,3 +41,29 @@ def test_what_is_no_request_is_refused_in_the_one_shape(service, sent, status):
         answer = http.client.HTTPResponse(connection)
         answer.begin()
         assert (answer.status, json.load(answer)["error"]["type"]) == (status, "invalid_request_error")
+
+
+WHOLE, HALF = b"GET / HTTP/1.1\r\n\r\n", b"GET / HTTP/1.1\r\nCookie: "
+
+
+@pytest.mark.parametrize(("sent", "answers"), [(b"", 0), (HALF, 0), (WHOLE, 1), (WHOLE + HALF, 1)])
+def test_headers_that_never_end_lose_their_connection_but_a_slow_answer_does_not(sent, answers):
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.6)
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
+
+    async def converse():
+        config = uvicorn.Config(
+            slow, http=Connection, lifespan="off", log_config=None, timeout_keep_alive=0.4
+        )
+        state = uvicorn.server.ServerState()
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Connection(config, state, {}), "127.0.0.1", 0
+        )
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        writer.write(sent)
+        with closing(server), closing(writer):
+            return await asyncio.wait_for(reader.read(), 20)
+
+    assert asyncio.run(converse()).count(b"204 No Content") == answers
