@@ -100,6 +100,7 @@ async def _view_model(service: Service, name: str) -> ModelView:
     return ModelView(
         id=name,
         created=_STARTED,
+        default=name == service.default_model,
         family=model.family,
         description=model.description,
         input_schema=model.input_type.model_json_schema(),

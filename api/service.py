@@ -48,7 +48,7 @@ class Service:
     ) -> None:
         self.models = models
         # A worker that brings a second model must not break the callers who name none.
-        self._usual_model = next(iter(models)) if len(models) == 1 else None
+        self.default_model = next(iter(models)) if len(models) == 1 else None
         self.database = database
         self.store = store
         self.doorkeeper = doorkeeper
@@ -59,7 +59,7 @@ class Service:
         self._intake = Intake(self.queue, store, outbound, settings)
 
     def model(self, name: str | None) -> tuple[str, Model]:
-        name = self._usual_model if name is None else name
+        name = self.default_model if name is None else name
         if name is None or name not in self.models:
             message = f"model is {shown(name)}, but this server has {', '.join(self.models)}."
             raise BadRequest(message, param="model", code="model_not_found")

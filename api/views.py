@@ -91,6 +91,7 @@ class ModelView(BaseModel, extra="allow"):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "inkmill"
+    default: bool = Field(description="Whether a job that names no model gets this one.")
     family: str
     description: str
     input_schema: dict[str, JsonValue]

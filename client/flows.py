@@ -115,10 +115,8 @@ class Flows:
     def model(self, name: str | None) -> Flow[Model]:
         known = self._models if name in (None, *(model.id for model in self._models)) else []
         known = known or (yield from self.models())
-        if name is None and (len(known) == 1 or (yield from self._has_default_model())):
-            return known[0]
         for model in known:
-            if model.id == name:
+            if model.id == name or (name is None and model.default):
                 return model
         fault = "No model was named" if name is None else f"There is no model {json.dumps(name)}"
         names = ", ".join(model.id for model in known)
@@ -153,16 +151,6 @@ class Flows:
     def events_request(self, job: Job | str, previews: bool) -> httpx.Request:
         query = {"previews": json.dumps(previews)}
         return self._request("GET", f"{_path(job)}/events", query=query, hold_seconds=_HOLD_SECONDS)
-
-    def _has_default_model(self) -> Flow[bool]:
-        """Models that workers bring are listed after the service's own, which stays the default."""
-        try:
-            yield from self.check({}, {})
-        except APIError as refusal:
-            if refusal.status != 400:
-                raise
-            return refusal.code != "model_not_found"
-        return True
 
     def _body(self, input: Input, options: Options) -> Flow[Json]:
         values: Json = {"prompt": input} if isinstance(input, str) else dict(input)

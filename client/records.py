@@ -133,6 +133,7 @@ class Plan:
 @dataclass(frozen=True)
 class Model:
     id: str
+    default: bool
     description: str
     writes: bool | None
     loras: list[str] | None
