@@ -37,6 +37,8 @@ def training_example(random: Random, references: int) -> Example:
         )
     if chance < DROPPED_CAPTIONS + 0.09:
         return replace(example, prompt=wording.with_nonsense(random, example.prompt))
+    if chance < DROPPED_CAPTIONS + 0.25:
+        return replace(example, prompt=random.choice((str.title, str.upper))(example.prompt))
     return example
 
 
