@@ -1,4 +1,4 @@
-"""A checkpoint's dimensions, schedule and defaults. A missing key means what diffusers assumes."""
+"""A checkpoint's dimensions, schedule and defaults. A missing key means what its library assumes."""
 
 import math
 from dataclasses import dataclass
@@ -85,10 +85,10 @@ class LanguageConfig(_File):
     """What sizing and the kernels need of the encoder's configuration; transformers reads the whole."""
 
     hidden_size: PositiveInt = 4096
-    intermediate_size: PositiveInt = 12288
-    num_hidden_layers: PositiveInt = 36
+    intermediate_size: PositiveInt = 22016
+    num_hidden_layers: PositiveInt = 32
     num_attention_heads: PositiveInt = 32
-    num_key_value_heads: PositiveInt = 8
+    num_key_value_heads: PositiveInt = 32
     head_dim: PositiveInt = 128
     rms_norm_eps: float = 1e-6
     hidden_act: Literal["silu"] = "silu"

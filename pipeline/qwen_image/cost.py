@@ -8,9 +8,9 @@ from inkmill.pipeline.qwen_image.geometry import Size
 from inkmill.pipeline.qwen_image.request import Request
 
 _OPERATIONS_PER_SECOND = 640e12
-_LAYER_LAUNCH_SECONDS = 6e-4
 _LEAST_ROWS = 32  # a batch is padded to more, but its images share the padding
-_PROMPT_ROWS = 1024  # the encoder takes as long over a prompt as this many rows would at full speed
+# Short passes wait for their weights. They take as long as this many of the encoder's rows at full speed.
+_PROMPT_ROWS, _TOKEN_ROWS = 1024, 416
 _DECODING_OPERATIONS = 120  # for each pixel and pair of channels in a block: 52 ms at 1024x1024
 
 
@@ -39,7 +39,7 @@ def job_cost(
     writing = _writing_cost(config, request.max_tokens) if request.writes else 0
     if request.output == "text":
         return writing + sum(pass_cost(config, reference.tokens, 0) for reference in references)
-    seen, prefix = 0, len(request.prompts) * _prompt_cost(config)
+    seen, prefix = 0, len(request.prompts) * _encoder_cost(config, _PROMPT_ROWS)
     for reference in references:
         prefix += 2 * pass_cost(config, reference.tokens, seen)
         seen += reference.tokens
@@ -47,8 +47,8 @@ def job_cost(
     return writing + prefix + outputs * (stepping + finish_cost(config, request, size))
 
 
-def _prompt_cost(config: Config) -> float:
-    return 2 * config.language.layer_parameters * _PROMPT_ROWS / _OPERATIONS_PER_SECOND
+def _encoder_cost(config: Config, rows: int) -> float:
+    return 2 * config.language.layer_parameters * rows / _OPERATIONS_PER_SECOND
 
 
 def finish_cost(config: Config, request: Request, size: Size) -> float:
@@ -61,8 +61,8 @@ def finish_cost(config: Config, request: Request, size: Size) -> float:
 
 
 def _writing_cost(config: Config, most_tokens: int) -> float:
-    """A token takes as long as launching its layers does, and most texts end well short of their limit."""
-    return most_tokens / 4 * config.language.num_hidden_layers * _LAYER_LAUNCH_SECONDS
+    """Most texts end well short of their limit."""
+    return most_tokens / 4 * _encoder_cost(config, _TOKEN_ROWS)
 
 
 def least_memory_bytes(config: Config, options: EngineOptions) -> int:

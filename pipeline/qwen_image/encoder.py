@@ -116,7 +116,9 @@ class Encoder:
         self, pack: Pack, x: Tensor, slots: Tensor | None = None, deep: Sequence[Tensor] = ()
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Take `x` through the layers in place. Gives it, and every layer's keys and values."""
-        kernels, rows, gate = self._kernels, pack.lanes[0].rows, self._open_gate.expand(len(pack.table), -1)
+        kernels, rows = self._kernels, pack.lanes[0].rows
+        # A stride is compiled in, and `expand` would give a lone block another.
+        gate = self._open_gate.as_strided((len(pack.table), x.shape[1]), (0, 1))
         keys, values = (x.new_empty(len(self._layers), rows, self._key_width) for _ in range(2))
         for index, stored in enumerate(self._layers):
             layer = stored.fetched(self._device) if self._offloaded else stored

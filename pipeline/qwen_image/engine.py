@@ -35,7 +35,7 @@ from inkmill.pipeline.timeline import Moment, upload
 
 log = logging.getLogger(__name__)
 
-# For the encoder and the VAE. cuDNN's attention is left out: it plans each new length for 58 ms.
+# For the vision tower and the VAE. cuDNN's attention is left out: it plans each new length for 58 ms.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -120,7 +120,7 @@ class QwenImageEngine:
             began = Moment(device)
             moves, nearly_done = self._draw(drawing) if drawing else ([], began)
             ended = Moment(device)
-            # Writing is all launches, which the pass that was just queued hides.
+            # A writer waits for its last token, and meanwhile the device has the pass just queued.
             for recipe in dict.fromkeys(sample.recipe for sample in batch if not sample.tokens):
                 with self._charged(recipe):
                     self._write(self._started[recipe])

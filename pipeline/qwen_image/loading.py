@@ -102,9 +102,11 @@ def assemble(
     }
     kernels.check_products(list(kinds.values()), TOKEN_BUDGET)
     stepper = Stepper(transformer)
-    if device.type == "cuda" and not group:
-        for part in (stepper, transformer, encoder):
-            part.record_graphs()
+    if device.type == "cuda":
+        encoder.record_graphs()
+        if not group:
+            stepper.record_graphs()
+            transformer.record_graphs()
 
     budget = (TOKEN_BUDGET if device.type == "cuda" else _CPU_TOKEN_BUDGET) * options.gpus
     footprint = Footprint(config, dtype.itemsize, options.prefix_fp8, budget, options.gpus)

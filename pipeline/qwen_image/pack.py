@@ -10,7 +10,7 @@ from torch import Tensor
 from inkmill.pipeline.qwen_image.operands import Adapter, Operand, Update
 from inkmill.pipeline.timeline import upload
 
-# On a GPU, each lane is padded to a multiple of this. Below it, cuBLAS picks kernels that round differently.
+# On a GPU, each image is padded to a multiple of this. Below it, cuBLAS picks kernels that round differently.
 BLOCK_ROWS = 256
 
 # The attention kernels read one row of `Pack.table` for each block of rows: the block's span
@@ -126,6 +126,7 @@ def lay_out(
     }
     table = []
     for lane, span, count in zip(lanes, spans, blocks, strict=True):
+        assert len(lane.prefix) <= MAX_SEGMENTS
         rotation[span] = lane.rotation
         entry = [span.start, lane.rows, int(lane.causal), len(lane.prefix)]
         for segment in lane.prefix:

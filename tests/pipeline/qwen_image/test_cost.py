@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks.full_size import configuration
 from inkmill.pipeline import catalog
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits
@@ -14,6 +15,13 @@ def test_small_pictures_are_priced_in_proportion_to_the_time_that_they_take(side
         model.plan({"prompt": "", "resolution": 128, "size": f"{n}x{n}"}, []).cost for n in (side, 128)
     )
     assert cost / usual == pytest.approx(measured, rel=0.25)
+
+
+def test_a_written_token_is_priced_at_the_9_ms_that_it_takes_on_an_h100():
+    model = catalog.open_model(str(configuration()), None, Limits())
+    usual_share = 1 / 4
+    cost = model.plan({"prompt": "", "output": "text", "max_tokens": 1000}, []).cost
+    assert cost == pytest.approx(9 * usual_share, rel=0.1)
 
 
 def test_a_job_that_has_begun_still_has_its_decoding_to_pay_for():

@@ -9,6 +9,7 @@ from transformers import Qwen3VLConfig, Qwen3VLModel
 
 from benchmarks.full_size import Bench, picture
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.qwen_image.config import LanguageConfig
 from inkmill.pipeline.qwen_image.encoder import Encoder
 from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels
 from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
@@ -18,7 +19,7 @@ from inkmill.pipeline.weights import StoredWeights
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if GPU else (torch.device("cpu"), torch.float32)
-ROUNDING = 0.03 if GPU else 1e-5
+KERNELS, ROUNDING = (FusedKernels, 0.03) if GPU else (PlainKernels, 1e-5)
 IDS = torch.randint(200, (300,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
@@ -35,7 +36,7 @@ def read_in_stretches(checkpoint, **modes):
     config = Qwen3VLConfig.from_pretrained(folder)
     text = config.text_config
     shared = text.num_attention_heads // text.num_key_value_heads
-    kernels = (FusedKernels if GPU else PlainKernels)(DTYPE, text.head_dim, text.rms_norm_eps, shared)
+    kernels = KERNELS(DTYPE, text.head_dim, text.rms_norm_eps, shared)
     encoder = Encoder(config, StoredWeights(folder, DEVICE, DTYPE), DEVICE, kernels, **modes)
     encoder.record_graphs()
     states, readings = [], []
@@ -61,6 +62,18 @@ def test_fp8_stays_close_and_leaves_the_layers_that_it_is_told_to(checkpoint, wa
         for keep in ([], ["mlp"], ["language_model"])
     )
     assert nothing < ROUNDING < attention < whole < 0.3
+
+
+def test_no_length_has_a_stride_of_its_own_to_compile_for(checkpoint, monkeypatch):
+    strides = set()
+    monkeypatch.setattr(KERNELS, "accumulate", lambda _, *given: strides.add(given[3].stride()))
+    read_in_stretches(checkpoint)
+    assert len(strides) == 1
+
+
+def test_a_missing_key_means_what_it_does_to_transformers():
+    theirs = Qwen3VLConfig().text_config
+    assert dict(LanguageConfig()) == {name: getattr(theirs, name) for name in LanguageConfig.model_fields}
 
 
 @pytest.mark.parametrize("change", [{"attention_bias": True}, {"hidden_act": "gelu"}])
