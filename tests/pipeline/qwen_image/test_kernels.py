@@ -8,7 +8,7 @@ import torch
 from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels
 from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
 from inkmill.pipeline.qwen_image.operands import Adapter, Operand, Update
-from inkmill.pipeline.qwen_image.pack import Lane, Plane, Segment, lay_out
+from inkmill.pipeline.qwen_image.pack import BLOCK_ROWS, Lane, Plane, Segment, lay_out
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
@@ -31,7 +31,9 @@ def fast(request):
         from inkmill.pipeline.qwen_image.kernels.hopper import HopperKernels
 
         return HopperKernels(DTYPE, HEAD, 1e-6)
-    kernels = FusedKernels(DTYPE, HEAD, 1e-6)
+    # The interpreter is slow over each row of padding, and only attention needs large blocks.
+    small = not GPU and "attention" not in request.node.name
+    kernels = FusedKernels(DTYPE, HEAD, 1e-6, block_rows=32 if small else BLOCK_ROWS)
     if "small" in request.param:
         kernels.tile, kernels.stages = 64, 2
     kernels.packed = "unpacked" not in request.param
@@ -121,7 +123,7 @@ def test_attention_matches_its_twin(fast, sharpness):
 def test_the_encoders_kernels_match_their_twins(fp8):
     torch.manual_seed(0)
     fast, twin = FusedKernels(DTYPE, HEAD, 1e-6, 2, block_rows=128), PlainKernels(DTYPE, HEAD, 1e-6, 2)
-    pack = make_pack(fast, [(150, (7, 130), True), (1, (9,), True)])
+    pack = make_pack(fast, [(150, (7, 130), True), (1, (9,), True)] if GPU else [(70, (7, 130), True)])
     x, gain = random(pack.rows, WIDTH) + 1, random(WIDTH, dtype=torch.float32)
     normed, wanted = fast.rms_norm(x, gain, pack, fp8), twin.rms_norm(x, gain, pack, fp8=False)
     assert_close(restored(normed), wanted.data, pack.spans, 0.04 if fp8 else TOLERANCE)
