@@ -33,7 +33,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
-        self._unset_keepalive_if_required()
+        if self.timeout_keep_alive_task:
+            self.timeout_keep_alive_task.cancel()
         if not self.parser.should_upgrade():
             return super().on_headers_complete()
         if (method := self.parser.get_method()) == b"CONNECT":
