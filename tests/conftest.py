@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from tests.harness.servers import RedisServer, S3Server
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # at the usual 700, collections take a sixth of the time of importing torch
 
 
 @pytest.fixture(scope="session")
