@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import Qwen3VLConfig, Qwen3VLModel
 
+from benchmarks.accuracy import error
 from benchmarks.full_size import Bench, picture
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.qwen_image.config import LanguageConfig
@@ -34,9 +35,8 @@ def wanted(checkpoint):
 def read_in_stretches(checkpoint, **modes):
     folder = checkpoint / "text_encoder"
     config = Qwen3VLConfig.from_pretrained(folder)
-    text = config.text_config
-    shared = text.num_attention_heads // text.num_key_value_heads
-    kernels = KERNELS(DTYPE, text.head_dim, text.rms_norm_eps, shared)
+    text = LanguageConfig.model_validate(config.text_config.to_dict())
+    kernels = KERNELS(DTYPE, text.head_dim, text.rms_norm_eps, text.shared_heads)
     encoder = Encoder(config, StoredWeights(folder, DEVICE, DTYPE), DEVICE, kernels, **modes)
     encoder.record_graphs()
     states, readings = [], []
@@ -44,10 +44,6 @@ def read_in_stretches(checkpoint, **modes):
         state, reading = encoder.read(ids, None, readings)
         states.append(state), readings.append(reading)
     return torch.cat(states).float().cpu()
-
-
-def error(got, wanted):
-    return (got - wanted).norm() / wanted.norm()
 
 
 def test_stretches_read_as_one_text_and_offloading_changes_no_bit(checkpoint, wanted):
