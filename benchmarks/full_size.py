@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+import inkmill.pipeline.qwen_image.parity as parity
 from benchmarks.random_checkpoint import RandomWeights, Shape, empty_components, write_configuration
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Attachment, Limits, Shelf
-from inkmill.pipeline.qwen_image import parity
+from inkmill.pipeline.kernels.select import choose_modes
 from inkmill.pipeline.qwen_image.loading import assemble
 from inkmill.pipeline.qwen_image.model import QwenImage
-from inkmill.pipeline.qwen_image.modes import choose_modes
 from inkmill.pipeline.qwen_image.task import ImageTask
 
 PROMPT = "a red kite over the blue sea, and the provided sky"

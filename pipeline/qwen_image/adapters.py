@@ -16,9 +16,9 @@ from torch import Tensor
 
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Shelf
+from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
 from inkmill.pipeline.qwen_image.config import TransformerConfig
 from inkmill.pipeline.qwen_image.layouts import matrix_layouts
-from inkmill.pipeline.qwen_image.operands import Adapter, Operand, Update
 from inkmill.pipeline.qwen_image.request import Lora
 
 RANK_STEP = 64  # what the tensor cores take at a time

@@ -10,16 +10,16 @@ from torch.nn import functional
 from transformers import Qwen3VLConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
 
+from inkmill.pipeline.kernels.formats import Fp8Choice
+from inkmill.pipeline.kernels.graphs import Graphs
+from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, joined, lay_out
+from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.qwen_image.config import SLOT_PIXELS
 from inkmill.pipeline.qwen_image.encoder_layers import LANGUAGE, LayerLoader
 from inkmill.pipeline.qwen_image.geometry import Size
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
-from inkmill.pipeline.qwen_image.pack import Lane, Pack, Plane, Segment, joined, lay_out
-from inkmill.pipeline.qwen_image.precision import Fp8Choice
-from inkmill.pipeline.qwen_image.replays import Replays
 from inkmill.pipeline.qwen_image.vision import Sight, VisionTower
 from inkmill.pipeline.timeline import upload
-from inkmill.pipeline.weights import Weights
+from inkmill.pipeline.weights.stored import Weights
 
 GRAPH_ROWS = 256  # most prompts, and each written token
 
@@ -63,14 +63,14 @@ class Encoder:
         self._rotary = Qwen3VLTextRotaryEmbedding(text).to(device)
         self._key_width = text.num_key_value_heads * text.head_dim
         self._open_gate = torch.ones(text.hidden_size, device=device)
-        self._replays = Replays(kernels, self._forward)
+        self._graphs = Graphs(kernels, self._forward)
 
     def record_graphs(self) -> None:
         if self._offloaded:  # fetching the layers takes far longer than launching them
             return
         for rows in range(GRAPH_ROWS, 0, -self._kernels.block_rows):
             pack = self._pack(_positions(0, rows, None), earlier=())
-            self._replays.record(pack, self._words.new_zeros(rows, self._words.shape[1]))
+            self._graphs.record(pack, self._words.new_zeros(rows, self._words.shape[1]))
 
     def see(self, patches: Tensor, size: Size) -> Sight:
         return self._tower.see(patches, size)
@@ -93,7 +93,7 @@ class Encoder:
             ids if isinstance(ids, Tensor) else upload(torch.tensor(ids), self._device)
         ]
         if sight is None:
-            x, keys, values = self._replays(pack, x)
+            x, keys, values = self._graphs(pack, x)
         else:
             slots = x[len(ids) : positions.shape[1]].copy_(sight.embeddings)
             x, keys, values = self._forward(pack, x, slots, sight.deep)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
-from inkmill.pipeline.qwen_image.operands import Operand
-from inkmill.pipeline.qwen_image.precision import Fp8Choice
-from inkmill.pipeline.weights import Weights
+from inkmill.pipeline.kernels.formats import Fp8Choice
+from inkmill.pipeline.kernels.operands import Operand
+from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.weights.stored import Weights
 
 LANGUAGE = "model.language_model"
 

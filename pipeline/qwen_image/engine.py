@@ -12,12 +12,12 @@ from pydantic import JsonValue
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import inkmill.pipeline.qwen_image.sampler as sampler
 from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.device import gib
 from inkmill.pipeline.engine import Frame, Provenance, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError
 from inkmill.pipeline.pictures.write import write_preview
-from inkmill.pipeline.qwen_image import sampler
 from inkmill.pipeline.qwen_image.frames import PendingFrame
 from inkmill.pipeline.qwen_image.memory import Footprint
 from inkmill.pipeline.qwen_image.outputs import Answer, write_output

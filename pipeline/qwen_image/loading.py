@@ -13,14 +13,14 @@ from inkmill.pipeline.device import gib
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Shelf
+from inkmill.pipeline.kernels.formats import Fp8Choice
+from inkmill.pipeline.kernels.select import Modes, choose_modes
 from inkmill.pipeline.qwen_image.adapters import Adapters
 from inkmill.pipeline.qwen_image.config import Config
 from inkmill.pipeline.qwen_image.encoder import Encoder
 from inkmill.pipeline.qwen_image.engine import QwenImageEngine
 from inkmill.pipeline.qwen_image.layouts import BLOCKS
 from inkmill.pipeline.qwen_image.memory import Footprint
-from inkmill.pipeline.qwen_image.modes import Modes, choose_modes
-from inkmill.pipeline.qwen_image.precision import Fp8Choice
 from inkmill.pipeline.qwen_image.prefix import Prefixes
 from inkmill.pipeline.qwen_image.preparation import Preparer
 from inkmill.pipeline.qwen_image.preview import Previewer
@@ -30,7 +30,7 @@ from inkmill.pipeline.qwen_image.template import Template
 from inkmill.pipeline.qwen_image.transformer import Transformer
 from inkmill.pipeline.qwen_image.vae import Vae
 from inkmill.pipeline.qwen_image.writer import Writer
-from inkmill.pipeline.weights import StoredWeights, Weights
+from inkmill.pipeline.weights.stored import StoredWeights, Weights
 
 TOKEN_BUDGET = 4096  # one 1024x1024 image fills an H100; more rows only make everyone wait
 _CPU_TOKEN_BUDGET = 2048  # a core gains nothing from more, and a new worker would find no jobs left

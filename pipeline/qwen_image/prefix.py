@@ -11,10 +11,10 @@ from functools import partial
 from torch import Tensor
 
 from inkmill.pipeline.cache import Cache
+from inkmill.pipeline.kernels.operands import Adapter
+from inkmill.pipeline.kernels.pack import Lane, Segment, joined
 from inkmill.pipeline.qwen_image.encoder import Encoder, Reading
 from inkmill.pipeline.qwen_image.geometry import Size
-from inkmill.pipeline.qwen_image.operands import Adapter
-from inkmill.pipeline.qwen_image.pack import Lane, Segment, joined
 from inkmill.pipeline.qwen_image.transformer import Transformer
 from inkmill.pipeline.qwen_image.vae import Vae
 from inkmill.pipeline.qwen_image.vision import Sight

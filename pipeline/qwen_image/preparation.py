@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+import inkmill.pipeline.qwen_image.cost as cost
+import inkmill.pipeline.qwen_image.sampler as sampler
+import inkmill.pipeline.qwen_image.wording as wording
 from inkmill.pipeline.pictures.read import reread_picture
 from inkmill.pipeline.pictures.write import on_white
-from inkmill.pipeline.qwen_image import cost, sampler, wording
 from inkmill.pipeline.qwen_image.adapters import Adapters
 from inkmill.pipeline.qwen_image.config import Config
 from inkmill.pipeline.qwen_image.geometry import Size, fit

@@ -26,10 +26,10 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.engine import EngineOptions, Frame, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, SetupError
 from inkmill.pipeline.family import Shelf
+from inkmill.pipeline.kernels.select import find_device
 from inkmill.pipeline.qwen_image.config import Config
 from inkmill.pipeline.qwen_image.engine import QwenImageEngine
 from inkmill.pipeline.qwen_image.loading import WEIGHT_FILES, load_engine
-from inkmill.pipeline.qwen_image.modes import find_device
 from inkmill.pipeline.qwen_image.rehearsal import rehearse
 from inkmill.pipeline.qwen_image.sharding import Group
 from inkmill.pipeline.qwen_image.task import ImageSample, ImageTask, Recipe

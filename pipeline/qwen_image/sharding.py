@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from inkmill.pipeline.qwen_image.pack import Lane, Pack
+from inkmill.pipeline.kernels.pack import Lane, Pack
 from inkmill.pipeline.qwen_image.transformer import Modulation, Transformer
 from inkmill.pipeline.timeline import upload
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from inkmill.pipeline.qwen_image.pack import Lane, Pack
-from inkmill.pipeline.qwen_image.replays import Replays
+from inkmill.pipeline.kernels.graphs import Graphs
+from inkmill.pipeline.kernels.pack import Lane, Pack
 from inkmill.pipeline.qwen_image.transformer import Modulation, Transformer
 from inkmill.pipeline.timeline import Moment
 
@@ -15,13 +15,13 @@ GRAPH_ROWS = 2048  # above this, launches take a small part of a step's time
 class Stepper:
     def __init__(self, transformer: Transformer) -> None:
         self._transformer = transformer
-        self._replays = Replays(transformer.kernels, self._forward)
+        self._graphs = Graphs(transformer.kernels, self._forward)
         self._last: tuple[Sequence[Lane], Pack] | None = None
 
     def record_graphs(self) -> None:
         model = self._transformer
         for rows in range(GRAPH_ROWS, 0, -model.kernels.block_rows):
-            self._replays.record(*model.blank_pass(rows))
+            self._graphs.record(*model.blank_pass(rows))
 
     def velocities(
         self, lanes: Sequence[Lane], latents: Sequence[Tensor], modulations: Sequence[Tensor]
@@ -36,9 +36,9 @@ class Stepper:
         )
         stacked = pack.per_block(modulations)
         modulation = Modulation(*stacked.unbind(1))
-        if self._replays.covers(pack):
+        if self._graphs.covers(pack):
             nearly_done = Moment(model.device)
-            (x,) = self._replays(pack, x, stacked)
+            (x,) = self._graphs(pack, x, stacked)
         else:
             most = depth * 3 // 4
             model.advance(x, modulation, pack, range(most))

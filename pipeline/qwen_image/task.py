@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.kernels.operands import Adapter
+from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Lane
 from inkmill.pipeline.qwen_image.geometry import Size
 from inkmill.pipeline.qwen_image.masks import Inpainting
-from inkmill.pipeline.qwen_image.operands import Adapter
-from inkmill.pipeline.qwen_image.pack import BLOCK_ROWS, Lane
 from inkmill.pipeline.qwen_image.prefix import Reference
 from inkmill.pipeline.qwen_image.request import Request
 from inkmill.pipeline.qwen_image.writer import Writing

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.kernels.formats import Fp8Choice
+from inkmill.pipeline.kernels.graphs import Graphs
+from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
+from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, lay_out
+from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.qwen_image.config import TransformerConfig
 from inkmill.pipeline.qwen_image.geometry import Size
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
 from inkmill.pipeline.qwen_image.layouts import BLOCKS, TIME_CHANNELS, Layout, matrix_layouts
-from inkmill.pipeline.qwen_image.operands import Adapter, Operand, Update
-from inkmill.pipeline.qwen_image.pack import Lane, Pack, Plane, Segment, lay_out
-from inkmill.pipeline.qwen_image.precision import Fp8Choice
-from inkmill.pipeline.qwen_image.replays import Replays
 from inkmill.pipeline.timeline import upload
-from inkmill.pipeline.weights import Weights
+from inkmill.pipeline.weights.stored import Weights
 
 _THETA = 10_000
 
@@ -54,7 +54,7 @@ class Transformer:
         weights.finish()
 
         self.device, self.dtype = self.text_gain.device, kernels.dtype
-        self._prefills = Replays(kernels, self._keys_and_values)
+        self._prefills = Graphs(kernels, self._keys_and_values)
         half = TIME_CHANNELS // 2
         self._time_frequencies = torch.exp(-math.log(_THETA) * torch.arange(half) / half).to(self.device)
         self._axis_frequencies = [

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
-from inkmill.pipeline.weights import Weights
+from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.weights.stored import Weights
 
 
 class RowLocal(Protocol):

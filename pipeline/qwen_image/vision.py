@@ -11,7 +11,7 @@ from transformers import Qwen3VLConfig, Qwen3VLVisionModel
 
 from inkmill.pipeline.qwen_image.geometry import Size
 from inkmill.pipeline.timeline import upload
-from inkmill.pipeline.weights import Weights
+from inkmill.pipeline.weights.stored import Weights
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels, attention_tiling
-from inkmill.pipeline.qwen_image.operands import Operand
-from inkmill.pipeline.qwen_image.pack import Lane, Plane, Segment, lay_out
+from inkmill.pipeline.kernels.fused import FusedKernels, attention_tiling
+from inkmill.pipeline.kernels.operands import Operand
+from inkmill.pipeline.kernels.pack import Lane, Plane, Segment, lay_out
 
 
 class AbsentDriver:

@@ -22,7 +22,7 @@ def test_triton_kernels_fit_the_card_and_no_new_size_compiles_again(capability, 
 
 def test_hopper_kernels_compile_with_their_products_overlapped():
     pytest.importorskip("cuda.bindings", reason="this build of torch has no CUDA")
-    from inkmill.pipeline.qwen_image.kernels import cuda_driver, hopper
+    from inkmill.pipeline.kernels import cuda_driver, hopper
 
     binary, log = cuda_driver.compile_source(hopper.source(), [*hopper.OPTIONS, "--ptxas-options=-v"])
     assert all(name in binary for name in (b"attend", b"qkv_bf16", b"swiglu_fp8", b"accumulate_bf16"))

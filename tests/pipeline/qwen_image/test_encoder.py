@@ -10,13 +10,13 @@ from transformers import Qwen3VLConfig, Qwen3VLModel
 from benchmarks.accuracy import error
 from benchmarks.full_size import Bench, picture
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.kernels.formats import Fp8Choice
+from inkmill.pipeline.kernels.fused import FusedKernels
+from inkmill.pipeline.kernels.graphs import Graphs
+from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.qwen_image.config import LanguageConfig
 from inkmill.pipeline.qwen_image.encoder import Encoder
-from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
-from inkmill.pipeline.qwen_image.precision import Fp8Choice
-from inkmill.pipeline.qwen_image.replays import Replays
-from inkmill.pipeline.weights import StoredWeights
+from inkmill.pipeline.weights.stored import StoredWeights
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if GPU else (torch.device("cpu"), torch.float32)
@@ -86,5 +86,5 @@ def test_graphs_give_the_bytes_of_plain_launches(monkeypatch):
     bench = Bench("sandbox")
     jobs = [{"prompt": "a red star"}, {"prompt": "make it blue", "files": [picture(0, 64, 64)]}]
     replayed = [bench.draw(**job) for job in jobs]
-    monkeypatch.setattr(Replays, "covers", lambda *_: False)
+    monkeypatch.setattr(Graphs, "covers", lambda *_: False)
     assert [bench.draw(**job, owner="another") for job in jobs] == replayed

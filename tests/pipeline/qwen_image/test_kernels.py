@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
-from inkmill.pipeline.qwen_image.operands import Adapter, Operand, Update
-from inkmill.pipeline.qwen_image.pack import BLOCK_ROWS, Lane, Plane, Segment, lay_out
+from inkmill.pipeline.kernels.fused import FusedKernels
+from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
+from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Lane, Plane, Segment, lay_out
+from inkmill.pipeline.kernels.plain import PlainKernels
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
@@ -28,7 +28,7 @@ def kernel_sets():
 def fast(request):
     torch.manual_seed(0)
     if request.param == "hopper":
-        from inkmill.pipeline.qwen_image.kernels.hopper import HopperKernels
+        from inkmill.pipeline.kernels.hopper import HopperKernels
 
         return HopperKernels(DTYPE, HEAD, 1e-6)
     # The interpreter is slow over each row of padding, and only attention needs large blocks.

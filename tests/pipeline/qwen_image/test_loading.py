@@ -12,8 +12,8 @@ from inkmill.pipeline.device import Gpu
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits
+from inkmill.pipeline.kernels.select import check_modes, usable_kernels
 from inkmill.pipeline.qwen_image.config import TransformerConfig
-from inkmill.pipeline.qwen_image.modes import check_modes, usable_kernels
 from tests.pipeline.qwen_image.support import difference
 
 

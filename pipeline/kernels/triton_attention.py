@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from inkmill.pipeline.qwen_image.pack import TABLE_ENTRY, TABLE_HEADER, TABLE_WIDTH
+from inkmill.pipeline.kernels.pack import TABLE_ENTRY, TABLE_HEADER, TABLE_WIDTH
 
 _HEADER, _ENTRY, _WIDTH = tl.constexpr(TABLE_HEADER), tl.constexpr(TABLE_ENTRY), tl.constexpr(TABLE_WIDTH)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.qwen_image.kernels.cuda_driver import Module, cached_binary, tensor_map
-from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels
-from inkmill.pipeline.qwen_image.operands import Operand, Update
-from inkmill.pipeline.qwen_image.pack import Pack, Plane
+from inkmill.pipeline.kernels.cuda_driver import Module, cached_binary, tensor_map
+from inkmill.pipeline.kernels.fused import FusedKernels
+from inkmill.pipeline.kernels.operands import Operand, Update
+from inkmill.pipeline.kernels.pack import Pack, Plane
 from inkmill.pipeline.timeline import upload
 
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from inkmill.pipeline.qwen_image.kernels import triton_attention, triton_pixels, triton_rows
-from inkmill.pipeline.qwen_image.kernels.plain import FP8, PlainKernels
-from inkmill.pipeline.qwen_image.operands import Operand
-from inkmill.pipeline.qwen_image.pack import BLOCK_ROWS, Pack
+from inkmill.pipeline.kernels import triton_attention, triton_pixels, triton_rows
+from inkmill.pipeline.kernels.operands import Operand
+from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Pack
+from inkmill.pipeline.kernels.plain import FP8, PlainKernels
 
 log = logging.getLogger(__name__)
 

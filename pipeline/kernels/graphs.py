@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
-from inkmill.pipeline.qwen_image.pack import Pack
+from inkmill.pipeline.kernels.pack import Pack
+from inkmill.pipeline.kernels.plain import PlainKernels
 
 
 class _Recording(NamedTuple):
@@ -16,7 +16,7 @@ class _Recording(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-class Replays:
+class Graphs:
     """One kind of pass, with a graph for each of a few row counts.
 
     All that differs between jobs is in a graph's inputs. Every one is overwritten before a replay, and the

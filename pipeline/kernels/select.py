@@ -7,8 +7,8 @@ import torch
 
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.qwen_image.config import Config, LanguageConfig, TransformerConfig
-from inkmill.pipeline.qwen_image.kernels.plain import PlainKernels
 
 _PRECISIONS = ("bf16", "fp32", "fp8")
 _LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
@@ -101,9 +101,9 @@ def _kernels(
         )
     kind: type[PlainKernels] = PlainKernels
     if choice == "fused":
-        from inkmill.pipeline.qwen_image.kernels.fused import FusedKernels as kind
+        from inkmill.pipeline.kernels.fused import FusedKernels as kind
     elif choice == "hopper":
-        from inkmill.pipeline.qwen_image.kernels.hopper import HopperKernels as kind
+        from inkmill.pipeline.kernels.hopper import HopperKernels as kind
     return kind(dtype, model.attention_head_dim, model.eps)
 
 
@@ -112,7 +112,7 @@ def _encoder_kernels(model: LanguageConfig, beside: PlainKernels) -> PlainKernel
     shape = (beside.dtype, model.head_dim, model.rms_norm_eps, model.shared_heads)
     if beside.name == "plain" or model.head_dim not in _FUSED_HEADS:
         return PlainKernels(*shape)
-    from inkmill.pipeline.qwen_image.kernels.fused import ATTENTION_ROWS, FusedKernels
+    from inkmill.pipeline.kernels.fused import ATTENTION_ROWS, FusedKernels
 
     return FusedKernels(*shape, block_rows=ATTENTION_ROWS)
 

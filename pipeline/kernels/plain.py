@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.qwen_image.operands import Operand, Update
-from inkmill.pipeline.qwen_image.pack import Pack, Plane
+from inkmill.pipeline.kernels.operands import Operand, Update
+from inkmill.pipeline.kernels.pack import Pack, Plane
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0

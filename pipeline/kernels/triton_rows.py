@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from inkmill.pipeline.qwen_image.kernels.plain import FP8_MAX
+from inkmill.pipeline.kernels.plain import FP8_MAX
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.qwen_image.operands import Adapter, Operand, Update
+from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
 from inkmill.pipeline.timeline import upload
 
 # On a GPU, each image is padded to a multiple of this. Below it, cuBLAS picks kernels that round differently.

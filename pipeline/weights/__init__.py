@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors, in each form that they are stored in."""
