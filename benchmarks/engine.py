@@ -24,7 +24,7 @@ from benchmarks.served import served
 from benchmarks.timing import peak_gib, race, seconds
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.kernels.pack import Lane
-from inkmill.pipeline.qwen_image.geometry import Size
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.qwen_image.sharding import Group, ShardedTransformer
 from inkmill.pipeline.qwen_image.stepper import Stepper
 from inkmill.pipeline.qwen_image.task import ImageTask

@@ -16,8 +16,8 @@ from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.upstream import cut_short, from_base64, unusable
 from inkmill.pipeline.pictures.read import read_picture, reread_picture
+from inkmill.pipeline.pictures.sizes import read_size
 from inkmill.pipeline.pictures.write import OutputFormat, on_white, write_picture
-from inkmill.pipeline.sizes import read_size
 
 _LEAST_SIDE = 32
 _MOST_STEPS = 200  # vLLM-Omni's bound

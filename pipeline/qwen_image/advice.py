@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.qwen_image.config import SLOT_PIXELS
-from inkmill.pipeline.qwen_image.geometry import Size
 from inkmill.pipeline.qwen_image.request import Request
 from inkmill.pipeline.qwen_image.sizing import asked_size
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.qwen_image.config import Config
-from inkmill.pipeline.qwen_image.geometry import Size
 from inkmill.pipeline.qwen_image.request import Request
 
 _OPERATIONS_PER_SECOND = 640e12

@@ -17,6 +17,8 @@ from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.device import gib
 from inkmill.pipeline.engine import Frame, Provenance, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError
+from inkmill.pipeline.networks.qwen_vl.writer import Writer
+from inkmill.pipeline.networks.vae.autoencoder import Vae
 from inkmill.pipeline.pictures.write import write_preview
 from inkmill.pipeline.qwen_image.frames import PendingFrame
 from inkmill.pipeline.qwen_image.memory import Footprint
@@ -29,8 +31,6 @@ from inkmill.pipeline.qwen_image.request import Request
 from inkmill.pipeline.qwen_image.stepper import Stepper
 from inkmill.pipeline.qwen_image.task import ImageSample, ImageTask, Recipe
 from inkmill.pipeline.qwen_image.transformer import Transformer
-from inkmill.pipeline.qwen_image.vae import Vae
-from inkmill.pipeline.qwen_image.writer import Writer
 from inkmill.pipeline.timeline import Moment, upload
 
 log = logging.getLogger(__name__)

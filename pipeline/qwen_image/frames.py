@@ -8,7 +8,7 @@ from torch import Tensor
 
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.pipeline.qwen_image.vae import to_bytes
+from inkmill.pipeline.networks.vae.autoencoder import to_bytes
 from inkmill.pipeline.timeline import Moment, download
 
 

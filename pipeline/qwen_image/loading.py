@@ -15,9 +15,12 @@ from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Shelf
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.select import Modes, choose_modes
+from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
+from inkmill.pipeline.networks.qwen_vl.template import Template
+from inkmill.pipeline.networks.qwen_vl.writer import Writer
+from inkmill.pipeline.networks.vae.autoencoder import Vae
 from inkmill.pipeline.qwen_image.adapters import Adapters
 from inkmill.pipeline.qwen_image.config import Config
-from inkmill.pipeline.qwen_image.encoder import Encoder
 from inkmill.pipeline.qwen_image.engine import QwenImageEngine
 from inkmill.pipeline.qwen_image.layouts import BLOCKS
 from inkmill.pipeline.qwen_image.memory import Footprint
@@ -26,10 +29,7 @@ from inkmill.pipeline.qwen_image.preparation import Preparer
 from inkmill.pipeline.qwen_image.preview import Previewer
 from inkmill.pipeline.qwen_image.sharding import Group, ShardedTransformer
 from inkmill.pipeline.qwen_image.stepper import Stepper
-from inkmill.pipeline.qwen_image.template import Template
 from inkmill.pipeline.qwen_image.transformer import Transformer
-from inkmill.pipeline.qwen_image.vae import Vae
-from inkmill.pipeline.qwen_image.writer import Writer
 from inkmill.pipeline.weights.stored import StoredWeights, Weights
 
 TOKEN_BUDGET = 4096  # one 1024x1024 image fills an H100; more rows only make everyone wait

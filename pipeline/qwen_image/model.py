@@ -8,21 +8,21 @@ from functools import cached_property
 from PIL import Image
 from pydantic import JsonValue
 
+import inkmill.pipeline.pictures.masks as masks
 import inkmill.pipeline.qwen_image.advice as advice
 import inkmill.pipeline.qwen_image.cost as cost
-import inkmill.pipeline.qwen_image.masks as masks
 import inkmill.pipeline.qwen_image.wording as wording
 from inkmill.pipeline.checkpoint import SANDBOX, Checkpoint
 from inkmill.pipeline.device import chosen_gpu, gib
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.family import Attachment, Limits, Link, Plan, Shelf
+from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
 from inkmill.pipeline.pictures.read import read_picture
+from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size, fit
 from inkmill.pipeline.qwen_image.config import MAX_POSITIONS, Config
-from inkmill.pipeline.qwen_image.geometry import MAX_ASPECT, Size, fit
 from inkmill.pipeline.qwen_image.request import WRITING_FIELDS, Request, declare
 from inkmill.pipeline.qwen_image.sizing import asked_size, generated_size
-from inkmill.pipeline.qwen_image.template import Template, check_positions
 from inkmill.pipeline.validation import shown, validate
 
 _TOKENIZER = "processor/tokenizer.json"

@@ -8,9 +8,9 @@ from PIL import Image
 from pydantic import JsonValue
 
 from inkmill.pipeline.engine import Artifact
+from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.write import on_white, write_picture
 from inkmill.pipeline.qwen_image.task import Recipe
-from inkmill.pipeline.qwen_image.writer import Writing
 
 
 def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8]) -> Artifact:

@@ -13,11 +13,11 @@ from torch import Tensor
 from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, Segment, joined
-from inkmill.pipeline.qwen_image.encoder import Encoder, Reading
-from inkmill.pipeline.qwen_image.geometry import Size
+from inkmill.pipeline.networks.qwen_vl.encoder import Encoder, Reading
+from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures
+from inkmill.pipeline.networks.vae.autoencoder import Vae
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.qwen_image.transformer import Transformer
-from inkmill.pipeline.qwen_image.vae import Vae
-from inkmill.pipeline.qwen_image.vision import Sight
 from inkmill.pipeline.timeline import upload
 
 
@@ -81,7 +81,7 @@ class Prefixes:
             lanes.append(Lane(rotation, (last.text, *_images(chain)), adapter=adapter))
         return lanes
 
-    def sight(self, owner: str, reference: Reference) -> Sight:
+    def sight(self, owner: str, reference: Reference) -> VisionFeatures:
         """Like the latents, it depends on one picture alone."""
         return self._cache.get(
             (reference.digest, owner, "sight"),

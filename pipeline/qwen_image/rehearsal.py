@@ -10,9 +10,9 @@ from pydantic import JsonValue
 
 from inkmill.pipeline.engine import Engine
 from inkmill.pipeline.errors import GenerationError, InputError, SetupError
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.pictures.write import write_picture
 from inkmill.pipeline.qwen_image.config import Config
-from inkmill.pipeline.qwen_image.geometry import Size
 
 _OWNER = "\0warm-up"
 

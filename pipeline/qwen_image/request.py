@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 
 from inkmill.pipeline.declared import LONG_TEXT, Declaration, ImageLink, Turn
 from inkmill.pipeline.family import Limits
+from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS
 from inkmill.pipeline.qwen_image.config import SLOT_PIXELS, Config
-from inkmill.pipeline.qwen_image.geometry import NATIVE_RATIOS
 
 MAX_RESOLUTION = 2048
 _RATIO = re.compile(r"\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*[:/xX]\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*")

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Lane
-from inkmill.pipeline.qwen_image.geometry import Size
-from inkmill.pipeline.qwen_image.masks import Inpainting
+from inkmill.pipeline.networks.qwen_vl.writer import Writing
+from inkmill.pipeline.pictures.masks import Inpainting
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.qwen_image.prefix import Reference
 from inkmill.pipeline.qwen_image.request import Request
-from inkmill.pipeline.qwen_image.writer import Writing
 from inkmill.pipeline.timeline import Meter
 
 

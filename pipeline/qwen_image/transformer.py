@@ -14,8 +14,8 @@ from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
 from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, lay_out
 from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.qwen_image.config import TransformerConfig
-from inkmill.pipeline.qwen_image.geometry import Size
 from inkmill.pipeline.qwen_image.layouts import BLOCKS, TIME_CHANNELS, Layout, matrix_layouts
 from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights.stored import Weights

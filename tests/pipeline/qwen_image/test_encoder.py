@@ -14,8 +14,8 @@ from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.fused import FusedKernels
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
 from inkmill.pipeline.qwen_image.config import LanguageConfig
-from inkmill.pipeline.qwen_image.encoder import Encoder
 from inkmill.pipeline.weights.stored import StoredWeights
 
 GPU = torch.cuda.is_available()

@@ -9,7 +9,7 @@ from benchmarks.full_size import Bench, picture
 from inkmill.pipeline.errors import GenerationError, InputError
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.pack import Lane
-from inkmill.pipeline.qwen_image.geometry import Size
+from inkmill.pipeline.pictures.sizes import Size
 from tests.pipeline.qwen_image.support import difference, pixels
 
 A, B, C = (picture(seed, 80, 60) for seed in range(3))

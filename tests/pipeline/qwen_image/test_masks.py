@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from benchmarks.full_size import picture
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.qwen_image.geometry import size_for_ratio
+from inkmill.pipeline.pictures.sizes import size_for_ratio
 from inkmill.pipeline.qwen_image.request import Request, parse_ratio
 from inkmill.pipeline.qwen_image.wording import image_prompt
 from tests.pipeline.qwen_image.support import pixels

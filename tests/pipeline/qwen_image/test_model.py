@@ -9,7 +9,7 @@ from benchmarks.random_checkpoint import Shape, write_configuration
 from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Attachment, Limits
-from inkmill.pipeline.qwen_image.geometry import Size, fit
+from inkmill.pipeline.pictures.sizes import Size, fit
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.qwen_image.geometry import Size
-from inkmill.pipeline.qwen_image.template import Template, check_positions
+from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
+from inkmill.pipeline.pictures.sizes import Size
 
 
 @pytest.fixture(scope="module")

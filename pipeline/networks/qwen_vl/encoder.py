@@ -14,10 +14,10 @@ from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, joined, lay_out
 from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.networks.qwen_vl.layers import LANGUAGE, LayerLoader
+from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures, VisionTower
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.qwen_image.config import SLOT_PIXELS
-from inkmill.pipeline.qwen_image.encoder_layers import LANGUAGE, LayerLoader
-from inkmill.pipeline.qwen_image.geometry import Size
-from inkmill.pipeline.qwen_image.vision import Sight, VisionTower
 from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights.stored import Weights
 
@@ -72,13 +72,13 @@ class Encoder:
             pack = self._pack(_positions(0, rows, None), earlier=())
             self._graphs.record(pack, self._words.new_zeros(rows, self._words.shape[1]))
 
-    def see(self, patches: Tensor, size: Size) -> Sight:
+    def see(self, patches: Tensor, size: Size) -> VisionFeatures:
         return self._tower.see(patches, size)
 
     def read(
         self,
         ids: Sequence[int] | Tensor,
-        sight: Sight | None,
+        sight: VisionFeatures | None,
         earlier: Sequence[Reading],
         absorb: bool = False,
     ) -> tuple[Tensor, Reading]:
@@ -135,7 +135,7 @@ class Encoder:
         return x, keys, values
 
 
-def _positions(start: int, tokens: int, sight: Sight | None) -> Tensor:
+def _positions(start: int, tokens: int, sight: VisionFeatures | None) -> Tensor:
     """[3, tokens]: text advances on all three axes, and a picture's slots spread out from its end."""
     text = torch.arange(start, start + tokens).expand(3, -1)
     if sight is None:

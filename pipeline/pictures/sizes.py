@@ -1,10 +1,13 @@
 """Sizes: in pixels, in tokens and in rotary positions."""
 
 import math
+import re
 from fractions import Fraction
 from typing import NamedTuple
 
+from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.qwen_image.config import SLOT_PIXELS, TOKEN_PIXELS
+from inkmill.pipeline.validation import shown
 
 MAX_ASPECT = 200  # the vision encoder takes nothing thinner
 
@@ -13,6 +16,8 @@ _NATIVE_RESOLUTION = 2048
 _NATIVE = {(1, 1): (2048, 2048), (4, 3): (2400, 1792), (3, 2): (2528, 1696), (16, 9): (2752, 1536)}
 _NATIVE |= {ratio[::-1]: size[::-1] for ratio, size in _NATIVE.items()}
 NATIVE_RATIOS = tuple(f"{width}:{height}" for width, height in _NATIVE)
+
+_SIZE = re.compile(r"\s*([0-9]{1,6})\s*[xX\N{MULTIPLICATION SIGN}*]\s*([0-9]{1,6})\s*")
 
 
 class Size(NamedTuple):
@@ -62,3 +67,17 @@ def size_for_ratio(ratio: Fraction, resolution: int) -> Size:
     if resolution == _NATIVE_RESOLUTION and shape in _NATIVE:
         return Size(*_NATIVE[shape])
     return fit(Size(*shape), resolution)
+
+
+def read_size(size: str | None, width: int | None, height: int | None) -> tuple[int | None, int | None]:
+    """The width and height that these three fields of an input give between them."""
+    if size is None:
+        return width, height
+    if not (match := _SIZE.fullmatch(size)):
+        message = f'input.size is {shown(size)}, but should be a width and a height, such as "1024x768".'
+        raise InputError(message, param="input.size")
+    for field, given, side in (("width", width, match[1]), ("height", height, match[2])):
+        if given not in (None, int(side)):
+            message = f"input.size is {shown(size)}, but input.{field} is {given}. Give one or the other."
+            raise InputError(message, param="input.size")
+    return int(match[1]), int(match[2])

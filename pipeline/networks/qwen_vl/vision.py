@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import Qwen3VLConfig, Qwen3VLVisionModel
 
-from inkmill.pipeline.qwen_image.geometry import Size
+from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights.stored import Weights
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionFeatures:
     """What the vision tower makes of one picture, [slots, hidden] each."""
 
     size: Size
@@ -36,10 +36,10 @@ class VisionTower:
         self._model.to(device)
         self._model.patch_embed = _as_linear(self._model.patch_embed.proj)
 
-    def see(self, patches: Tensor, size: Size) -> Sight:
+    def see(self, patches: Tensor, size: Size) -> VisionFeatures:
         grid = upload(torch.tensor([[1, *size.grid]]), self._device)
         seen = self._model(patches.to(self._model.patch_embed.weight.dtype), grid_thw=grid)
-        return Sight(size, seen.pooler_output, seen.deepstack_features)
+        return VisionFeatures(size, seen.pooler_output, seen.deepstack_features)
 
 
 def _empty_tower(config: Any) -> Any:

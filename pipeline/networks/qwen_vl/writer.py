@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inkmill.pipeline.qwen_image.encoder import Encoder, Reading
-from inkmill.pipeline.qwen_image.template import Template
-from inkmill.pipeline.qwen_image.vision import Sight
+from inkmill.pipeline.networks.qwen_vl.encoder import Encoder, Reading
+from inkmill.pipeline.networks.qwen_vl.template import Template
+from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures
 from inkmill.pipeline.timeline import Moment, download
 
 
@@ -40,7 +40,7 @@ class Writer:
     def __init__(self, encoder: Encoder, template: Template) -> None:
         self._encoder, self._template = encoder, template
 
-    def begin(self, writing: Writing, sights: Sequence[Sight]) -> None:
+    def begin(self, writing: Writing, sights: Sequence[VisionFeatures]) -> None:
         earlier: list[Reading] = []
         for ids, sight in zip(writing.stretches[:-1], sights, strict=True):
             earlier = [self._encoder.read(ids, sight, earlier, absorb=True)[1]]

@@ -1,0 +1,1 @@
+"""The encoders and autoencoders that checkpoints share."""

@@ -1,0 +1,1 @@
+"""Qwen's vision-language models, as the encoders of prompts and references."""
