@@ -15,8 +15,8 @@ from torch import Tensor
 
 from benchmarks.full_size import LOSSY, PROMPT, Bench, free_memory, picture, reference_pipeline
 from benchmarks.report import Report
+from inkmill.pipeline.diffusion.sampler import noise
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.sampler import noise
 
 # With random weights a few words get little of the attention, and a wrong prefix would hide in the rounding.
 LONG_PROMPT, OTHER_PROMPT = " ".join([PROMPT] * 16), "Comprehend and analyze 0123456789. " * 24

@@ -22,12 +22,12 @@ from benchmarks.random_checkpoint import RandomShelf
 from benchmarks.report import Report
 from benchmarks.served import served
 from benchmarks.timing import peak_gib, race, seconds
+from inkmill.pipeline.diffusion.sharding import Group, ShardedTransformer
+from inkmill.pipeline.diffusion.stepper import Stepper
+from inkmill.pipeline.diffusion.task import ImageTask
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.kernels.pack import Lane
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.sharding import Group, ShardedTransformer
-from inkmill.pipeline.qwen_image.stepper import Stepper
-from inkmill.pipeline.qwen_image.task import ImageTask
 
 
 def stepping(bench: Bench, *tasks: ImageTask) -> Callable[[], None]:

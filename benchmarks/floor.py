@@ -8,8 +8,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.timing import graphed
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.kernels.plain import PlainKernels
-from inkmill.pipeline.qwen_image.config import TransformerConfig
 
 
 def random(*shape: int) -> Tensor:

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-import inkmill.pipeline.qwen_image.parity as parity
 from benchmarks.random_checkpoint import RandomWeights, Shape, empty_components, write_configuration
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.diffusion.loading import assemble
+from inkmill.pipeline.diffusion.model import QwenImage
+from inkmill.pipeline.diffusion.task import ImageTask
 from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.families.qwen_image_21 import parity
 from inkmill.pipeline.family import Attachment, Limits, Shelf
 from inkmill.pipeline.kernels.select import choose_modes
-from inkmill.pipeline.qwen_image.loading import assemble
-from inkmill.pipeline.qwen_image.model import QwenImage
-from inkmill.pipeline.qwen_image.task import ImageTask
 
 PROMPT = "a red kite over the blue sea, and the provided sky"
 LOSSY = {

@@ -10,10 +10,10 @@ import torch
 
 from benchmarks.floor import library_attention, library_product, random
 from benchmarks.timing import graphed, race
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.kernels.fused import FusedKernels
 from inkmill.pipeline.kernels.hopper import HopperKernels
 from inkmill.pipeline.kernels.pack import Lane, Plane, Segment, lay_out
-from inkmill.pipeline.qwen_image.config import TransformerConfig
 
 MODEL, ROWS, PREFIX, REPEATS = TransformerConfig(), 4096, 30, 8
 WIDTH, HIDDEN = MODEL.width, MODEL.hidden

@@ -21,8 +21,8 @@ from transformers import (
     Qwen3VLVideoProcessor,
 )
 
-from inkmill.pipeline.qwen_image.config import TransformerConfig
-from inkmill.pipeline.qwen_image.layouts import matrix_layouts
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
+from inkmill.pipeline.families.qwen_image_21.layouts import matrix_layouts
 
 TURBO_SIGMAS = [1.0, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568]
 _GAINS = {".timestep_embedder": 2, ".quant_conv": 4, ".decoder.conv_out": 0.6}

@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
     from inkmill.cli.private_service import private_service
     from inkmill.client import Client, InkmillError
     from inkmill.pipeline.checkpoint import Checkpoint
-    from inkmill.pipeline.qwen_image.config import Config
-    from inkmill.pipeline.qwen_image.parity import Diffusers, cases
+    from inkmill.pipeline.families.qwen_image_21.config import Config
+    from inkmill.pipeline.families.qwen_image_21.parity import Diffusers, cases
 
     checkpoint = Checkpoint.locate(args.model, args.revision)
     requests = cases(Config.read(checkpoint), args.steps)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.diffusion.model import QwenImage
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits, Model, NativeModel, Shelf
-from inkmill.pipeline.qwen_image.model import QwenImage
 
 Family = Callable[[str, str | None, Limits, Shelf | None], Model]  # like `open_model`
 

@@ -7,8 +7,8 @@ import torch
 
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.families.qwen_image_21.config import Config, LanguageConfig, TransformerConfig
 from inkmill.pipeline.kernels.plain import PlainKernels
-from inkmill.pipeline.qwen_image.config import Config, LanguageConfig, TransformerConfig
 
 _PRECISIONS = ("bf16", "fp32", "fp8")
 _LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.qwen_image.config import SLOT_PIXELS, TOKEN_PIXELS
+from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS, TOKEN_PIXELS
 from inkmill.pipeline.validation import shown
 
 MAX_ASPECT = 200  # the vision encoder takes nothing thinner

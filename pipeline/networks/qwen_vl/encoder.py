@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import Qwen3VLConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
 
+from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, joined, lay_out
@@ -17,7 +18,6 @@ from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.networks.qwen_vl.layers import LANGUAGE, LayerLoader
 from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures, VisionTower
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import SLOT_PIXELS
 from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights.stored import Weights
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from inkmill.pipeline.errors import InputError, SetupError
+from inkmill.pipeline.families.qwen_image_21.config import MAX_POSITIONS
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import MAX_POSITIONS
 
 _SYSTEM = "system\nComprehend and analyze the provided prompt."
 _MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")

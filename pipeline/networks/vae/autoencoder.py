@@ -7,10 +7,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.families.qwen_image_21.config import TOKEN_PIXELS, VaeConfig
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.networks.vae.blocks import Conv, DownStage, Head, Middle, RowLocal, UpStage
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import TOKEN_PIXELS, VaeConfig
 from inkmill.pipeline.weights.stored import Weights
 
 STRIP_PIXELS = 600_000  # decoding takes about 2 KB a pixel at full size

@@ -13,7 +13,7 @@ from inkmill.infra.settings import Settings
 from inkmill.infra.store.shelf import open_shelf
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.qwen_image.parity import Diffusers
+from inkmill.pipeline.families.qwen_image_21.parity import Diffusers
 from tests.pipeline.qwen_image.support import difference, pixels
 
 RANK, ALPHA = 4, 8.0

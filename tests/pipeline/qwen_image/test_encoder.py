@@ -10,12 +10,12 @@ from transformers import Qwen3VLConfig, Qwen3VLModel
 from benchmarks.accuracy import error
 from benchmarks.full_size import Bench, picture
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.families.qwen_image_21.config import LanguageConfig
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.fused import FusedKernels
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
-from inkmill.pipeline.qwen_image.config import LanguageConfig
 from inkmill.pipeline.weights.stored import StoredWeights
 
 GPU = torch.cuda.is_available()

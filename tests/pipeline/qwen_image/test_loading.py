@@ -11,9 +11,9 @@ from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.device import Gpu
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.kernels.select import check_modes, usable_kernels
-from inkmill.pipeline.qwen_image.config import TransformerConfig
 from tests.pipeline.qwen_image.support import difference
 
 
@@ -101,7 +101,7 @@ def test_bf16_on_a_cpu_draws_nearly_what_diffusers_does(checkpoint):
     import io
 
     from inkmill.pipeline.checkpoint import Checkpoint
-    from inkmill.pipeline.qwen_image.parity import Diffusers
+    from inkmill.pipeline.families.qwen_image_21.parity import Diffusers
 
     request, file = {"prompt": "kite", "seed": 3, "resolution": 64, "num_inference_steps": 3}, io.BytesIO()
     Diffusers(Checkpoint.locate(str(checkpoint)), "cpu", "bf16").draw(request).save(file, "png")

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image, ImageDraw
 
 from benchmarks.full_size import picture
+from inkmill.pipeline.diffusion.request import Request, parse_ratio
+from inkmill.pipeline.diffusion.wording import image_prompt
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.pictures.sizes import size_for_ratio
-from inkmill.pipeline.qwen_image.request import Request, parse_ratio
-from inkmill.pipeline.qwen_image.wording import image_prompt
 from tests.pipeline.qwen_image.support import pixels
 
 

@@ -7,9 +7,9 @@ from transformers import Qwen3VLForConditionalGeneration, Qwen3VLProcessor
 
 from benchmarks.full_size import Bench, picture
 from inkmill.pipeline.catalog import open_model
+from inkmill.pipeline.diffusion.wording import after_thinking
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Limits
-from inkmill.pipeline.qwen_image.wording import after_thinking
 
 SLOT = "<|vision_start|><|image_pad|><|vision_end|>"
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from inkmill.pipeline.families.qwen_image_21.transformer import Modulation, Transformer
 from inkmill.pipeline.kernels.pack import Lane, Pack
-from inkmill.pipeline.qwen_image.transformer import Modulation, Transformer
 from inkmill.pipeline.timeline import upload
 
 

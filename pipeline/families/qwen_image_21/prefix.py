@@ -11,13 +11,13 @@ from functools import partial
 from torch import Tensor
 
 from inkmill.pipeline.cache import Cache
+from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, Segment, joined
 from inkmill.pipeline.networks.qwen_vl.encoder import Encoder, Reading
 from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures
 from inkmill.pipeline.networks.vae.autoencoder import Vae
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.transformer import Transformer
 from inkmill.pipeline.timeline import upload
 
 

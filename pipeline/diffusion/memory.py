@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from inkmill.pipeline.diffusion.task import ImageTask
+from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS, Config
 from inkmill.pipeline.networks.vae.autoencoder import STRIP_PIXELS
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import SLOT_PIXELS, Config
-from inkmill.pipeline.qwen_image.task import ImageTask
 
 _FP8_SHARE = {"none": 1, "values": 0.78, "both": 0.55}  # with the scales, and one layer expanded
 

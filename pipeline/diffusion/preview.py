@@ -7,9 +7,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.families.qwen_image_21.config import TOKEN_PIXELS
 from inkmill.pipeline.networks.vae.autoencoder import Vae
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import TOKEN_PIXELS
 from inkmill.pipeline.timeline import upload
 
 _PIXELS = 4  # for each token's side

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from inkmill.pipeline.qwen_image.config import TransformerConfig
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 
 BLOCKS = "transformer_blocks"
 TIME_CHANNELS = 256

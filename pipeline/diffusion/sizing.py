@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from inkmill.pipeline.diffusion.request import Request, parse_ratio
 from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.pictures.sizes import Size, read_size, size_for_ratio
-from inkmill.pipeline.qwen_image.config import SLOT_PIXELS
-from inkmill.pipeline.qwen_image.request import Request, parse_ratio
 
 
 def asked_size(request: Request) -> tuple[int | None, int | None]:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
+from inkmill.pipeline.families.qwen_image_21.layouts import BLOCKS, TIME_CHANNELS, Layout, matrix_layouts
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
 from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, lay_out
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import TransformerConfig
-from inkmill.pipeline.qwen_image.layouts import BLOCKS, TIME_CHANNELS, Layout, matrix_layouts
 from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights.stored import Weights
 

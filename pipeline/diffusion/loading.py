@@ -10,8 +10,19 @@ from transformers import AutoImageProcessor, AutoTokenizer, Qwen3VLConfig
 from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.device import gib
+from inkmill.pipeline.diffusion.engine import QwenImageEngine
+from inkmill.pipeline.diffusion.lora import Adapters
+from inkmill.pipeline.diffusion.memory import Footprint
+from inkmill.pipeline.diffusion.preparation import Preparer
+from inkmill.pipeline.diffusion.preview import Previewer
+from inkmill.pipeline.diffusion.sharding import Group, ShardedTransformer
+from inkmill.pipeline.diffusion.stepper import Stepper
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.families.qwen_image_21.config import Config
+from inkmill.pipeline.families.qwen_image_21.layouts import BLOCKS
+from inkmill.pipeline.families.qwen_image_21.prefix import Prefixes
+from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
 from inkmill.pipeline.family import Shelf
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.select import Modes, choose_modes
@@ -19,17 +30,6 @@ from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
 from inkmill.pipeline.networks.qwen_vl.template import Template
 from inkmill.pipeline.networks.qwen_vl.writer import Writer
 from inkmill.pipeline.networks.vae.autoencoder import Vae
-from inkmill.pipeline.qwen_image.adapters import Adapters
-from inkmill.pipeline.qwen_image.config import Config
-from inkmill.pipeline.qwen_image.engine import QwenImageEngine
-from inkmill.pipeline.qwen_image.layouts import BLOCKS
-from inkmill.pipeline.qwen_image.memory import Footprint
-from inkmill.pipeline.qwen_image.prefix import Prefixes
-from inkmill.pipeline.qwen_image.preparation import Preparer
-from inkmill.pipeline.qwen_image.preview import Previewer
-from inkmill.pipeline.qwen_image.sharding import Group, ShardedTransformer
-from inkmill.pipeline.qwen_image.stepper import Stepper
-from inkmill.pipeline.qwen_image.transformer import Transformer
 from inkmill.pipeline.weights.stored import StoredWeights, Weights
 
 TOKEN_BUDGET = 4096  # one 1024x1024 image fills an H100; more rows only make everyone wait

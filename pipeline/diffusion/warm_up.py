@@ -10,14 +10,14 @@ from pydantic import JsonValue
 
 from inkmill.pipeline.engine import Engine
 from inkmill.pipeline.errors import GenerationError, InputError, SetupError
+from inkmill.pipeline.families.qwen_image_21.config import Config
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.pictures.write import write_picture
-from inkmill.pipeline.qwen_image.config import Config
 
 _OWNER = "\0warm-up"
 
 
-def rehearse(engine: Engine, config: Config, device: torch.device) -> float:
+def warm_up(engine: Engine, config: Config, device: torch.device) -> float:
     """The seconds that this engine takes for each unit of cost."""
     side = max(config.defaults.resolution, config.least_resolution)
     if device.type == "cpu":  # nothing to compile, and a full-size job takes minutes

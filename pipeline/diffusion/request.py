@@ -9,9 +9,9 @@ from pydantic import Field, create_model, field_validator
 from pydantic.fields import FieldInfo
 
 from inkmill.pipeline.declared import LONG_TEXT, Declaration, ImageLink, Turn
+from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS, Config
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS
-from inkmill.pipeline.qwen_image.config import SLOT_PIXELS, Config
 
 MAX_RESOLUTION = 2048
 _RATIO = re.compile(r"\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*[:/xX]\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*")

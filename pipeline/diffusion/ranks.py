@@ -23,16 +23,16 @@ from pydantic import JsonValue
 from torch import distributed
 
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.diffusion.engine import QwenImageEngine
+from inkmill.pipeline.diffusion.loading import WEIGHT_FILES, load_engine
+from inkmill.pipeline.diffusion.sharding import Group
+from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe
+from inkmill.pipeline.diffusion.warm_up import warm_up
 from inkmill.pipeline.engine import EngineOptions, Frame, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, SetupError
+from inkmill.pipeline.families.qwen_image_21.config import Config
 from inkmill.pipeline.family import Shelf
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.qwen_image.config import Config
-from inkmill.pipeline.qwen_image.engine import QwenImageEngine
-from inkmill.pipeline.qwen_image.loading import WEIGHT_FILES, load_engine
-from inkmill.pipeline.qwen_image.rehearsal import rehearse
-from inkmill.pipeline.qwen_image.sharding import Group
-from inkmill.pipeline.qwen_image.task import ImageSample, ImageTask, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Leader:
         self.token_budget, self.pace = self._engine.token_budget, 1.0
 
     def warm_up(self) -> None:
-        self.pace = rehearse(self, self._engine.preparer.config, self._engine.transformer.device)
+        self.pace = warm_up(self, self._engine.preparer.config, self._engine.transformer.device)
         self._together(("clear",), self._engine.cache.clear)
 
     def prepare(

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.families.qwen_image_21.config import Config
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import Config
-from inkmill.pipeline.qwen_image.request import Request
 
 _OPERATIONS_PER_SECOND = 640e12
 _LEAST_ROWS = 32  # a batch is padded to more, but its images share the padding

@@ -12,25 +12,25 @@ from pydantic import JsonValue
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import inkmill.pipeline.qwen_image.sampler as sampler
 from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.device import gib
+from inkmill.pipeline.diffusion import sampler
+from inkmill.pipeline.diffusion.frames import PendingFrame
+from inkmill.pipeline.diffusion.memory import Footprint
+from inkmill.pipeline.diffusion.outputs import Answer, write_output
+from inkmill.pipeline.diffusion.preparation import Preparer
+from inkmill.pipeline.diffusion.preview import Previewer
+from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.stepper import Stepper
+from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe
+from inkmill.pipeline.diffusion.warm_up import warm_up
 from inkmill.pipeline.engine import Frame, Provenance, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError
+from inkmill.pipeline.families.qwen_image_21.prefix import Prefixes
+from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
 from inkmill.pipeline.networks.qwen_vl.writer import Writer
 from inkmill.pipeline.networks.vae.autoencoder import Vae
 from inkmill.pipeline.pictures.write import write_preview
-from inkmill.pipeline.qwen_image.frames import PendingFrame
-from inkmill.pipeline.qwen_image.memory import Footprint
-from inkmill.pipeline.qwen_image.outputs import Answer, write_output
-from inkmill.pipeline.qwen_image.prefix import Prefixes
-from inkmill.pipeline.qwen_image.preparation import Preparer
-from inkmill.pipeline.qwen_image.preview import Previewer
-from inkmill.pipeline.qwen_image.rehearsal import rehearse
-from inkmill.pipeline.qwen_image.request import Request
-from inkmill.pipeline.qwen_image.stepper import Stepper
-from inkmill.pipeline.qwen_image.task import ImageSample, ImageTask, Recipe
-from inkmill.pipeline.qwen_image.transformer import Transformer
 from inkmill.pipeline.timeline import Moment, upload
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class QwenImageEngine:
         return self.footprint.token_budget
 
     def warm_up(self) -> None:
-        self.pace = rehearse(self, self.preparer.config, self.transformer.device)
+        self.pace = warm_up(self, self.preparer.config, self.transformer.device)
         self.cache.clear()
 
     def prepare(

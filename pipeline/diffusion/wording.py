@@ -1,6 +1,6 @@
 """What we say to the model on a user's behalf."""
 
-from inkmill.pipeline.qwen_image.request import Request
+from inkmill.pipeline.diffusion.request import Request
 
 # The model has no switch for transparency. These are the sentences that it was trained to answer.
 _CLEAR_BEFORE = "This is an RGBA image with transparency."

@@ -8,21 +8,19 @@ from functools import cached_property
 from PIL import Image
 from pydantic import JsonValue
 
-import inkmill.pipeline.pictures.masks as masks
-import inkmill.pipeline.qwen_image.advice as advice
-import inkmill.pipeline.qwen_image.cost as cost
-import inkmill.pipeline.qwen_image.wording as wording
 from inkmill.pipeline.checkpoint import SANDBOX, Checkpoint
 from inkmill.pipeline.device import chosen_gpu, gib
+from inkmill.pipeline.diffusion import advice, cost, wording
+from inkmill.pipeline.diffusion.request import WRITING_FIELDS, Request, declare
+from inkmill.pipeline.diffusion.sizing import asked_size, generated_size
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
+from inkmill.pipeline.families.qwen_image_21.config import MAX_POSITIONS, Config
 from inkmill.pipeline.family import Attachment, Limits, Link, Plan, Shelf
 from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
+from inkmill.pipeline.pictures import masks
 from inkmill.pipeline.pictures.read import read_picture
 from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size, fit
-from inkmill.pipeline.qwen_image.config import MAX_POSITIONS, Config
-from inkmill.pipeline.qwen_image.request import WRITING_FIELDS, Request, declare
-from inkmill.pipeline.qwen_image.sizing import asked_size, generated_size
 from inkmill.pipeline.validation import shown, validate
 
 _TOKENIZER = "processor/tokenizer.json"
@@ -102,8 +100,8 @@ class QwenImage:
 
     def load(self, options: EngineOptions) -> Engine:
         self.check_device(options)
-        from inkmill.pipeline.qwen_image.loading import load_engine
-        from inkmill.pipeline.qwen_image.ranks import Leader
+        from inkmill.pipeline.diffusion.loading import load_engine
+        from inkmill.pipeline.diffusion.ranks import Leader
 
         if options.gpus > 1:
             return Leader(self.checkpoint, self.config, options, self._loras)

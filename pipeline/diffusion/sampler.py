@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from inkmill.pipeline.families.qwen_image_21.config import SchedulerConfig
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import SchedulerConfig
 
 
 def schedule(

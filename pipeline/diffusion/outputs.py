@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import JsonValue
 
+from inkmill.pipeline.diffusion.task import Recipe
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.write import on_white, write_picture
-from inkmill.pipeline.qwen_image.task import Recipe
 
 
 def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8]) -> Artifact:

@@ -9,20 +9,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-import inkmill.pipeline.qwen_image.cost as cost
-import inkmill.pipeline.qwen_image.sampler as sampler
-import inkmill.pipeline.qwen_image.wording as wording
+from inkmill.pipeline.diffusion import cost, sampler, wording
+from inkmill.pipeline.diffusion.lora import Adapters
+from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe
+from inkmill.pipeline.families.qwen_image_21.config import Config
+from inkmill.pipeline.families.qwen_image_21.prefix import Reference
 from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting, read_mask
 from inkmill.pipeline.pictures.read import reread_picture
 from inkmill.pipeline.pictures.sizes import Size, fit
 from inkmill.pipeline.pictures.write import on_white
-from inkmill.pipeline.qwen_image.adapters import Adapters
-from inkmill.pipeline.qwen_image.config import Config
-from inkmill.pipeline.qwen_image.prefix import Reference
-from inkmill.pipeline.qwen_image.request import Request
-from inkmill.pipeline.qwen_image.task import ImageSample, ImageTask, Recipe
 
 
 @dataclass(frozen=True)

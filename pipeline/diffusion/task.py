@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.families.qwen_image_21.prefix import Reference
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Lane
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.prefix import Reference
-from inkmill.pipeline.qwen_image.request import Request
 from inkmill.pipeline.timeline import Meter
 
 

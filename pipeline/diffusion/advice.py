@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.sizing import asked_size
 from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.qwen_image.config import SLOT_PIXELS
-from inkmill.pipeline.qwen_image.request import Request
-from inkmill.pipeline.qwen_image.sizing import asked_size
 
 _READ_FOR_TEXT = {"prompt", "images", "resolution", "output", "system_prompt", "history", "max_tokens", "n"}
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from inkmill.pipeline.families.qwen_image_21.transformer import Modulation, Transformer
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.pack import Lane, Pack
-from inkmill.pipeline.qwen_image.transformer import Modulation, Transformer
 from inkmill.pipeline.timeline import Moment
 
 GRAPH_ROWS = 2048  # above this, launches take a small part of a step's time

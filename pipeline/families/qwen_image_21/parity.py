@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.qwen_image.config import SLOT_PIXELS, Config
+from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS, Config
 
 
 def picture(seed: int, width: int, height: int, alpha: bool = False) -> bytes:

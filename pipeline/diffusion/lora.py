@@ -14,12 +14,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
+from inkmill.pipeline.diffusion.request import Lora
 from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
+from inkmill.pipeline.families.qwen_image_21.layouts import matrix_layouts
 from inkmill.pipeline.family import Shelf
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
-from inkmill.pipeline.qwen_image.config import TransformerConfig
-from inkmill.pipeline.qwen_image.layouts import matrix_layouts
-from inkmill.pipeline.qwen_image.request import Lora
 
 RANK_STEP = 64  # what the tensor cores take at a time
 _KEY = re.compile(

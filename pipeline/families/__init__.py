@@ -1,0 +1,1 @@
+"""What is each native model's own. No family imports another."""
