@@ -55,7 +55,7 @@ async def get_fleet(request: Request) -> Response:
 async def get_webhook_secret(request: Request) -> dict[str, str]:
     """The secret that signs this key's webhooks."""
     caller = await authenticate(request)
-    secret = await service_of(request).doorkeeper.webhook_secret(caller.owner)
+    secret = await service_of(request).authenticator.webhook_secret(caller.owner)
     return {"secret": secret, "key": secret}  # `key` is Replicate's name for it
 
 

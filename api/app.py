@@ -10,8 +10,8 @@ from fastapi import FastAPI
 from pydantic import create_model
 
 from inkmill.api import about, console, events, files, jobs, openai
-from inkmill.api.gate import EXPECTED, Gate, answer_error
 from inkmill.api.intake import JobRequest
+from inkmill.api.middleware import EXPECTED, RequestMiddleware, answer_error
 from inkmill.api.service import Service
 from inkmill.api.views import ErrorView
 
@@ -44,7 +44,7 @@ def create_app(service: Service) -> FastAPI:
         responses={status: {"model": ErrorView} for status in ("4XX", "5XX")},
     )
     app.state.service, app.state.answers, app.state.store_read = service, Counter(), None
-    app.add_middleware(Gate, service.settings.max_body_bytes, app.state.answers)
+    app.add_middleware(RequestMiddleware, service.settings.max_body_bytes, app.state.answers)
     for kind in EXPECTED:
         app.add_exception_handler(kind, answer_error)
     app.include_router(jobs.router)

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from inkmill.api.addresses import is_loopback
+from inkmill.infra.api_keys import Keyring, Quota
 from inkmill.infra.errors import Forbidden, Misconfigured, Unauthorized
 from inkmill.infra.job import Job
-from inkmill.infra.keys import Keyring, Quota
 from inkmill.infra.settings import Settings
 
 OPERATOR = "operator"  # owns the jobs of --api-key, and those of an open server
@@ -27,7 +27,7 @@ class Caller:
         return self.operator or job.owner == self.owner
 
 
-class Doorkeeper:
+class Authenticator:
     def __init__(self, keyring: Keyring, settings: Settings, webhook_secret: str) -> None:
         self._keyring = keyring
         self._settings = settings
@@ -85,7 +85,7 @@ class Doorkeeper:
 
 async def authenticate(request: Request) -> Caller:
     """Call it before reading the body, so that a stranger's is never read."""
-    doorkeeper: Doorkeeper = request.app.state.service.doorkeeper
-    caller = await doorkeeper.identify(request)
+    authenticator: Authenticator = request.app.state.service.authenticator
+    caller = await authenticator.identify(request)
     request.state.owner = caller.owner
     return caller

@@ -15,16 +15,16 @@ import uvicorn
 
 from inkmill.api.addresses import AddressPolicy
 from inkmill.api.app import create_app
-from inkmill.api.arrivals import Arrivals, Opener
-from inkmill.api.auth import Doorkeeper
+from inkmill.api.auth import Authenticator
 from inkmill.api.connections import Connection
+from inkmill.api.discovery import Discovery, Opener
 from inkmill.api.outbound import Outbound
 from inkmill.api.retention import Retention
 from inkmill.api.service import Service
 from inkmill.api.webhooks import WebhookSender
+from inkmill.infra.api_keys import Keyring, new_webhook_secret
 from inkmill.infra.database import Database
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.keys import Keyring, new_webhook_secret
 from inkmill.infra.keyspace import Key
 from inkmill.infra.outages import repeat
 from inkmill.infra.settings import Settings, comma_separated
@@ -79,7 +79,7 @@ async def serve(
             repeat(retention.expire, retention.period_seconds),
             repeat(retention.sweep, retention.period_seconds),
             repeat(name_store, 2),
-            *([repeat(Arrivals(service, open_model).welcome, settings.beat_seconds)] if open_model else []),
+            *([repeat(Discovery(service, open_model).discover, settings.beat_seconds)] if open_model else []),
         )
     ]
     gc.freeze()  # or each full collection would hold every request up while it walks all that was imported
@@ -98,10 +98,10 @@ async def _open_service(
     secret = (
         given.get_secret_value() if given else await database.lasting("webhook_secret", new_webhook_secret())
     )
-    doorkeeper = Doorkeeper(Keyring(database), settings, secret)
-    await doorkeeper.check_exposure()
+    authenticator = Authenticator(Keyring(database), settings, secret)
+    await authenticator.check_exposure()
     store = open_store(settings, await database.lasting("link_secret", secrets.token_hex(32)))
-    return Service(models, database, store, doorkeeper, outbound, settings)
+    return Service(models, database, store, authenticator, outbound, settings)
 
 
 class _Server(uvicorn.Server):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from fastapi import Request
 from pydantic import JsonValue
 
-from inkmill.api.auth import Caller, Doorkeeper
+from inkmill.api.auth import Authenticator, Caller
 from inkmill.api.changes import Changes
 from inkmill.api.intake import Intake, JobRequest, fingerprint
 from inkmill.api.outbound import Outbound, parse_url
@@ -42,7 +42,7 @@ class Service:
         models: Mapping[str, Model],
         database: Database,
         store: Store,
-        doorkeeper: Doorkeeper,
+        authenticator: Authenticator,
         outbound: Outbound,
         settings: Settings,
     ) -> None:
@@ -51,7 +51,7 @@ class Service:
         self.default_model = next(iter(models)) if len(models) == 1 else None
         self.database = database
         self.store = store
-        self.doorkeeper = doorkeeper
+        self.authenticator = authenticator
         self.settings = settings
         self.queue = JobQueue(database, settings)
         self.fleet = Fleet(database, settings)

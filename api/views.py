@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from fastapi import Response
 from pydantic import BaseModel, Field, JsonValue, PlainSerializer
 
-from inkmill.infra.fleet import Card, WorkerReport
+from inkmill.infra.fleet import ModelCard, WorkerReport
 from inkmill.infra.job import Delivery, Failure, Job, Output, Priority, Run, Status
 
 
@@ -95,7 +95,7 @@ class ModelView(BaseModel, extra="allow"):
     family: str
     description: str
     input_schema: dict[str, JsonValue]
-    card: Card | None = Field(description="What its latest worker measured.")
+    card: ModelCard | None = Field(description="What its latest worker measured.")
 
 
 class ModelList(BaseModel):

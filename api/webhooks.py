@@ -93,7 +93,7 @@ class WebhookSender:
     async def _post(self, job: Job) -> tuple[int, float]:
         assert job.order.webhook
         assert job.finished
-        secret = await persist(partial(self._service.doorkeeper.webhook_secret, job.owner))
+        secret = await persist(partial(self._service.authenticator.webhook_secret, job.owner))
         view = self._service.view(job, job.order.base_url)
         event = {"type": f"job.{job.status}", "timestamp": rfc3339(job.finished), "data": view}
         body, now = pydantic_core.to_json(event), datetime.now(UTC)

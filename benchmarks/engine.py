@@ -18,7 +18,7 @@ import torch
 from benchmarks.chart import draw_chart
 from benchmarks.floor import floor_step
 from benchmarks.full_size import PROMPT, Bench, free_memory, picture, reference_pipeline
-from benchmarks.random_checkpoint import RandomShelf
+from benchmarks.random_checkpoint import RandomLoras
 from benchmarks.report import Report
 from benchmarks.served import served
 from benchmarks.timing import peak_gib, race, seconds
@@ -193,7 +193,7 @@ def peer(report: Report, bench: Bench) -> None:
 
 def extras(report: Report, bench: Bench) -> None:
     """What previews, a rank-32 LoRA on every layer and another job's writing each add to a step."""
-    plain, adapted = bench.start(), bench.start(loras=[{"name": RandomShelf.NAME}])
+    plain, adapted = bench.start(), bench.start(loras=[{"name": RandomLoras.NAME}])
     writing, one_step = bench.start(output="text", max_tokens=4096), stepping(bench, plain)
     times = race(
         {
@@ -273,7 +273,7 @@ PLAN: list[tuple[dict[str, Any], list[Part]]] = [
 
 
 def measure(choices: dict[str, Any], parts: list[Part]) -> Report:
-    bench = Bench(loras=RandomShelf(), **choices)
+    bench = Bench(loras=RandomLoras(), **choices)
     bench.engine.warm_up()
     report = Report(f"{bench.engine.provenance.device}, torch {torch.__version__}")
     for part in parts:

@@ -16,7 +16,7 @@ from inkmill.pipeline.diffusion.model import QwenImage
 from inkmill.pipeline.diffusion.task import ImageTask
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.families.qwen_image_21 import parity
-from inkmill.pipeline.family import Attachment, Limits, Shelf
+from inkmill.pipeline.family import Attachment, Limits, LoraStore
 from inkmill.pipeline.kernels.select import choose_modes
 
 PROMPT = "a red kite over the blue sea, and the provided sky"
@@ -46,7 +46,9 @@ def free_memory() -> None:
 class Bench:
     """An engine with no service around it. With no `source`, it has the published size and random weights."""
 
-    def __init__(self, source: str | Path | None = None, loras: Shelf | None = None, **choices: Any) -> None:
+    def __init__(
+        self, source: str | Path | None = None, loras: LoraStore | None = None, **choices: Any
+    ) -> None:
         checkpoint, options = Checkpoint.locate(str(source or configuration())), EngineOptions(**choices)
         self.model = QwenImage(checkpoint, Limits(max_images=10), loras)
         if source:

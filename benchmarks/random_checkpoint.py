@@ -85,7 +85,7 @@ class RandomWeights:
         pass
 
 
-class RandomShelf:
+class RandomLoras:
     """One LoRA of rank 32, on every layer of the published model."""
 
     NAME = "random"

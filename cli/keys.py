@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 
 from inkmill.cli.flags import Subparsers, add_settings, read_settings
 from inkmill.cli.remote import print_table
+from inkmill.infra.api_keys import ApiKey, Keyring, Quota
 from inkmill.infra.database import Database
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.job import Priority
-from inkmill.infra.keys import ApiKey, Keyring, Quota
 from inkmill.infra.settings import RedisSection, Settings
 
 _USUAL = Quota(max_waiting=1000, per_minute=1200, max_priority=Priority.NORMAL)

@@ -8,7 +8,7 @@ from inkmill.infra.database import Database
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings, comma_separated
-from inkmill.infra.store.shelf import open_shelf
+from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline import catalog
 from inkmill.pipeline.checkpoint import SANDBOX
 from inkmill.pipeline.engine import EngineOptions
@@ -33,7 +33,7 @@ def model_name(settings: Settings) -> str:
 
 def open_family(settings: Settings, family: str, source: str, revision: str | None) -> Model:
     limits = Limits(**{field.name: getattr(settings, field.name) for field in fields(Limits)})
-    loras = open_shelf(settings) if settings.loras else None
+    loras = open_loras(settings) if settings.loras else None
     return catalog.find_family(family)(source, revision, limits, loras)
 
 

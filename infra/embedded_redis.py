@@ -13,11 +13,11 @@ from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
+from inkmill.infra.conda import conda_program
 from inkmill.infra.database import OLDEST_REDIS
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.keyspace import FORMAT
 from inkmill.infra.processes import Child
-from inkmill.infra.programs import conda_program
 
 PINNED_VERSION = "8.8.0"
 # With `everysec`, Redis holds back writes that it has acknowledged while a sync is under way.

@@ -39,7 +39,7 @@ class WorkerReport(Record):
     revision: str | None = None
 
 
-class Card(Record):
+class ModelCard(Record):
     """What a model's latest worker measured. It outlasts the worker."""
 
     revision: str | None
@@ -84,12 +84,12 @@ class Fleet:
     async def leave(self, worker_id: str, model: str) -> None:
         await self._database.script("report", id=worker_id, model=model)
 
-    async def publish_card(self, model: str, card: Card) -> None:
+    async def publish_card(self, model: str, card: ModelCard) -> None:
         await self._database.script("card", model=model, card=card.model_dump_json(), pace=card.pace)
 
-    async def card(self, model: str) -> Card | None:
+    async def card(self, model: str) -> ModelCard | None:
         stored = await self._database.command("HGET", Key.CARDS(), model)
-        return Card.model_validate_json(stored) if stored else None
+        return ModelCard.model_validate_json(stored) if stored else None
 
     async def survey(self, models: Sequence[str]) -> tuple[list[WorkerReport], dict[str, Load]]:
         workers, loads = await self._database.script(

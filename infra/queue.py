@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from inkmill.infra.api_keys import Quota
 from inkmill.infra.database import Database
 from inkmill.infra.errors import Conflict, TooMany
 from inkmill.infra.job import Job, Order, Preview, Priority, Status
-from inkmill.infra.keys import Quota
 from inkmill.infra.keyspace import Key
 from inkmill.infra.settings import Settings
 

@@ -6,9 +6,9 @@ from importlib.metadata import EntryPoint, entry_points
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.model import QwenImage
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.family import Limits, Model, NativeModel, Shelf
+from inkmill.pipeline.family import Limits, LoraStore, Model, NativeModel
 
-Family = Callable[[str, str | None, Limits, Shelf | None], Model]  # like `open_model`
+Family = Callable[[str, str | None, Limits, LoraStore | None], Model]  # like `open_model`
 
 ENTRY_POINTS = "inkmill.families"
 DEFAULT_FAMILY = QwenImage.family
@@ -24,7 +24,9 @@ _BUILT_IN = {
 }
 
 
-def open_model(source: str, revision: str | None, limits: Limits, loras: Shelf | None = None) -> NativeModel:
+def open_model(
+    source: str, revision: str | None, limits: Limits, loras: LoraStore | None = None
+) -> NativeModel:
     """Open a hub id, a folder or `sandbox` in the default family. Raises SetupError."""
     return QwenImage(Checkpoint.locate(source, revision), limits, loras)
 

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic.config import JsonDict
 
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.family import Attachment, Limits, Link, Plan, Shelf
+from inkmill.pipeline.family import Attachment, Limits, Link, LoraStore, Plan
 from inkmill.pipeline.validation import shown, validate
 
 ImageLink = Annotated[str, Field(json_schema_extra={"format": "uri", "contentMediaType": "image/*"})]
@@ -75,7 +75,7 @@ class DeclaredModel(ABC, Generic[Request]):
         source: str,
         revision: str | None = None,
         limits: Limits | None = None,
-        loras: Shelf | None = None,
+        loras: LoraStore | None = None,
     ) -> None:
         self.source, self.limits = source, limits or Limits()
         declared = self.request_type

@@ -24,13 +24,16 @@ class Limits:
     no_writing: bool = False
 
 
-class Shelf(Protocol):
+class LoraStore(Protocol):
     """The operator's LoRA files, by name. Both calls may block."""
 
     def versions(self) -> Mapping[str, float]:
         """Each name, with a number that changes when its file does."""
 
     def read(self, name: str) -> bytes | None: ...
+
+
+Shelf = LoraStore  # Its name in the first release, which plug-ins may import.
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from inkmill.infra.store import Store, StoreAway
 from inkmill.infra.store.layout import output_key
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError, UpstreamFault
+from inkmill.worker.backend import Backend, Work
 from inkmill.worker.estimates import Remainder
 from inkmill.worker.live import showing_text
-from inkmill.worker.maker import Maker, Work
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Tools:
-    maker: Maker
+    backend: Backend
     leases: Leases
     store: Store
     store_patience_seconds: float
@@ -126,7 +126,7 @@ class Attempt:
             return
         job, tools = self.job, self._tools
         files = await asyncio.gather(*map(self._fetch, job.order.files))
-        prepare = partial(tools.maker.prepare, job, files, tuple(self._missing))
+        prepare = partial(tools.backend.prepare, job, files, tuple(self._missing))
         work = await self._use_store(prepare)  # it may read adapters
         del files, prepare
         if self._winding_up:
@@ -181,7 +181,7 @@ class Attempt:
     def _describe(self, work: Work) -> Run:
         earlier = self.job.run
         return Run(
-            **asdict(self._tools.maker.provenance),
+            **asdict(self._tools.backend.provenance),
             gpu_seconds=round(work.gpu_seconds + (earlier.gpu_seconds if earlier else 0), 4),
             largest_batch=max(work.largest_batch, earlier.largest_batch if earlier else 0),
         )

@@ -25,7 +25,7 @@ _PACE_MEMORY = 0.8
 _LEAST_SHARE_LEFT = 0.05  # of a call that has outlasted its estimate
 
 
-class ForwardingMaker:
+class ForwardingBackend:
     hung = False  # every call has a timeout
     fault = None  # it outlasts its upstream
 
@@ -116,12 +116,17 @@ class ForwardedWork:
     """One call for each output, in turn, so that output i has `seed + i` and is kept once it is made."""
 
     def __init__(
-        self, maker: ForwardingMaker, job: Job, request: Any, files: Sequence[bytes], indexes: Sequence[int]
+        self,
+        backend: ForwardingBackend,
+        job: Job,
+        request: Any,
+        files: Sequence[bytes],
+        indexes: Sequence[int],
     ) -> None:
         self.begun = False
         self.seconds = 0.0
         self.largest_batch = 0
-        self._maker = maker
+        self._backend = backend
         self._job = job
         self._request = request
         self._files = files
@@ -155,7 +160,7 @@ class ForwardedWork:
     @property
     def cost_left(self) -> float:
         unmade = self.cost * (1 - self._made / len(self._indexes))
-        return min(unmade, max(self.cost - self.gpu_seconds / self._maker.pace, _LEAST_SHARE_LEFT * unmade))
+        return min(unmade, max(self.cost - self.gpu_seconds / self._backend.pace, _LEAST_SHARE_LEFT * unmade))
 
     @property
     def step_cost(self) -> float:
@@ -163,7 +168,7 @@ class ForwardedWork:
 
     @property
     def gpu_seconds(self) -> float:
-        self._maker.share_time()
+        self._backend.share_time()
         return self.seconds
 
     def may_deliver_within(self, seconds: float) -> bool:
@@ -190,14 +195,14 @@ class ForwardedWork:
     async def _make(self, index: int) -> Artifact:
         async def play(content_type: str, chunk: bytes) -> None:
             if index == 0:
-                self._audio = self._audio or LiveAudio(self._maker.leases, self._job, content_type)
+                self._audio = self._audio or LiveAudio(self._backend.leases, self._job, content_type)
                 await self._audio.add(chunk)
 
         seed = (getattr(self._request, "seed", None) or 0) + index
         write = self._written.append if index == 0 else lambda _: None  # a job has one stream of text
-        errand = Errand(self._maker.upstream, self._files, seed, self._job.model, write, play)
+        errand = Errand(self._backend.upstream, self._files, seed, self._job.model, write, play)
         self.begun = True
-        with self._maker.calling(self, self.cost / len(self._indexes)):
-            artifact = await self._maker.model.make(self._request, errand)
+        with self._backend.calling(self, self.cost / len(self._indexes)):
+            artifact = await self._backend.model.make(self._request, errand)
         self._made += 1
         return artifact

@@ -17,7 +17,7 @@ _HANG_FACTOR = 20
 _PREVIEW_SECONDS = 0.2
 
 
-class NativeMaker:
+class NativeBackend:
     ready = True
 
     def __init__(
@@ -75,8 +75,8 @@ class NativeMaker:
 
 
 class NativeWork:
-    def __init__(self, maker: NativeMaker, job: Job, task: Task) -> None:
-        self._maker = maker
+    def __init__(self, backend: NativeBackend, job: Job, task: Task) -> None:
+        self._backend = backend
         self._job = job
         self._ticket = Ticket(task)  # stands in until the runner has issued one
 
@@ -122,21 +122,21 @@ class NativeWork:
 
     def may_deliver_within(self, seconds: float) -> bool:
         costs = ((sample.steps - sample.step) * sample.step_cost for sample in self._ticket.unfinished)
-        return min(costs, default=0) * self._maker.pace <= seconds
+        return min(costs, default=0) * self._backend.pace <= seconds
 
     async def artifacts(self, previews_wanted: asyncio.Event) -> AsyncGenerator[tuple[int, Artifact], None]:
         urgent = self._job.priority is Priority.HIGH
-        self._ticket = self._maker.runner.submit(self._ticket.task, urgent=urgent, alone=self._job.alone)
+        self._ticket = self._backend.runner.submit(self._ticket.task, urgent=urgent, alone=self._job.alone)
         previews = asyncio.create_task(self._show_previews(previews_wanted))
         try:
             async for index, frame in self._ticket.frames():
-                yield index, await asyncio.to_thread(self._maker.collect, frame, self.cost)
+                yield index, await asyncio.to_thread(self._backend.collect, frame, self.cost)
         finally:
             previews.cancel()
             self.cancel()
 
     def cancel(self) -> None:
-        self._maker.runner.cancel(self._ticket)
+        self._backend.runner.cancel(self._ticket)
 
     async def _show_previews(self, wanted: asyncio.Event) -> NoReturn:
         """Ask the device for one preview at a time, so that it makes none that would not be shown."""
@@ -157,5 +157,5 @@ class NativeWork:
             with suppress(Unavailable, GenerationError, DeviceFault):  # the job itself will say so
                 picture = await asyncio.to_thread(frame.encode)
                 preview = Preview.model_validate(vars(picture) | {"index": index, "step": step})
-                await self._maker.leases.show(self._job, preview)
+                await self._backend.leases.show(self._job, preview)
             await asyncio.sleep(_PREVIEW_SECONDS)

@@ -1,4 +1,4 @@
-"""A worker's life: join the fleet, load the model or find its upstream, work a shift, leave."""
+"""A worker's life: join the fleet, load the model or find its upstream, run the work loop, leave."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from typing import cast
 
 from inkmill.infra.database import Database
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.fleet import Card, Fleet, WorkerReport, WorkerState
+from inkmill.infra.fleet import Fleet, ModelCard, WorkerReport, WorkerState
 from inkmill.infra.keyspace import Key
 from inkmill.infra.leases import Leases
 from inkmill.infra.outages import persist, repeat
@@ -27,12 +27,12 @@ from inkmill.infra.store.probe import find_probe
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.family import Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel
-from inkmill.worker.forwarding import ForwardingMaker
+from inkmill.worker.backend import Backend
+from inkmill.worker.forwarding import ForwardingBackend
 from inkmill.worker.host_memory import RETURN_SECONDS, bound_kernel_caches, return_freed_memory
-from inkmill.worker.maker import Maker
-from inkmill.worker.native import NativeMaker
+from inkmill.worker.loop import Loop
+from inkmill.worker.native import NativeBackend
 from inkmill.worker.probes import Probes
-from inkmill.worker.shift import Shift
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Worker:
         self._born = time.monotonic()
         self._version = version("inkmill")
         self._provenance: Provenance | None = None
-        self._shift: Shift | None = None
+        self._loop: Loop | None = None
 
     async def run(self) -> bool:
         """Returns whether it ended because it was asked to. Raises Misconfigured and SetupError."""
@@ -86,20 +86,20 @@ class Worker:
                 async with asyncio.timeout(0.2):
                     await self._fleet.leave(self._id, self._name)
 
-    async def _start(self) -> Shift:
+    async def _start(self) -> Loop:
         find = partial(find_probe, self._database, self._store)
         shares_store = await persist(find)  # before the load, which may take minutes
         log.info("Loading", extra={"worker": self._id, "model": self._name})
         leases = Leases(self._database, self._id, self._name, self._settings.lease_seconds)
-        shift = Shift(await self._load(leases), leases, self._store, self._settings)
-        await shift.maker.start()
+        work_loop = Loop(await self._load(leases), leases, self._store, self._settings)
+        await work_loop.backend.start()
 
-        self._provenance = made = shift.maker.provenance
-        card = Card(
+        self._provenance = made = work_loop.backend.provenance
+        card = ModelCard(
             revision=made.revision,
             device=made.device,
             precision=made.precision,
-            pace=shift.maker.pace,
+            pace=work_loop.backend.pace,
             start_seconds=round(time.monotonic() - self._born, 1),
         )
         await persist(partial(self._fleet.publish_card, self._name, card))
@@ -107,25 +107,25 @@ class Worker:
             log.info("Waiting for an API to start on this Redis")
         while not shares_store and not await persist(find):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
-        self._shift = shift
+        self._loop = work_loop
         await persist(self._report)
         log.info("Ready", extra={"worker": self._id, "device": card.device, "seconds": card.start_seconds})
-        return shift
+        return work_loop
 
-    async def _load(self, leases: Leases) -> Callable[[Callable[[], None]], Maker]:
+    async def _load(self, leases: Leases) -> Callable[[Callable[[], None]], Backend]:
         if isinstance(self._model, ForwardedModel):
-            return partial(ForwardingMaker, self._model, leases, self._settings)
+            return partial(ForwardingBackend, self._model, leases, self._settings)
         bound_kernel_caches()
         engine = await asyncio.to_thread(cast(NativeModel, self._model).load, self._options)
-        return partial(NativeMaker, engine, leases, self._settings.hang_seconds)
+        return partial(NativeBackend, engine, leases, self._settings.hang_seconds)
 
     @property
     def _state(self) -> WorkerState:
-        return self._shift.state if self._shift else WorkerState.LOADING
+        return self._loop.state if self._loop else WorkerState.LOADING
 
     def _hear(self, channel: str, news: str | None) -> None:
-        if self._shift:
-            self._shift.hear(news)
+        if self._loop:
+            self._loop.hear(news)
 
     async def _report(self) -> None:
         made = self._provenance
@@ -137,7 +137,7 @@ class Worker:
                 source=self._source,
                 revision=self._settings.revision,
                 state=self._state,
-                jobs=self._shift.jobs if self._shift else 0,
+                jobs=self._loop.jobs if self._loop else 0,
                 device=made.device if made else None,
                 precision=made.precision if made else None,
                 version=self._version,

@@ -23,7 +23,7 @@ from inkmill.pipeline.families.qwen_image_21.config import Config
 from inkmill.pipeline.families.qwen_image_21.layouts import BLOCKS
 from inkmill.pipeline.families.qwen_image_21.prefix import Prefixes
 from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
-from inkmill.pipeline.family import Shelf
+from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.select import Modes, choose_modes
 from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
@@ -45,7 +45,7 @@ def load_engine(
     checkpoint: Checkpoint,
     config: Config,
     options: EngineOptions,
-    loras: Shelf | None,
+    loras: LoraStore | None,
     group: Group | None = None,
 ) -> QwenImageEngine:
     """With a `group`, this is one of several ranks, and `options.device` is its own."""
@@ -71,7 +71,7 @@ def assemble(
     options: EngineOptions,
     modes: Modes,
     open_weights: Opener,
-    loras: Shelf | None = None,
+    loras: LoraStore | None = None,
     group: Group | None = None,
 ) -> QwenImageEngine:
     device, dtype, kernels = modes.device, modes.dtype, modes.kernels
@@ -144,7 +144,9 @@ def assemble(
     )
 
 
-def _preparer(checkpoint: Checkpoint, config: Config, dtype: torch.dtype, loras: Shelf | None) -> Preparer:
+def _preparer(
+    checkpoint: Checkpoint, config: Config, dtype: torch.dtype, loras: LoraStore | None
+) -> Preparer:
     folder = checkpoint.folder / "processor"
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

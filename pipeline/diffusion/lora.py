@@ -18,7 +18,7 @@ from inkmill.pipeline.diffusion.request import Lora
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.families.qwen_image_21.layouts import matrix_layouts
-from inkmill.pipeline.family import Shelf
+from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
 
 RANK_STEP = 64  # what the tensor cores take at a time
@@ -43,8 +43,8 @@ class _Piece(NamedTuple):
 
 
 class Adapters:
-    def __init__(self, config: TransformerConfig, dtype: torch.dtype, shelf: Shelf | None) -> None:
-        self._layouts, self._dtype, self._shelf = matrix_layouts(config), dtype, shelf
+    def __init__(self, config: TransformerConfig, dtype: torch.dtype, store: LoraStore | None) -> None:
+        self._layouts, self._dtype, self._store = matrix_layouts(config), dtype, store
         self._targets: dict[str, _Target] = {}
         for matrix, layout in self._layouts.items():
             start = 0
@@ -59,7 +59,7 @@ class Adapters:
 
     def load(self, loras: Sequence[Lora]) -> Adapter | None:
         """On the host. Raises InputError."""
-        versions = self._shelf.versions() if self._shelf and loras else {}
+        versions = self._store.versions() if self._store and loras else {}
         if not any(lora.scale for lora in loras):
             return None
         return self._combined(tuple((lora, versions.get(lora.name)) for lora in loras))
@@ -68,7 +68,7 @@ class Adapters:
         digest, pieces = hashlib.sha256(), defaultdict(list)
         for index, (lora, _) in enumerate(chosen):
             param = f"input.loras[{index}].name"
-            if not self._shelf or (data := self._shelf.read(lora.name)) is None:
+            if not self._store or (data := self._store.read(lora.name)) is None:
                 raise InputError(f"{param} is {lora.name}, which this worker's --loras lacks.", param=param)
             digest.update(hashlib.sha256(data).digest() + lora.scale.hex().encode())
             try:

@@ -16,7 +16,7 @@ from inkmill.pipeline.diffusion.sizing import asked_size, generated_size
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image_21.config import MAX_POSITIONS, Config
-from inkmill.pipeline.family import Attachment, Limits, Link, Plan, Shelf
+from inkmill.pipeline.family import Attachment, Limits, Link, LoraStore, Plan
 from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
 from inkmill.pipeline.pictures import masks
 from inkmill.pipeline.pictures.read import read_picture
@@ -29,7 +29,7 @@ _TOKENIZER = "processor/tokenizer.json"
 class QwenImage:
     family = "qwen-image-2.1"
 
-    def __init__(self, checkpoint: Checkpoint, limits: Limits, loras: Shelf | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, limits: Limits, loras: LoraStore | None = None) -> None:
         self.checkpoint, self.limits, self._loras = checkpoint, limits, loras
         self.config = Config.read(checkpoint)
         self.description = self.config.description

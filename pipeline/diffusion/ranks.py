@@ -31,7 +31,7 @@ from inkmill.pipeline.diffusion.warm_up import warm_up
 from inkmill.pipeline.engine import EngineOptions, Frame, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, SetupError
 from inkmill.pipeline.families.qwen_image_21.config import Config
-from inkmill.pipeline.family import Shelf
+from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.select import find_device
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 class Leader:
     def __init__(
-        self, checkpoint: Checkpoint, config: Config, options: EngineOptions, loras: Shelf | None
+        self, checkpoint: Checkpoint, config: Config, options: EngineOptions, loras: LoraStore | None
     ) -> None:
         first = find_device(options.device)
         devices = [
@@ -127,7 +127,7 @@ def _join(
     options: EngineOptions,
     rank: int,
     meeting: Path,
-    loras: Shelf | None = None,
+    loras: LoraStore | None = None,
 ) -> QwenImageEngine:
     device = find_device(options.device)
     if sys.platform == "linux":  # the ranks share a machine, and need listen nowhere else

@@ -12,8 +12,8 @@ from pathlib import Path
 import httpx
 import yaml
 
+from inkmill.infra.conda import conda_program
 from inkmill.infra.processes import Child
-from inkmill.infra.programs import conda_program
 from tests.deploy.files import KUBERNETES_VERSION, kubectl, manifests, run
 from tests.harness.ports import free_port
 from tests.harness.waiting import until

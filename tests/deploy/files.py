@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from inkmill.infra.programs import conda_program
+from inkmill.infra.conda import conda_program
 from tests.harness.cluster import clean_environment
 
 ROOT = Path(__file__).parents[2]

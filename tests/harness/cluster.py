@@ -7,8 +7,8 @@ from pathlib import Path
 
 import httpx
 
+from inkmill.infra.api_keys import Keyring, Quota
 from inkmill.infra.database import Database
-from inkmill.infra.keys import Keyring, Quota
 from tests.harness.forks import Fork
 from tests.harness.ports import free_port
 from tests.harness.receiver import Receiver

@@ -10,9 +10,9 @@ import trustme
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from inkmill.infra.conda import conda_program
 from inkmill.infra.embedded_redis import DURABLE, redis_program
 from inkmill.infra.processes import Child
-from inkmill.infra.programs import conda_program
 from tests.harness.ports import free_port
 from tests.harness.waiting import until
 

@@ -3,10 +3,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from inkmill.infra.api_keys import Quota
 from inkmill.infra.database import Database
 from inkmill.infra.fleet import Fleet, WorkerReport
 from inkmill.infra.job import Order, Output, Priority, Run, new_id
-from inkmill.infra.keys import Quota
 from inkmill.infra.keyspace import Key
 from inkmill.infra.leases import Leases
 from inkmill.infra.queue import Application, JobQueue

@@ -4,9 +4,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from inkmill.infra.api_keys import Keyring, Quota
 from inkmill.infra.errors import TooMany, Unavailable
 from inkmill.infra.job import Failure, Priority, Status
-from inkmill.infra.keys import Keyring, Quota
 from inkmill.infra.keyspace import Key
 from inkmill.infra.leases import Progress, Standing
 from inkmill.infra.outbox import Outbox

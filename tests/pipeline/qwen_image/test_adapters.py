@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 
 from benchmarks.full_size import Bench, picture
 from inkmill.infra.settings import Settings
-from inkmill.infra.store.shelf import open_shelf
+from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.families.qwen_image_21.parity import Diffusers
@@ -75,7 +75,7 @@ def folder(tmp_path_factory, checkpoint):
 
 @pytest.fixture
 def adapted(checkpoint, folder):
-    return Bench(checkpoint, open_shelf(Settings(loras=str(folder))), device="cpu")
+    return Bench(checkpoint, open_loras(Settings(loras=str(folder))), device="cpu")
 
 
 def test_one_adapter_in_four_spellings_draws_what_diffusers_draws_with_it(adapted, checkpoint, folder):
@@ -129,7 +129,7 @@ A, B = "img_in.lora_A.weight", "img_in.lora_B.weight"
 )
 def test_a_file_that_does_not_fit_is_an_error_that_says_why(checkpoint, tmp_path, content, message):
     (tmp_path / "bad.safetensors").write_bytes(content)
-    bench = Bench(checkpoint, open_shelf(Settings(loras=str(tmp_path))), device="cpu")
+    bench = Bench(checkpoint, open_loras(Settings(loras=str(tmp_path))), device="cpu")
     with pytest.raises(InputError, match=message):
         bench.task(loras=[{"name": "bad"}])
 

@@ -55,7 +55,7 @@ class Work(Protocol):
     def cancel(self) -> None: ...
 
 
-class Maker(Protocol):
+class Backend(Protocol):
     """It is built with a function to call whenever its work moves on or it may have more room."""
 
     @property

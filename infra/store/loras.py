@@ -12,8 +12,8 @@ _SUFFIX = ".safetensors"
 _LISTING_SECONDS = 2
 
 
-class StoreShelf:
-    """A name is a file's path within the shelf, less its suffix. Only a listed name is ever read."""
+class StoredLoras:
+    """A name is a file's path within the store, less its suffix. Only a listed name is ever read."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -32,8 +32,8 @@ class StoreShelf:
         return self._store.get(name + _SUFFIX) if name in self.versions() else None
 
 
-def open_shelf(settings: Settings) -> StoreShelf:
+def open_loras(settings: Settings) -> StoredLoras:
     place = settings.loras or ""
     if not place.lower().startswith("s3://") and not Path(place).expanduser().is_dir():
         raise Misconfigured(f"--loras is {place}, but should be a folder that exists, or s3://BUCKET/PREFIX.")
-    return StoreShelf(open_store(settings.model_copy(update={"store": place})))
+    return StoredLoras(open_store(settings.model_copy(update={"store": place})))

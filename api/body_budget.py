@@ -14,7 +14,7 @@ _BODIES, _BODIES_PER_OWNER = 4, 2  # of the largest size, so that one owner's sl
 _PATIENCE_SECONDS = 60
 
 
-class Room:
+class BodyBudget:
     """The bytes that this process has set aside for large bodies."""
 
     def __init__(self, max_body_bytes: int) -> None:
@@ -51,7 +51,7 @@ class Room:
 class Upload:
     """One request's body. A large one stays in the network's buffers until there is room for all of it."""
 
-    def __init__(self, scope: Scope, receive: Receive, room: Room) -> None:
+    def __init__(self, scope: Scope, receive: Receive, room: BodyBudget) -> None:
         self._scope = scope
         self._receive = receive
         self._room = room

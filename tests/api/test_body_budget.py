@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from inkmill.api.uploads import Room, Upload
+from inkmill.api.body_budget import BodyBudget, Upload
 from inkmill.infra.errors import Stalled, TooMany
 from tests.harness.waiting import until
 
@@ -37,7 +37,7 @@ async def asked(senders):
 
 @pytest.mark.anyio
 async def test_large_bodies_are_read_only_while_there_is_room_and_no_owner_takes_it_all():
-    room = Room(LARGEST)
+    room = BodyBudget(LARGEST)
     senders = [Sender(room, owner) for owner in "aaabbc"]
     small, chunked = Sender(room, "a", 1000), Sender(room, "d", None)
     chunked.chunks.put_nowait(bytes(300_000))
@@ -51,8 +51,8 @@ async def test_large_bodies_are_read_only_while_there_is_room_and_no_owner_takes
 
 @pytest.mark.anyio
 async def test_neither_a_stalled_body_nor_the_wait_for_room_lasts_for_ever(monkeypatch):
-    monkeypatch.setattr("inkmill.api.uploads._PATIENCE_SECONDS", 0.01)
-    room = Room(LARGEST)
+    monkeypatch.setattr("inkmill.api.body_budget._PATIENCE_SECONDS", 0.01)
+    room = BodyBudget(LARGEST)
     errors = await asyncio.gather(*(Sender(room, "a").reading for _ in range(3)), return_exceptions=True)
     assert [type(error) for error in errors] == [Stalled, Stalled, TooMany]
 

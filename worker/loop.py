@@ -1,4 +1,4 @@
-"""A warm worker at work: claim jobs, keep their leases, watch its maker, and at the end hand all back."""
+"""A warm worker at work: claim jobs, keep their leases, watch its backend, and at the end hand all back."""
 
 import asyncio
 import logging
@@ -13,8 +13,8 @@ from inkmill.infra.outages import repeat, wait_for
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store
 from inkmill.worker.attempt import Attempt, Tools
+from inkmill.worker.backend import Backend
 from inkmill.worker.estimates import costs_ahead
-from inkmill.worker.maker import Maker
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ _MOST_UPLOADING = 8  # with the store away, stop here and leave the rest to work
 _HAND_BACK_SECONDS = 1.5  # the end of the grace period, kept for giving jobs back and exiting
 
 
-class Shift:
+class Loop:
     def __init__(
-        self, build: Callable[[Callable[[], None]], Maker], leases: Leases, store: Store, settings: Settings
+        self, build: Callable[[Callable[[], None]], Backend], leases: Leases, store: Store, settings: Settings
     ) -> None:
-        self.maker = build(self._on_change)
-        self._tools = Tools(self.maker, leases, store, settings.store_patience_seconds)
+        self.backend = build(self._on_change)
+        self._tools = Tools(self.backend, leases, store, settings.store_patience_seconds)
         self._settings = settings
         self._attempts: dict[Attempt, asyncio.Task[None]] = {}  # in the order that they were claimed
         self._claim_now = asyncio.Event()
@@ -42,11 +42,11 @@ class Shift:
 
     @property
     def state(self) -> WorkerState:
-        if self.maker.hung:
+        if self.backend.hung:
             return WorkerState.HUNG
         if self._draining:
             return WorkerState.DRAINING
-        if not self.maker.ready:
+        if not self.backend.ready:
             return WorkerState.LOADING
         return WorkerState.BUSY if self._attempts else WorkerState.IDLE
 
@@ -73,13 +73,13 @@ class Shift:
         for chore in chores:
             chore.cancel()
         if self._broken:
-            reason = self.maker.fault or f"An operation took over {self._settings.hang_seconds:g} s."
+            reason = self.backend.fault or f"An operation took over {self._settings.hang_seconds:g} s."
             log.error("The device failed, so this worker exits", extra={"cause": str(reason)[:300]})
         return not self._broken
 
     @property
     def _broken(self) -> bool:
-        return self.maker.fault is not None or self.state is WorkerState.HUNG
+        return self.backend.fault is not None or self.state is WorkerState.HUNG
 
     def _on_change(self) -> None:
         self._renew_now.set()
@@ -98,7 +98,7 @@ class Shift:
         ):
             return []
         waiting = [attempt.job.priority for attempt in held if not attempt.begun]
-        return self.maker.room(len(held) - uploading, waiting)
+        return self.backend.room(len(held) - uploading, waiting)
 
     async def _claim(self) -> None:
         async with self._claiming:

@@ -16,7 +16,7 @@ Opener = Callable[[str, str, str | None], Model]  # from a family, a source and 
 _RETRY_SECONDS = 60
 
 
-class Arrivals:
+class Discovery:
     """A model stays until this process ends, so that jobs are taken while its workers restart."""
 
     def __init__(self, service: Service, open_model: Opener) -> None:
@@ -24,7 +24,7 @@ class Arrivals:
         self._open_model = open_model
         self._retry_at: dict[str, float] = {}
 
-    async def welcome(self) -> None:
+    async def discover(self) -> None:
         service = self._service
         workers, _ = await service.fleet.survey([])
         for worker in workers:

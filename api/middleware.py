@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from inkmill.api.body_budget import BodyBudget, Upload
 from inkmill.api.metrics import Answers
-from inkmill.api.uploads import Room, Upload
 from inkmill.infra.errors import BadRequest, NotFound, ServiceError, TooLarge, Unavailable
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.validation import shown
@@ -22,10 +22,10 @@ _METHODS = ("GET", "HEAD", "POST", "DELETE")
 _HUNG_UP = 499  # in the metrics, as in nginx's logs
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, max_body_bytes: int, answers: Answers) -> None:
         self._app = app
-        self._room = Room(max_body_bytes)
+        self._room = BodyBudget(max_body_bytes)
         self._answers = answers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
