@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from benchmarks.full_size import LOSSY, PROMPT, Bench, free_memory, picture, reference_pipeline
 from benchmarks.report import Report
+from harness.full_size import LOSSY, PROMPT, Bench, free_memory, picture, reference_pipeline
 from inkmill.pipeline.diffusion.sampler import noise
 from inkmill.pipeline.pictures.sizes import Size
 

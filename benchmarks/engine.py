@@ -17,11 +17,11 @@ import torch
 
 from benchmarks.chart import draw_chart
 from benchmarks.floor import floor_step
-from benchmarks.full_size import PROMPT, Bench, free_memory, picture, reference_pipeline
-from benchmarks.random_checkpoint import RandomLoras
 from benchmarks.report import Report
 from benchmarks.served import served
 from benchmarks.timing import peak_gib, race, seconds
+from harness.full_size import PROMPT, Bench, free_memory, picture, reference_pipeline
+from harness.random_checkpoint import RandomLoras
 from inkmill.pipeline.diffusion.sharding import Group, ShardedTransformer
 from inkmill.pipeline.diffusion.stepper import Stepper
 from inkmill.pipeline.diffusion.task import ImageTask

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.full_size import LOSSY, Bench
+from harness.full_size import LOSSY, Bench
 from inkmill.pipeline.pictures.write import on_white
 
 SCENES = [

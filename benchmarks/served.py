@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.full_size import PROMPT, Bench
-from benchmarks.random_checkpoint import Shape, write_configuration, write_weights
 from benchmarks.report import Report
 from benchmarks.timing import seconds
+from harness.full_size import PROMPT, Bench
+from harness.random_checkpoint import Shape, write_configuration, write_weights
 from inkmill.cli.private_service import private_service
 from inkmill.worker.scheduler import Entry, next_batch
 

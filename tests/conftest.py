@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from tests.harness.cluster import Cluster
-from tests.harness.puppet import puppet_service
-from tests.harness.servers import RedisServer, S3Server
+from harness.cluster import Cluster
+from harness.puppet import puppet_service
+from harness.servers import RedisServer, S3Server
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -34,7 +34,7 @@ def writer(tmp_path_factory):
     import torch
     from safetensors.torch import save_file
 
-    from tests.pipeline.qwen_image.support import make_checkpoint, small_shape
+    from harness.small_checkpoint import make_checkpoint, small_shape
 
     folder = tmp_path_factory.mktemp("writer")
     (folder / "loras/styles").mkdir(parents=True)

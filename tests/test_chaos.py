@@ -1,4 +1,4 @@
-from tests.harness.chaos import Chaos, mixed_inputs
+from harness.chaos import Chaos, mixed_inputs
 
 FAULTS = ["kill_worker"] * 3 + ["drain_worker", "pause_worker", "kill_redis", "kill_api", "freeze_store"]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness.cluster import clean_environment
-from tests.harness.commands import ROOT, connect, draw, running
-from tests.harness.ports import free_port
+from harness.cluster import clean_environment
+from harness.commands import ROOT, connect, draw, running
+from harness.ports import free_port
 
 
 def run(*command, folder):

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness.cluster import clean_environment
-from tests.harness.commands import INKMILL, ROOT, connect, draw, running
+from harness.cluster import clean_environment
+from harness.commands import INKMILL, ROOT, connect, draw, running
 
 
 def test_the_procfiles_two_lines_serve_a_job_and_the_web_one_never_loads_torch(cluster, s3):

@@ -4,7 +4,7 @@ import time
 
 from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
-from tests.harness.chaos import Chaos, mixed_inputs
+from harness.chaos import Chaos, mixed_inputs
 
 
 def calm_run(inputs: list[Json]) -> list[Json]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from benchmarks.fleet.rig import installation, run
 from benchmarks.report import Report
-from tests.harness.chaos import mixed_inputs
-from tests.harness.cluster import Cluster
-from tests.harness.forks import Fork
+from harness.chaos import mixed_inputs
+from harness.cluster import Cluster
+from harness.forks import Fork
 
 _POLL_SECONDS = 1
 _BURST_SECONDS = 10

@@ -12,7 +12,7 @@ import uvloop
 from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.fleet.wire import JOB, Wire, connect, request, submit_many
 from benchmarks.report import Report
-from tests.harness.cluster import Cluster
+from harness.cluster import Cluster
 
 SHORT = 100
 

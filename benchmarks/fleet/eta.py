@@ -11,8 +11,8 @@ from datetime import datetime
 
 from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
-from tests.harness.chaos import mixed_inputs
-from tests.harness.cluster import Cluster
+from harness.chaos import mixed_inputs
+from harness.cluster import Cluster
 
 _LESSON = 20  # jobs, which is about what the pace remembers
 _BURSTS = 2

@@ -10,10 +10,10 @@ import uvloop
 from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.fleet.wire import Wire, connect, request
 from benchmarks.report import Report
+from harness.cluster import Cluster
 from inkmill.pipeline import catalog
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.family import Limits
-from tests.harness.cluster import Cluster
 
 # Few steps, because the service's share does not grow with them and the noise does.
 PLAIN: Json = {"prompt": "a red circle on a white background", "num_inference_steps": 2}

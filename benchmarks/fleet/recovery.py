@@ -6,10 +6,10 @@ import time
 
 from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
+from harness.cluster import Cluster
+from harness.forks import Fork
+from harness.waiting import until
 from inkmill.infra.settings import Settings
-from tests.harness.cluster import Cluster
-from tests.harness.forks import Fork
-from tests.harness.waiting import until
 
 GRACE_SECONDS = Settings.model_fields["grace_seconds"].default
 H100_STEPS = 40

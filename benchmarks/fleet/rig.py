@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from benchmarks.report import Report
-from tests.harness.cluster import Cluster
-from tests.harness.servers import S3Server
+from harness.cluster import Cluster
+from harness.servers import S3Server
 
 Json = dict[str, Any]
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 from benchmarks.fleet.rig import Json, run
 from benchmarks.fleet.simulated_fleet import Outcome, Policy, SimulatedFleet
-from benchmarks.random_checkpoint import Shape, write_configuration
 from benchmarks.report import Report
+from harness.random_checkpoint import Shape, write_configuration
 from inkmill.infra.fleet import Load
 from inkmill.infra.settings import ScalingSection
 from inkmill.pipeline import catalog

@@ -11,8 +11,8 @@ import psutil
 
 from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
-from tests.harness.cluster import Cluster
-from tests.harness.waiting import until
+from harness.cluster import Cluster
+from harness.waiting import until
 
 _MIB = 2**20
 _AT_ONCE = 10

@@ -14,7 +14,7 @@ from rq.serializers import JSONSerializer
 from benchmarks.fleet.rig import installation, run
 from benchmarks.fleet.wire import JOB, submit_many
 from benchmarks.report import Report
-from tests.harness.cluster import Cluster
+from harness.cluster import Cluster
 
 _RQ_THREADS = (1, 8)  # the faster counts: threads share Redis's syncs, and pay for it in Python's lock
 

@@ -14,7 +14,7 @@ import uvloop
 from benchmarks.fleet.rig import installation, run
 from benchmarks.fleet.wire import Wire, connect, request, submit_many
 from benchmarks.report import Report
-from tests.harness.cluster import QUICK, Cluster
+from harness.cluster import QUICK, Cluster
 
 HANDFUL = 8
 _HOLD_SECONDS = 25  # longer than the API goes without reading a waiting job again

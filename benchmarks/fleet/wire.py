@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
 from benchmarks.fleet.rig import Json
-from tests.harness.cluster import Cluster
+from harness.cluster import Cluster
 
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 _CONNECTIONS = 32

@@ -2,7 +2,7 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness.waiting import until
+from harness.waiting import until
 
 
 def samples(service):

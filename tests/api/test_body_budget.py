@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from harness.waiting import until
 from inkmill.api.body_budget import BodyBudget, Upload
 from inkmill.infra.errors import Stalled, TooMany
-from tests.harness.waiting import until
 
 LARGEST = 1_000_000
 

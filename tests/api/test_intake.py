@@ -4,7 +4,7 @@ import io
 import pytest
 from PIL import Image
 
-from tests.harness.receiver import Answer, Receiver
+from harness.receiver import Answer, Receiver
 
 
 def test_every_way_of_naming_a_picture_gives_the_same_edit(service):

@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 from PIL import Image
 
-from tests.harness.cluster import QUICK
+from harness.cluster import QUICK
 
 
 def test_a_posted_prompt_becomes_an_rgba_png_in_the_store(service):

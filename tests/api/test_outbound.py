@@ -9,10 +9,10 @@ from ipaddress import ip_address
 
 import pytest
 
+from harness.receiver import Answer, Receiver
+from harness.tls import certify
 from inkmill.api.addresses import AddressPolicy
 from inkmill.api.outbound import DownloadTooLarge, Outbound, OutboundError, UrlRefused, parse_url
-from tests.harness.receiver import Answer, Receiver
-from tests.harness.tls import certify
 
 pytestmark = pytest.mark.anyio
 ALLOWED, PRIVATE = ip_address("127.0.0.1"), ip_address("127.0.0.2")

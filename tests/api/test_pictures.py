@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.harness.receiver import Answer
+from harness.receiver import Answer
 from tests.pipeline.pictures.forms import ANIMATIONS, NAMES, SCENE, form, saved
 from tests.pipeline.pictures.test_inline import SPELLINGS
 

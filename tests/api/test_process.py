@@ -1,7 +1,7 @@
 import json
 import socket
 
-from tests.harness.waiting import until
+from harness.waiting import until
 
 
 def hold_waits(cluster, job, count):

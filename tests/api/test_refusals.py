@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.harness.cluster import QUICK
+from harness.cluster import QUICK
 
 
 def refusal(response, status):

@@ -1,8 +1,8 @@
 import os
 import time
 
-from tests.harness.receiver import Answer
-from tests.harness.waiting import until
+from harness.receiver import Answer
+from harness.waiting import until
 
 
 def gone(cluster, job):

@@ -4,9 +4,9 @@ from email.utils import formatdate
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from harness.receiver import Answer, Receiver
+from harness.waiting import until
 from inkmill.api.webhooks import backoff_seconds, retry_after_seconds
-from tests.harness.receiver import Answer, Receiver
-from tests.harness.waiting import until
 
 
 def verifier(http):

@@ -2,13 +2,13 @@ import argparse
 
 import pytest
 
+from harness.cluster import clean_environment
 from inkmill.cli import wiring
 from inkmill.cli.flags import SECTIONS, add_settings, read_settings
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits
-from tests.harness.cluster import clean_environment
 
 
 @pytest.fixture

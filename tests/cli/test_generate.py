@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
+from harness.ports import free_port
+from harness.waiting import until
 from tests.cli.calls import QUICK_FLAGS, inkmill
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
 
 
 def newest(service):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.sounds import wav
+from harness.waiting import until
 from tests.api.openai.test_fields import PHOTO, WHITE
 from tests.cli.calls import inkmill
-from tests.harness.sounds import wav
-from tests.harness.waiting import until
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """docs/settings.md ends with tables made from the declaration. Run this module to rewrite them."""
 
+from harness.commands import ROOT
 from inkmill.cli.flags import SECTIONS, flag, shown_default
-from tests.harness.commands import ROOT
 
 PAGE = ROOT / "docs/settings.md"
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import psutil
 
-from tests.harness.cluster import QUICK, clean_environment
-from tests.harness.commands import INKMILL, connect, running
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
+from harness.cluster import QUICK, clean_environment
+from harness.commands import INKMILL, connect, running
+from harness.ports import free_port
+from harness.waiting import until
 
 
 def inkmill(*words):

@@ -11,6 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from harness.cluster import QUICK
+from harness.omni import Omni
+from harness.ports import free_port
+from harness.waiting import until
 from inkmill.client import (
     APIError,
     AsyncClient,
@@ -25,10 +29,6 @@ from inkmill.client import (
     WaitTimeout,
     verify_webhook,
 )
-from tests.harness.cluster import QUICK
-from tests.harness.omni import Omni
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
 from tests.pipeline.pictures.forms import SCENE, form, saved
 
 EDIT = QUICK | {"prompt": "make it blue", "resolution": 64, "seed": 1}

@@ -12,11 +12,11 @@ from pathlib import Path
 import httpx
 import yaml
 
+from harness.ports import free_port
+from harness.waiting import until
 from inkmill.infra.conda import conda_program
 from inkmill.infra.processes import Child
 from tests.deploy.files import KUBERNETES_VERSION, kubectl, manifests, run
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
 
 ETCD_VERSION = "3.4.16"
 

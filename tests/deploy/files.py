@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from harness.cluster import clean_environment
 from inkmill.infra.conda import conda_program
-from tests.harness.cluster import clean_environment
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "infra" / "deploy"

@@ -2,10 +2,10 @@ import re
 
 import pytest
 
+from harness.servers import SEAWEEDFS_VERSION
 from inkmill.infra.embedded_redis import DURABLE, PINNED_VERSION
 from tests.deploy.files import compose, image
 from tests.deploy.settings import settings_from
-from tests.harness.servers import SEAWEEDFS_VERSION
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from importlib.metadata import packages_distributions
 import pytest
 from packaging.requirements import Requirement
 
+from harness.cluster import clean_environment
 from tests.deploy.files import DEPLOY, ROOT, image, run, stage
-from tests.harness.cluster import clean_environment
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PLAN_A_JOB = """

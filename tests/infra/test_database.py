@@ -3,11 +3,11 @@ import asyncio
 import pytest
 from redis.exceptions import ResponseError
 
+from harness.ports import free_port
+from harness.servers import TlsRedisServer
 from inkmill.infra.database import Database
 from inkmill.infra.errors import Misconfigured, Unavailable
 from inkmill.infra.keyspace import Key
-from tests.harness.ports import free_port
-from tests.harness.servers import TlsRedisServer
 
 pytestmark = pytest.mark.anyio
 

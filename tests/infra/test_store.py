@@ -6,12 +6,12 @@ import time
 import httpx
 import pytest
 
+from harness.receiver import Answer, Receiver
+from harness.tls import certify
+from harness.waiting import until
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import StoreAway, open_store
-from tests.harness.receiver import Answer, Receiver
-from tests.harness.tls import certify
-from tests.harness.waiting import until
 
 
 @pytest.fixture

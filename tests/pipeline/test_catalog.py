@@ -8,16 +8,16 @@ import psutil
 import pytest
 from PIL import Image
 
+from harness.cluster import clean_environment
+from harness.commands import INKMILL, ROOT, connect, running
+from harness.omni import Omni
+from harness.ports import free_port
+from harness.waiting import until
 from inkmill.cli import wiring
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.catalog import find_family
 from inkmill.pipeline.errors import SetupError
-from tests.harness.cluster import clean_environment
-from tests.harness.commands import INKMILL, ROOT, connect, running
-from tests.harness.omni import Omni
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
 
 GUIDE = (ROOT / "docs" / "adding-a-family.md").read_text()
 NOWHERE = "http://127.0.0.1/v1"  # never called

@@ -3,8 +3,8 @@
 import httpx
 import pytest
 
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
+from harness.ports import free_port
+from harness.waiting import until
 
 SLOW = {"prompt": "[slow]", "num_inference_steps": 10, "seed": 1}
 

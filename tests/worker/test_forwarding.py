@@ -5,9 +5,9 @@ import time
 import pytest
 from PIL import Image
 
-from tests.harness.cluster import Cluster
-from tests.harness.omni import Omni, Twist, refusal
-from tests.harness.waiting import until
+from harness.cluster import Cluster
+from harness.omni import Omni, Twist, refusal
+from harness.waiting import until
 
 FORWARDED = {"family": "openai-image", "lease_seconds": 1}
 

@@ -1,6 +1,6 @@
 """A real worker's conduct: batching, priority, canceling and draining."""
 
-from tests.harness.waiting import until
+from harness.waiting import until
 
 LONG = {"prompt": "[slow]", "num_inference_steps": 200}
 

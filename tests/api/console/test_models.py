@@ -1,6 +1,6 @@
 from playwright.sync_api import expect
 
-from tests.harness.omni import Omni
+from harness.omni import Omni
 
 VOICE = "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"
 

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
+from harness.sounds import wav
 from tests.api.console.test_console import button, fill, generate
-from tests.harness.sounds import wav
 from tests.pipeline.pictures.forms import decoded, saved
 
 

@@ -10,7 +10,7 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.harness.waiting import until
+from harness.waiting import until
 from tests.pipeline.pictures.forms import SCENE, decoded, saved
 
 SIZED = {"seed": 3, "num_inference_steps": 2}

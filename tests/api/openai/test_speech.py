@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from harness.sounds import unsized, wav
 from inkmill.api.openai.speech import Heard
 from inkmill.infra.errors import ServiceError
-from tests.harness.sounds import unsized, wav
 
 WHOLE = wav(1)
 LIVE = unsized(WHOLE)

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from harness.waiting import until
 from tests.cli.calls import QUICK_FLAGS, inkmill
-from tests.harness.waiting import until
 from tests.pipeline.pictures.forms import SCENE, saved
 
 

@@ -1,8 +1,8 @@
 import pytest
 from openai import OpenAI
 
-from tests.harness.cluster import Cluster
-from tests.harness.omni import Omni
+from harness.cluster import Cluster
+from harness.omni import Omni
 from tests.pipeline.forwarded.models import MODELS
 
 

@@ -3,8 +3,8 @@ import threading
 
 from PIL import ExifTags, Image
 
-from tests.harness.omni import THOUGHTS, WORDS, Twist, colour
-from tests.harness.waiting import until
+from harness.omni import THOUGHTS, WORDS, Twist, colour
+from harness.waiting import until
 from tests.pipeline.forwarded.models import MODELS, opened, picture, submit
 
 

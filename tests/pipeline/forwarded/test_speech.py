@@ -6,7 +6,7 @@ import wave
 import pytest
 import soundfile
 
-from tests.harness.omni import Twist, samples
+from harness.omni import Twist, samples
 from tests.pipeline.forwarded.models import recording, submit
 
 BROKE = {"type": "speech.audio.error", "error": {"message": "Oops.", "code": 500, "partial_audio": True}}

@@ -7,12 +7,12 @@ import pytest
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
+from harness.omni import Omni, Twist, refusal
 from inkmill.pipeline.catalog import find_family
 from inkmill.pipeline.errors import GenerationError, InputError, UpstreamFault
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.forwarded.model import Errand
 from inkmill.pipeline.forwarded.upstream import Upstream
-from tests.harness.omni import Omni, Twist, refusal
 from tests.pipeline.forwarded.models import MODELS, picture, recording
 
 pytestmark = pytest.mark.anyio

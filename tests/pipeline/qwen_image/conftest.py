@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.full_size import Bench
-from tests.pipeline.qwen_image.support import make_checkpoint, small_shape
+from harness.full_size import Bench
+from harness.small_checkpoint import make_checkpoint, small_shape
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,13 @@ from diffusers import QwenImage21Pipeline
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import load, save
 
-from benchmarks.full_size import Bench, picture
+from harness.full_size import Bench, picture
+from harness.small_checkpoint import difference, pixels
 from inkmill.infra.settings import Settings
 from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.families.qwen_image_21.parity import Diffusers
-from tests.pipeline.qwen_image.support import difference, pixels
 
 RANK, ALPHA = 4, 8.0
 REQUEST = {"prompt": "a kite", "seed": 3, "resolution": 96, "num_inference_steps": 3}

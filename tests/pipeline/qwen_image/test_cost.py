@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.full_size import configuration
+from harness.full_size import configuration
 from inkmill.pipeline import catalog
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits

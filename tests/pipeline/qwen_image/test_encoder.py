@@ -8,7 +8,7 @@ import torch
 from transformers import Qwen3VLConfig, Qwen3VLModel
 
 from benchmarks.accuracy import error
-from benchmarks.full_size import Bench, picture
+from harness.full_size import Bench, picture
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image_21.config import LanguageConfig
 from inkmill.pipeline.kernels.formats import Fp8Choice

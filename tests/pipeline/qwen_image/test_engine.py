@@ -5,12 +5,12 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.full_size import Bench, picture
+from harness.full_size import Bench, picture
+from harness.small_checkpoint import difference, pixels
 from inkmill.pipeline.errors import GenerationError, InputError
 from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.pack import Lane
 from inkmill.pipeline.pictures.sizes import Size
-from tests.pipeline.qwen_image.support import difference, pixels
 
 A, B, C = (picture(seed, 80, 60) for seed in range(3))
 

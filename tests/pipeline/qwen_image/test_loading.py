@@ -5,8 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.full_size import Bench
-from benchmarks.random_checkpoint import Shape, write_configuration
+from harness.full_size import Bench
+from harness.random_checkpoint import Shape, write_configuration
+from harness.small_checkpoint import difference
 from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.device import Gpu
 from inkmill.pipeline.engine import EngineOptions
@@ -14,7 +15,6 @@ from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.kernels.select import check_modes, usable_kernels
-from tests.pipeline.qwen_image.support import difference
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from benchmarks.full_size import picture
+from harness.full_size import picture
+from harness.small_checkpoint import pixels
 from inkmill.pipeline.diffusion.request import Request, parse_ratio
 from inkmill.pipeline.diffusion.wording import image_prompt
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.pictures.sizes import size_for_ratio
-from tests.pipeline.qwen_image.support import pixels
 
 
 def png(image):

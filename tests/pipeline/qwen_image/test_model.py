@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.full_size import picture
-from benchmarks.random_checkpoint import Shape, write_configuration
+from harness.full_size import picture
+from harness.random_checkpoint import Shape, write_configuration
 from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Attachment, Limits

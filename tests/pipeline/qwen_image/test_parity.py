@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from benchmarks.full_size import picture
+from harness.cluster import Cluster
+from harness.full_size import picture
+from harness.small_checkpoint import difference
 from inkmill.cli.main import main
-from tests.harness.cluster import Cluster
-from tests.pipeline.qwen_image.support import difference
 
 CASES = [
     "plain",

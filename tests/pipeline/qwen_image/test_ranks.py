@@ -7,10 +7,10 @@ import signal
 import psutil
 import pytest
 
-from benchmarks.full_size import Bench, picture
+from harness.full_size import Bench, picture
+from harness.small_checkpoint import difference
+from harness.waiting import until
 from inkmill.pipeline.errors import SetupError
-from tests.harness.waiting import until
-from tests.pipeline.qwen_image.support import difference
 
 REFERENCE = picture(0, 80, 60)
 JOBS = [

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from transformers import Qwen3VLForConditionalGeneration, Qwen3VLProcessor
 
-from benchmarks.full_size import Bench, picture
+from harness.full_size import Bench, picture
 from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.diffusion.wording import after_thinking
 from inkmill.pipeline.errors import InputError

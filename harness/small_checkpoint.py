@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from benchmarks.random_checkpoint import Shape, write_configuration, write_weights
+from harness.random_checkpoint import Shape, write_configuration, write_weights
 
 
 def small_shape(*, turbo=False, **overrides):

@@ -10,6 +10,9 @@ import uvloop
 from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, Field
 
+from harness.cluster import Cluster
+from harness.commands import ROOT, connect, running
+from harness.waiting import until
 from inkmill.api.process import serve
 from inkmill.infra.database import Database
 from inkmill.infra.job import Failure, Output, Priority, Run
@@ -20,9 +23,6 @@ from inkmill.infra.store.layout import output_key
 from inkmill.pipeline.family import Link, Plan
 from inkmill.pipeline.validation import validate
 from inkmill.worker.live import LiveAudio, showing_text
-from tests.harness.cluster import Cluster
-from tests.harness.commands import ROOT, connect, running
-from tests.harness.waiting import until
 
 RUN = Run(revision=None, device="cpu", precision="fp32", gpu_seconds=0, largest_batch=1)
 

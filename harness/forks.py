@@ -9,12 +9,12 @@ import sys
 from inkmill.infra.processes import Tether
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.harness.preload"])
+_context.set_forkserver_preload(["harness.preload"])
 
 
 def _run(words, environment, log_path):
+    from harness import saboteur
     from inkmill.cli.main import main
-    from tests.harness import saboteur
 
     os.setsid()
     os.environ.clear()

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import httpx
 
+from harness.forks import Fork
+from harness.ports import free_port
+from harness.receiver import Receiver
+from harness.servers import RedisServer
+from harness.waiting import until
 from inkmill.infra.api_keys import Keyring, Quota
 from inkmill.infra.database import Database
-from tests.harness.forks import Fork
-from tests.harness.ports import free_port
-from tests.harness.receiver import Receiver
-from tests.harness.servers import RedisServer
-from tests.harness.waiting import until
 
 QUICK = {"prompt": "a red circle on a white background", "width": 64, "height": 64, "num_inference_steps": 2}
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import httpx
 
+from harness.cluster import QUICK
+from harness.waiting import until
 from inkmill.infra.processes import Child
-from tests.harness.cluster import QUICK
-from tests.harness.waiting import until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 INKMILL = Path(sys.executable).with_name("inkmill")
 
 

@@ -17,10 +17,10 @@ import time
 import weakref
 from pathlib import Path
 
+from harness.waiting import until
 from inkmill.pipeline import catalog
 from inkmill.pipeline.errors import DeviceFault, GenerationError
 from inkmill.pipeline.timeline import Moment
-from tests.harness.waiting import until
 
 SLOW_STEP_SECONDS = 0.1
 

@@ -21,8 +21,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
+from harness.ports import free_port
+from harness.waiting import until
 
 THOUGHTS = ["A kite needs ", "a sky.</think>", "<recaption>A red kite, 风筝.</recaption>"]
 WORDS = ["It is ", "a kite."]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.random_checkpoint import RandomWeights, Shape, empty_components, write_configuration
+from harness.random_checkpoint import RandomWeights, Shape, empty_components, write_configuration
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.loading import assemble
 from inkmill.pipeline.diffusion.model import QwenImage

@@ -10,11 +10,11 @@ import trustme
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from harness.ports import free_port
+from harness.waiting import until
 from inkmill.infra.conda import conda_program
 from inkmill.infra.embedded_redis import DURABLE, redis_program
 from inkmill.infra.processes import Child
-from tests.harness.ports import free_port
-from tests.harness.waiting import until
 
 SEAWEEDFS_VERSION = "4.18"
 

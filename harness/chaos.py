@@ -10,8 +10,8 @@ from contextlib import suppress
 import httpx
 from PIL import Image
 
-from tests.harness.audit import Audit
-from tests.harness.waiting import until
+from harness.audit import Audit
+from harness.waiting import until
 
 OUTAGE_SECONDS = 1
 
