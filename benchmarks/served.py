@@ -11,7 +11,8 @@ from benchmarks.timing import seconds
 from harness.full_size import PROMPT, Bench
 from harness.random_checkpoint import Shape, write_configuration, write_weights
 from inkmill.cli.private_service import private_service
-from inkmill.worker.scheduler import Entry, next_batch
+from inkmill.worker.scheduler import next_batch
+from inkmill.worker.ticket import Ticket
 
 SHAPE = Shape()
 CHECKPOINT = Path(tempfile.gettempdir()) / "inkmill-random-checkpoint"  # 33 GB, kept for the next run
@@ -40,11 +41,11 @@ def mixed_jobs() -> list[dict[str, Any]]:
 
 def run_bare(bench: Bench, tasks: list[Any]) -> None:
     """The worker's schedule with nothing around it: all is prepared before, and nothing is encoded after."""
-    engine, entries = bench.engine, [Entry(task) for task in tasks]
+    engine, entries = bench.engine, [Ticket(task) for task in tasks]
     while batch := next_batch(entries, engine.token_budget, engine.memory_bytes):
         for entry, _ in batch:
-            if not entry.started:
-                entry.started = True
+            if not entry.begun:
+                entry.begun = True
                 engine.start(entry.task)
         engine.step([sample for _, sample in batch])
         for entry, sample in batch:

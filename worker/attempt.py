@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from inkmill.infra.errors import Unavailable
 from inkmill.infra.job import Failure, Job, Output, Priority, Run
 from inkmill.infra.leases import Leases, Progress, Standing
 from inkmill.infra.outages import persist
+from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, StoreAway
 from inkmill.infra.store.layout import output_key
 from inkmill.pipeline.engine import Artifact
@@ -25,23 +26,20 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Tools:
-    backend: Backend
-    leases: Leases
-    store: Store
-    store_patience_seconds: float
-
-
 class _Abandoned(Exception):
     """There is no reason to go on with this attempt."""
 
 
 class Attempt:
-    def __init__(self, job: Job, tools: Tools) -> None:
+    """Sees one claimed job through to its end, or gives it back to the queue."""
+
+    def __init__(self, job: Job, backend: Backend, leases: Leases, store: Store, settings: Settings) -> None:
         self.job = job
         self.standing = Standing.HELD
-        self._tools = tools
+        self._backend = backend
+        self._leases = leases
+        self._store = store
+        self._store_patience_seconds = settings.store_patience_seconds
         self._work: Work | None = None
         self._missing = sorted(set(range(job.order.outputs)) - {output.index for output in job.outputs})
         self._winding_up = False
@@ -114,19 +112,17 @@ class Attempt:
             await (self.release() if self._missing else self._succeed())
 
     async def release(self) -> None:
-        await self._settle("Job given back", partial(self._tools.leases.release, self.job))
+        await self._settle("Job given back", partial(self._leases.release, self.job))
 
     async def crash(self) -> None:
-        await self._settle(
-            "Job was in a crash", partial(self._tools.leases.crash, self.job, begun=self.begun)
-        )
+        await self._settle("Job was in a crash", partial(self._leases.crash, self.job, begun=self.begun))
 
     async def _make_outputs(self) -> None:
         if not self._missing:  # the last attempt ended between its last upload and settling
             return
-        job, tools = self.job, self._tools
+        job = self.job
         files = await asyncio.gather(*map(self._fetch, job.order.files))
-        prepare = partial(tools.backend.prepare, job, files, tuple(self._missing))
+        prepare = partial(self._backend.prepare, job, files, tuple(self._missing))
         work = await self._use_store(prepare)  # it may read adapters
         del files, prepare
         if self._winding_up:
@@ -134,20 +130,20 @@ class Attempt:
         self._work = work
         async with (
             aclosing(work.artifacts(self._previews_wanted)) as artifacts,
-            showing_text(tools.leases, job, lambda: work.text),
+            showing_text(self._leases, job, lambda: work.text),
         ):
             async for index, artifact in artifacts:
                 await self._deliver(index, artifact, work)
 
     async def _fetch(self, key: str) -> bytes:
-        if (data := await self._use_store(partial(self._tools.store.get, key))) is None:
+        if (data := await self._use_store(partial(self._store.get, key))) is None:
             raise GenerationError(
                 "One of the job's input files is gone from the store.", code="input_missing"
             )
         return data
 
     async def _deliver(self, index: int, artifact: Artifact, work: Work) -> None:
-        store, key = self._tools.store, output_key(self.job.id, self.job.token, index, artifact.extension)
+        store, key = self._store, output_key(self.job.id, self.job.token, index, artifact.extension)
 
         def upload() -> str:
             store.put(key, artifact.data, artifact.content_type)
@@ -164,7 +160,7 @@ class Attempt:
             sha256=await self._use_store(upload),
             details=dict(artifact.details),
         )
-        if not await persist(partial(self._tools.leases.keep, self.job, output, self._describe(work))):
+        if not await persist(partial(self._leases.keep, self.job, output, self._describe(work))):
             with suppress(Unavailable):  # if this fails, the sweep finds it
                 await asyncio.to_thread(store.delete, [key])
             raise _Abandoned
@@ -176,23 +172,23 @@ class Attempt:
                 raise _Abandoned
             return await asyncio.to_thread(call)
 
-        return await persist(once, self._tools.store_patience_seconds)
+        return await persist(once, self._store_patience_seconds)
 
     def _describe(self, work: Work) -> Run:
         earlier = self.job.run
         return Run(
-            **asdict(self._tools.backend.provenance),
+            **asdict(self._backend.provenance),
             gpu_seconds=round(work.gpu_seconds + (earlier.gpu_seconds if earlier else 0), 4),
             largest_batch=max(work.largest_batch, earlier.largest_batch if earlier else 0),
         )
 
     async def _succeed(self) -> None:
         run, cost = (self._describe(self._work), self._work.cost) if self._work else (None, 0)
-        await self._settle("Job succeeded", partial(self._tools.leases.succeed, self.job, run, cost=cost))
+        await self._settle("Job succeeded", partial(self._leases.succeed, self.job, run, cost=cost))
 
     async def _retry(self, fault: UpstreamFault) -> None:
         failure = Failure(message=str(fault), code=fault.code)
-        crash = partial(self._tools.leases.crash, self.job, begun=True, failure=failure)
+        crash = partial(self._leases.crash, self.job, begun=True, failure=failure)
         await self._settle(f"Attempt failed: {fault.code}", crash)
 
     async def _fail(self, error: Exception) -> None:
@@ -204,12 +200,12 @@ class Attempt:
             case GenerationError():
                 failure = Failure(message=str(error), code=error.code)
             case StoreAway():
-                seconds = self._tools.store_patience_seconds
+                seconds = self._store_patience_seconds
                 failure = Failure(message=f"The image store was away for {seconds:g} s.", code=error.code)
             case _:
                 log.error("A fault in the worker", exc_info=error, extra={"job": self.job.id})
                 failure = Failure(message="The worker met an unexpected error.", code="internal_error")
-        await self._settle(f"Job failed: {failure.code}", partial(self._tools.leases.fail, self.job, failure))
+        await self._settle(f"Job failed: {failure.code}", partial(self._leases.fail, self.job, failure))
 
     async def _settle(self, event: str, settle: Callable[..., Awaitable[bool]]) -> None:
         stood = await persist(partial(settle, gpu_seconds=self.gpu_seconds))

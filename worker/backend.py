@@ -1,7 +1,7 @@
 """What makes a worker's outputs: a model on its own device, or an upstream server."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Protocol
 
 from inkmill.infra.job import Job, Priority
@@ -56,7 +56,7 @@ class Work(Protocol):
 
 
 class Backend(Protocol):
-    """It is built with a function to call whenever its work moves on or it may have more room."""
+    """Turns claimed jobs into files, and tells the work loop how many more it has room for."""
 
     @property
     def provenance(self) -> Provenance: ...
@@ -76,8 +76,8 @@ class Backend(Protocol):
     def fault(self) -> Exception | None:
         """Why the worker has to exit, if it has."""
 
-    async def start(self) -> None:
-        """Return once it can take jobs."""
+    async def start(self, on_change: Callable[[], None]) -> None:
+        """Return once it can take jobs. It calls `on_change` when work moves on, or it may have room."""
 
     def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
         """What may be claimed beside `unfinished` jobs, of which those in `waiting` have not begun."""

@@ -29,9 +29,7 @@ class ForwardingBackend:
     hung = False  # every call has a timeout
     fault = None  # it outlasts its upstream
 
-    def __init__(
-        self, model: ForwardedModel[Any], leases: Leases, settings: Settings, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, model: ForwardedModel[Any], leases: Leases, settings: Settings) -> None:
         key = settings.upstream_api_key
         self.upstream = Upstream(
             settings.upstream or "",
@@ -46,7 +44,6 @@ class ForwardingBackend:
         self.pace = 1.0
         self.ready = False
         self._settings = settings
-        self._on_change = on_change
         self._calls: set[ForwardedWork] = set()
         self._shared_at = time.monotonic()
         self._pause_beats = 1  # doubles until a call succeeds
@@ -54,7 +51,8 @@ class ForwardingBackend:
         self._look_now = asyncio.Event()
         self._found = asyncio.Event()
 
-    async def start(self) -> None:
+    async def start(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
         self._watching = asyncio.create_task(self._watch())
         await self._found.wait()
 

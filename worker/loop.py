@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from inkmill.infra.fleet import WorkerState
@@ -12,7 +12,7 @@ from inkmill.infra.leases import Leases, Standing
 from inkmill.infra.outages import repeat, wait_for
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store
-from inkmill.worker.attempt import Attempt, Tools
+from inkmill.worker.attempt import Attempt
 from inkmill.worker.backend import Backend
 from inkmill.worker.estimates import costs_ahead
 
@@ -22,12 +22,13 @@ _MOST_UPLOADING = 8  # with the store away, stop here and leave the rest to work
 _HAND_BACK_SECONDS = 1.5  # the end of the grace period, kept for giving jobs back and exiting
 
 
-class Loop:
-    def __init__(
-        self, build: Callable[[Callable[[], None]], Backend], leases: Leases, store: Store, settings: Settings
-    ) -> None:
-        self.backend = build(self._on_change)
-        self._tools = Tools(self.backend, leases, store, settings.store_patience_seconds)
+class WorkLoop:
+    """Holds a worker's attempts, and claims another whenever its backend has room."""
+
+    def __init__(self, backend: Backend, leases: Leases, store: Store, settings: Settings) -> None:
+        self.backend = backend
+        self._leases = leases
+        self._store = store
         self._settings = settings
         self._attempts: dict[Attempt, asyncio.Task[None]] = {}  # in the order that they were claimed
         self._claim_now = asyncio.Event()
@@ -49,6 +50,10 @@ class Loop:
         if not self.backend.ready:
             return WorkerState.LOADING
         return WorkerState.BUSY if self._attempts else WorkerState.IDLE
+
+    async def start(self) -> None:
+        """Return once the backend can take jobs."""
+        await self.backend.start(self._on_change)
 
     def hear(self, news: str | None) -> None:
         """Take a message from Redis. With None, some may have been missed."""
@@ -103,9 +108,9 @@ class Loop:
     async def _claim(self) -> None:
         async with self._claiming:
             while room := self._room():
-                if not (job := await self._tools.leases.claim(room, empty=not self._attempts)):
+                if not (job := await self._leases.claim(room, empty=not self._attempts)):
                     break
-                attempt = Attempt(job, self._tools)
+                attempt = Attempt(job, self.backend, self._leases, self._store, self._settings)
                 self._attempts[attempt] = asyncio.create_task(self._see_through(attempt))
             self._found_empty = set(room)
         self._on_change()
@@ -121,7 +126,7 @@ class Loop:
         if not (attempts := list(self._attempts)):
             return
         ahead = costs_ahead([attempt.remainder for attempt in attempts])
-        standings = await self._tools.leases.renew(list(map(Attempt.progress, attempts, ahead)))
+        standings = await self._leases.renew(list(map(Attempt.progress, attempts, ahead)))
         for attempt, standing in zip(attempts, standings, strict=True):
             attempt.hear(standing)
         # Every step asks for a report. This is how often one is worth a write to Redis's disk.

@@ -11,7 +11,8 @@ from inkmill.infra.job import Job, Preview, Priority
 from inkmill.infra.leases import Leases
 from inkmill.pipeline.engine import Artifact, Engine, Frame, Provenance, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.worker.runner import Runner, Ticket
+from inkmill.worker.runner import Runner
+from inkmill.worker.ticket import Ticket
 
 _HANG_FACTOR = 20
 _PREVIEW_SECONDS = 0.2
@@ -20,10 +21,8 @@ _PREVIEW_SECONDS = 0.2
 class NativeBackend:
     ready = True
 
-    def __init__(
-        self, engine: Engine, leases: Leases, hang_seconds: float, on_change: Callable[[], None]
-    ) -> None:
-        self.runner = Runner(engine, on_change)
+    def __init__(self, engine: Engine, leases: Leases, hang_seconds: float) -> None:
+        self.runner = Runner(engine)
         self.leases = leases
         self._engine = engine
         self._hang_seconds = hang_seconds
@@ -47,8 +46,8 @@ class NativeBackend:
     def fault(self) -> Exception | None:
         return self.runner.fault or self._fault
 
-    async def start(self) -> None:
-        await self.runner.start()
+    async def start(self, on_change: Callable[[], None]) -> None:
+        await self.runner.start(on_change)
 
     def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
         """It holds one job that has not begun, and one urgent one besides."""
@@ -74,85 +73,43 @@ class NativeBackend:
             del self._due[wait]
 
 
-class NativeWork:
+class NativeWork(Ticket):
+    """A ticket that also knows its job, so that it can deliver files and show previews."""
+
     def __init__(self, backend: NativeBackend, job: Job, task: Task) -> None:
+        super().__init__(task, urgent=job.priority is Priority.HIGH, alone=job.alone)
         self._backend = backend
         self._job = job
-        self._ticket = Ticket(task)  # stands in until the runner has issued one
-
-    @property
-    def begun(self) -> bool:
-        return self._ticket.started
-
-    @property
-    def computed(self) -> bool:
-        return not self._ticket.unfinished
-
-    @property
-    def text(self) -> str:
-        return self._ticket.task.text
-
-    @property
-    def steps_done(self) -> int:
-        return self._ticket.steps_done
-
-    @property
-    def steps_left(self) -> int:
-        return max((sample.steps - sample.step for sample in self._ticket.unfinished), default=0)
-
-    @property
-    def cost(self) -> float:
-        return self._ticket.task.cost
-
-    @property
-    def cost_left(self) -> float:
-        return self._ticket.cost_left
-
-    @property
-    def step_cost(self) -> float:
-        return sum(sample.step_cost for sample in self._ticket.unfinished)
-
-    @property
-    def gpu_seconds(self) -> float:
-        return self._ticket.gpu_seconds
-
-    @property
-    def largest_batch(self) -> int:
-        return self._ticket.largest_batch
 
     def may_deliver_within(self, seconds: float) -> bool:
-        costs = ((sample.steps - sample.step) * sample.step_cost for sample in self._ticket.unfinished)
+        costs = ((sample.steps - sample.step) * sample.step_cost for sample in self.unfinished)
         return min(costs, default=0) * self._backend.pace <= seconds
 
     async def artifacts(self, previews_wanted: asyncio.Event) -> AsyncGenerator[tuple[int, Artifact], None]:
-        urgent = self._job.priority is Priority.HIGH
-        self._ticket = self._backend.runner.submit(self._ticket.task, urgent=urgent, alone=self._job.alone)
+        self._backend.runner.submit(self)
         previews = asyncio.create_task(self._show_previews(previews_wanted))
         try:
-            async for index, frame in self._ticket.frames():
+            async for index, frame in self.frames():
                 yield index, await asyncio.to_thread(self._backend.collect, frame, self.cost)
         finally:
             previews.cancel()
             self.cancel()
 
-    def cancel(self) -> None:
-        self._backend.runner.cancel(self._ticket)
-
     async def _show_previews(self, wanted: asyncio.Event) -> NoReturn:
         """Ask the device for one preview at a time, so that it makes none that would not be shown."""
-        ticket = self._ticket
 
         async def next_frame() -> Frame:
-            ticket.preview, ticket.watched = None, True
-            while ticket.preview is None:  # noqa: ASYNC110 (the device's thread sets it)
+            self.preview = None
+            self.watched = True
+            while self.preview is None:  # noqa: ASYNC110 (the device's thread sets it)
                 await asyncio.sleep(0.01)
-            ticket.watched = False
-            return ticket.preview
+            self.watched = False
+            return self.preview
 
         while True:
             await wanted.wait()
             frame = await next_frame()
-            sample = (ticket.unfinished or ticket.task.samples)[0]
+            sample = (self.unfinished or self.task.samples)[0]
             index, step = sample.index, sample.step
             with suppress(Unavailable, GenerationError, DeviceFault):  # the job itself will say so
                 picture = await asyncio.to_thread(frame.encode)

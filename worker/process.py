@@ -7,7 +7,6 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -30,7 +29,7 @@ from inkmill.pipeline.forwarded.model import ForwardedModel
 from inkmill.worker.backend import Backend
 from inkmill.worker.forwarding import ForwardingBackend
 from inkmill.worker.host_memory import RETURN_SECONDS, bound_kernel_caches, return_freed_memory
-from inkmill.worker.loop import Loop
+from inkmill.worker.loop import WorkLoop
 from inkmill.worker.native import NativeBackend
 from inkmill.worker.probes import Probes
 
@@ -56,7 +55,7 @@ class Worker:
         self._born = time.monotonic()
         self._version = version("inkmill")
         self._provenance: Provenance | None = None
-        self._loop: Loop | None = None
+        self._work_loop: WorkLoop | None = None
 
     async def run(self) -> bool:
         """Returns whether it ended because it was asked to. Raises Misconfigured and SetupError."""
@@ -86,13 +85,13 @@ class Worker:
                 async with asyncio.timeout(0.2):
                     await self._fleet.leave(self._id, self._name)
 
-    async def _start(self) -> Loop:
+    async def _start(self) -> WorkLoop:
         find = partial(find_probe, self._database, self._store)
         shares_store = await persist(find)  # before the load, which may take minutes
         log.info("Loading", extra={"worker": self._id, "model": self._name})
         leases = Leases(self._database, self._id, self._name, self._settings.lease_seconds)
-        work_loop = Loop(await self._load(leases), leases, self._store, self._settings)
-        await work_loop.backend.start()
+        work_loop = WorkLoop(await self._load(leases), leases, self._store, self._settings)
+        await work_loop.start()
 
         self._provenance = made = work_loop.backend.provenance
         card = ModelCard(
@@ -107,25 +106,25 @@ class Worker:
             log.info("Waiting for an API to start on this Redis")
         while not shares_store and not await persist(find):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
-        self._loop = work_loop
+        self._work_loop = work_loop
         await persist(self._report)
         log.info("Ready", extra={"worker": self._id, "device": card.device, "seconds": card.start_seconds})
         return work_loop
 
-    async def _load(self, leases: Leases) -> Callable[[Callable[[], None]], Backend]:
+    async def _load(self, leases: Leases) -> Backend:
         if isinstance(self._model, ForwardedModel):
-            return partial(ForwardingBackend, self._model, leases, self._settings)
+            return ForwardingBackend(self._model, leases, self._settings)
         bound_kernel_caches()
         engine = await asyncio.to_thread(cast(NativeModel, self._model).load, self._options)
-        return partial(NativeBackend, engine, leases, self._settings.hang_seconds)
+        return NativeBackend(engine, leases, self._settings.hang_seconds)
 
     @property
     def _state(self) -> WorkerState:
-        return self._loop.state if self._loop else WorkerState.LOADING
+        return self._work_loop.state if self._work_loop else WorkerState.LOADING
 
     def _hear(self, channel: str, news: str | None) -> None:
-        if self._loop:
-            self._loop.hear(news)
+        if self._work_loop:
+            self._work_loop.hear(news)
 
     async def _report(self) -> None:
         made = self._provenance
@@ -137,7 +136,7 @@ class Worker:
                 source=self._source,
                 revision=self._settings.revision,
                 state=self._state,
-                jobs=self._loop.jobs if self._loop else 0,
+                jobs=self._work_loop.jobs if self._work_loop else 0,
                 device=made.device if made else None,
                 precision=made.precision if made else None,
                 version=self._version,

@@ -5,60 +5,22 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
-from inkmill.pipeline.engine import Engine, Frame, Sample, Task
+from inkmill.pipeline.engine import Engine, Sample
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.worker.scheduler import Batch, Entry, next_batch
+from inkmill.worker.scheduler import Batch, next_batch
+from inkmill.worker.ticket import Ticket
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Ticket(Entry):
-    """A job's place on the device. The event loop sets `watched`; the device's thread writes the rest."""
-
-    watched: bool = False  # someone wants previews
-    preview: Frame | None = None
-    largest_batch: int = 0
-    canceled: bool = False
-    results: asyncio.Queue[tuple[int, Frame] | Exception | None] = field(default_factory=asyncio.Queue)
-
-    @property
-    def steps_done(self) -> int:
-        """Summed over its samples."""
-        return sum(sample.step for sample in self.task.samples)
-
-    @property
-    def gpu_seconds(self) -> float:
-        return self.task.gpu_seconds
-
-    @property
-    def cost_left(self) -> float:
-        if not self.started:
-            return self.task.cost
-        return sum((each.steps - each.step) * each.step_cost + each.finish_cost for each in self.unfinished)
-
-    async def frames(self) -> AsyncIterator[tuple[int, Frame]]:
-        """Each output's index and frame, as it is made. Ends early if the ticket is canceled.
-
-        Raises GenerationError if this job failed, and DeviceFault if the device did.
-        """
-        while (result := await self.results.get()) is not None:
-            if isinstance(result, Exception):
-                raise result
-            yield result
 
 
 class Runner:
     """Runs tickets on an engine. Create it, and call its public methods, on the event loop."""
 
-    def __init__(self, engine: Engine, on_change: Callable[[], None]) -> None:
-        """`on_change` is called on the loop after each step, and whenever a ticket starts or leaves."""
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._warm: asyncio.Future[None] = self._loop.create_future()
@@ -67,25 +29,23 @@ class Runner:
         self._operation: tuple[float, float] | None = None  # when it began, and the seconds predicted
         self.fault: DeviceFault | None = None
 
-    async def start(self) -> None:
-        """Start the thread, and return once the engine is warm."""
+    async def start(self, on_change: Callable[[], None]) -> None:
+        """Start the thread, and return once the engine is warm.
+
+        `on_change` is called on the loop after each step, and whenever a ticket starts or leaves.
+        """
+        self._on_change = on_change
         # Each launch lets go of the GIL, and by default would wait up to 5 ms to have it back.
         sys.setswitchinterval(0.0005)
         self._thread.start()
         await self._warm
 
-    def submit(self, task: Task, *, urgent: bool = False, alone: bool = False) -> Ticket:
-        ticket = Ticket(task, urgent, alone)
+    def submit(self, ticket: Ticket) -> None:
         with self._wake:
             if self.fault:
                 raise self.fault
             self._tickets += (ticket,)
             self._wake.notify()
-        return ticket
-
-    def cancel(self, ticket: Ticket) -> None:
-        """Take the ticket off the device before the next step."""
-        ticket.canceled = True
 
     def overdue(self, factor: float, floor_seconds: float) -> bool:
         """Whether the current device operation has outlasted `floor_seconds` and `factor` predictions."""
@@ -113,20 +73,20 @@ class Runner:
             log.exception("The device failed")
             self._abandon(error if isinstance(error, DeviceFault) else DeviceFault(type(error).__name__))
 
-    def _admit(self) -> Batch[Ticket]:
+    def _admit(self) -> Batch:
         for ticket in self._tickets:
             if ticket.canceled:
                 self._remove(ticket)
         batch = next_batch(self._tickets, self._engine.token_budget, self._engine.memory_bytes)
         for ticket, _ in batch:
-            if not ticket.started:
-                ticket.started = True
+            if not ticket.begun:
+                ticket.begun = True
                 self._notify(self._on_change)
                 with self._failing(ticket), self._watched(ticket.task.cost):
                     self._engine.start(ticket.task)
         return [(ticket, sample) for ticket, sample in batch if ticket in self._tickets]
 
-    def _step(self, batch: Batch[Ticket]) -> None:
+    def _step(self, batch: Batch) -> None:
         if not batch:
             return
         try:
@@ -143,7 +103,7 @@ class Runner:
         for ticket, _ in batch:
             ticket.largest_batch = max(ticket.largest_batch, len(batch))
 
-    def _retire(self, batch: Batch[Ticket]) -> None:
+    def _retire(self, batch: Batch) -> None:
         for ticket, sample in batch:
             if ticket in self._tickets:
                 with self._failing(ticket):

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inkmill.worker.scheduler import Entry, next_batch
+from inkmill.worker.scheduler import next_batch
+from inkmill.worker.ticket import Ticket
 
 BUDGET, MEMORY = 100, 10
 
@@ -22,8 +23,8 @@ class Task:
 
 
 def entry(*tokens, memory=1, started=False, **marks):
-    made = Entry(Task([Sample(count) for count in tokens], memory), **marks)
-    made.started = started
+    made = Ticket(Task([Sample(count) for count in tokens], memory), **marks)
+    made.begun = started
     return made
 
 
@@ -75,8 +76,8 @@ def test_every_job_ends_and_no_step_passes_a_limit(arriving):
         batch = next_batch(entries, BUDGET, MEMORY)
         assert batch
         for each, sample in batch:
-            each.started, sample.step = True, sample.step + 1
-        started = [each for each in entries if each.started]
+            each.begun, sample.step = True, sample.step + 1
+        started = [each for each in entries if each.begun]
         rows = [sample.tokens for _, sample in batch if sample.tokens]
         assert len(rows) <= 1 or sum(rows) <= BUDGET
         assert sum(each.task.memory_bytes for each in started) <= MEMORY

@@ -1,0 +1,79 @@
+"""A job's place on the device, from its arrival at the runner to its last frame."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from inkmill.pipeline.engine import Frame, Sample, Task
+
+
+@dataclass(eq=False)
+class Ticket:
+    """The event loop sets `watched` and `canceled`, and the device's thread writes the rest."""
+
+    task: Task
+    urgent: bool = False  # It takes over from the others at the next step.
+    alone: bool = False  # It was in a crash, so it shares the device with nothing.
+    begun: bool = False
+    watched: bool = False  # Someone wants previews.
+    canceled: bool = False
+    preview: Frame | None = None
+    largest_batch: int = 0
+    results: asyncio.Queue[tuple[int, Frame] | Exception | None] = field(default_factory=asyncio.Queue)
+
+    @property
+    def unfinished(self) -> list[Sample]:
+        return [sample for sample in self.task.samples if sample.step < sample.steps]
+
+    @property
+    def computed(self) -> bool:
+        return not self.unfinished
+
+    @property
+    def writing(self) -> bool:
+        return any(not sample.tokens for sample in self.unfinished)
+
+    @property
+    def text(self) -> str:
+        return self.task.text
+
+    @property
+    def steps_done(self) -> int:
+        """The steps that have been taken, summed over its samples."""
+        return sum(sample.step for sample in self.task.samples)
+
+    @property
+    def steps_left(self) -> int:
+        return max((sample.steps - sample.step for sample in self.unfinished), default=0)
+
+    @property
+    def cost(self) -> float:
+        return self.task.cost
+
+    @property
+    def cost_left(self) -> float:
+        if not self.begun:
+            return self.task.cost
+        return sum((each.steps - each.step) * each.step_cost + each.finish_cost for each in self.unfinished)
+
+    @property
+    def step_cost(self) -> float:
+        return sum(sample.step_cost for sample in self.unfinished)
+
+    @property
+    def gpu_seconds(self) -> float:
+        return self.task.gpu_seconds
+
+    def cancel(self) -> None:
+        """Have the runner take it off the device before the next step."""
+        self.canceled = True
+
+    async def frames(self) -> AsyncIterator[tuple[int, Frame]]:
+        """Each output's index and frame, as it is made. It ends early if the ticket is canceled.
+
+        Raises GenerationError if this job failed, and DeviceFault if the device did.
+        """
+        while (result := await self.results.get()) is not None:
+            if isinstance(result, Exception):
+                raise result
+            yield result
