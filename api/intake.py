@@ -16,7 +16,8 @@ from inkmill.api.outbound import DownloadTooLarge, Outbound, OutboundError, UrlR
 from inkmill.infra.errors import BadRequest, Forbidden, TooLarge
 from inkmill.infra.job import ID_PATTERN, Priority, Status
 from inkmill.infra.queue import JobQueue
-from inkmill.infra.settings import DAY_SECONDS, Settings
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import DAY_SECONDS
 from inkmill.infra.store import Store
 from inkmill.pipeline.family import Attachment, Link, Model, Plan
 from inkmill.pipeline.pictures.inline import check_size, decode_inline

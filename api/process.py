@@ -27,7 +27,8 @@ from inkmill.infra.database import Database
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.keyspace import Key
 from inkmill.infra.outages import repeat
-from inkmill.infra.settings import Settings, comma_separated
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import StoreAway, open_store
 from inkmill.infra.store.probe import current_probe, plant_probe
 from inkmill.pipeline.family import Model

@@ -4,7 +4,9 @@ import argparse
 from functools import partial
 
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
-from inkmill.infra.settings import EngineSection, UpSection, UpstreamSection, WorkerSection
+from inkmill.infra.settings.model import EngineSection
+from inkmill.infra.settings.service import UpSection, WorkerSection
+from inkmill.infra.settings.upstream import UpstreamSection
 
 
 def register(subparsers: Subparsers) -> None:

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.settings import ENV_PREFIX, Section, Settings
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import ENV_PREFIX, Section
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

@@ -15,7 +15,8 @@ from inkmill.infra.database import Database
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.job import Priority
-from inkmill.infra.settings import RedisSection, Settings
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.service import RedisSection
 
 _USUAL = Quota(max_waiting=1000, per_minute=1200, max_priority=Priority.NORMAL)
 

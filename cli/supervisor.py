@@ -16,7 +16,8 @@ from inkmill.cli.wiring import model_name
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.processes import Child
-from inkmill.infra.settings import ENV_PREFIX, Settings
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import ENV_PREFIX
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 def _supervise(args: argparse.Namespace) -> int:
     from inkmill.cli import wiring
     from inkmill.cli.supervisor import Supervisor
-    from inkmill.infra.settings import comma_separated
+    from inkmill.infra.settings.section import comma_separated
     from inkmill.pipeline.checkpoint import SANDBOX
     from inkmill.pipeline.device import gpus
     from inkmill.pipeline.family import NativeModel

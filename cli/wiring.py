@@ -7,7 +7,8 @@ from pathlib import Path
 from inkmill.infra.database import Database
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.settings import Settings, comma_separated
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline import catalog
 from inkmill.pipeline.checkpoint import SANDBOX

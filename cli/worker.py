@@ -10,7 +10,8 @@ from typing import NoReturn
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
 from inkmill.cli.main import complain
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.settings import ApiSection, LimitSection, ScalingSection, UpSection
+from inkmill.infra.settings.api import ApiSection, LimitSection, ScalingSection
+from inkmill.infra.settings.service import UpSection
 from inkmill.pipeline.errors import SetupError
 
 log = logging.getLogger(__name__)

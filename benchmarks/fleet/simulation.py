@@ -16,7 +16,7 @@ from benchmarks.fleet.simulated_fleet import Outcome, Policy, SimulatedFleet
 from benchmarks.report import Report
 from harness.random_checkpoint import Shape, write_configuration
 from inkmill.infra.fleet import Load
-from inkmill.infra.settings import ScalingSection
+from inkmill.infra.settings.api import ScalingSection
 from inkmill.pipeline import catalog
 from inkmill.pipeline.family import Attachment, Limits
 

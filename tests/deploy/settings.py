@@ -1,7 +1,8 @@
 import os
 from unittest import mock
 
-from inkmill.infra.settings import ENV_PREFIX, Settings
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import ENV_PREFIX
 
 
 def settings_from(environment):

@@ -1,0 +1,80 @@
+"""Every setting, declared once. `redis_url` here is `--redis-url` and `INKMILL_REDIS_URL`."""
+
+import base64
+import binascii
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from inkmill.infra.settings.api import ApiSection, LimitSection, ScalingSection
+from inkmill.infra.settings.model import EngineSection, ModelSection
+from inkmill.infra.settings.section import DAY_SECONDS as DAY_SECONDS
+from inkmill.infra.settings.section import ENV_PREFIX
+from inkmill.infra.settings.section import Port as Port
+from inkmill.infra.settings.section import Secret as Secret
+from inkmill.infra.settings.section import Section as Section
+from inkmill.infra.settings.section import WebAddress as WebAddress
+from inkmill.infra.settings.section import comma_separated as comma_separated
+from inkmill.infra.settings.service import (
+    ProcessSection,
+    RedisSection,
+    StoreSection,
+    UpSection,
+    WorkerSection,
+)
+from inkmill.infra.settings.upstream import UpstreamSection
+
+
+class Settings(
+    BaseSettings,
+    ModelSection,
+    RedisSection,
+    StoreSection,
+    ApiSection,
+    LimitSection,
+    ScalingSection,
+    EngineSection,
+    UpstreamSection,
+    WorkerSection,
+    UpSection,
+    ProcessSection,
+):
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True, protected_namespaces=(), extra="forbid"
+    )
+
+    @model_validator(mode="after")
+    def _one_way_in(self) -> Self:
+        if self.no_auth and self.api_key:
+            raise ValueError("--no-auth and --api-key contradict each other. Give one")
+        return self
+
+    @property
+    def beat_seconds(self) -> float:
+        """How often leases are renewed and reaped."""
+        return min(1, self.lease_seconds / 8)
+
+    def as_environment(self) -> dict[str, str]:
+        """These settings for a child process. A command line would show the secrets to other users."""
+        values = {name: getattr(self, name) for name in self.model_fields_set}
+        return {
+            ENV_PREFIX + name.upper(): value.get_secret_value()
+            if isinstance(value, SecretStr)
+            else str(value)
+            for name, value in values.items()
+            if value is not None
+        }

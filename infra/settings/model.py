@@ -1,0 +1,58 @@
+"""The settings that choose a model, and how it runs on a device."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from inkmill.infra.settings.section import Section
+
+Precision = Literal["bf16", "fp32", "fp8"]
+
+
+class ModelSection(Section):
+    """Model"""
+
+    model: str | None = None
+    """A hub id, a folder, `sandbox`, or its name on --upstream. Default: the family's own."""
+    family: str | None = None
+    """qwen-image-2.1 (default), hunyuan-image-3.0, qwen-image-edit, qwen3-tts, openai-image or a plug-in."""
+    more_models: str = ""
+    """Other models to take jobs for, even with no worker: comma-separated [NAME=]FAMILY[:MODEL]."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub id."""
+    model_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,200}$")] | None = None
+    """What clients put in `model`. Default: the id, or the folder's name."""
+    loras: str | None = None
+    """A folder, or s3://BUCKET/PREFIX, of NAME.safetensors adapters that jobs may ask for."""
+    no_writing: bool = False
+    """Refuse prompt rewriting and text output, and leave the encoder's text head unloaded."""
+
+
+class EngineSection(Section):
+    """Engine"""
+
+    device: str | None = None
+    """cpu, cuda or cuda:N. `up` deals a comma-separated list out to its workers. Default: CUDA if present."""
+    precision: Precision | None = None
+    """bf16, fp32 or fp8, for the transformer. Default: bf16 on CUDA, fp32 on a CPU."""
+    encoder_precision: Precision | None = None
+    """The same choice, for the encoder."""
+    keep_bf16: str = ""
+    """Comma-separated patterns for the layers that fp8 leaves alone."""
+    prefix_fp8: Literal["none", "values", "both"] = "none"
+    """What the prefix cache holds in fp8: none, values, or both keys and values."""
+    kernels: Literal["hopper", "fused", "plain"] | None = None
+    """hopper, fused or plain. Default: the fastest that the device runs."""
+    gpus: PositiveInt = 1
+    """Split each step over this many GPUs, counting up from --device."""
+    offload: bool = False
+    """Keep the encoder's layers in host memory."""
+    cache_gib: NonNegativeFloat = 16
+    """Device memory for the prefixes and references that are kept across jobs."""
+    memory_gib: PositiveFloat | None = None
+    """Use no more of the device's memory than this."""

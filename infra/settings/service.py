@@ -1,0 +1,70 @@
+"""The settings of Redis, the store and the processes that use them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+)
+
+from inkmill.infra.settings.section import DAY_SECONDS, Port, Secret, Section, WebAddress
+
+
+class RedisSection(Section):
+    """Redis"""
+
+    data: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        default_factory=lambda: platformdirs.user_data_path("inkmill")
+    )
+    """Where `up` keeps Redis's files and the images. Default: the user's data folder."""
+    redis_url: Secret | None = Field(None, validation_alias=AliasChoices("inkmill_redis_url", "redis_url"))
+    """A redis://, rediss:// or unix:// URL; plain REDIS_URL works too. Default: the one that `up` embeds."""
+
+
+class StoreSection(Section):
+    """Store"""
+
+    store: str | None = None
+    """A folder, or s3://BUCKET/PREFIX with the usual AWS_* variables. Default: a folder in --data."""
+    store_public_url: WebAddress | None = None
+    """Where clients reach the store (for a folder, the API), if not where this process does."""
+    cdn_url: WebAddress | None = None
+    """A base for plain, unsigned links, to which each output's `key` is added."""
+    url_seconds: Annotated[int, Field(ge=1, le=7 * DAY_SECONDS)] = 3600
+    """How long a signed link lasts."""
+
+
+class WorkerSection(Section):
+    """Worker"""
+
+    grace_seconds: NonNegativeFloat = 10
+    """How long a worker may go on after SIGTERM."""
+    hang_seconds: PositiveFloat = 60
+    """A device operation is hung once it has taken this long, and 20 times its prediction."""
+    store_patience_seconds: PositiveFloat = 3600
+    """How long a worker holds a job for a store that is away, before it fails the job."""
+    health_port: Port | None = None
+    """A port, on every interface, for the worker's /healthz and /readyz."""
+
+
+class UpSection(Section):
+    """One machine"""
+
+    workers: Annotated[int, Field(ge=0)] = 1
+    """How many workers `up` runs."""
+
+
+class ProcessSection(Section):
+    """Every process"""
+
+    lease_seconds: Annotated[float, Field(ge=1)] = 8
+    """How long a silent worker keeps its jobs. Give every process the same value."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """debug, info, warning or error. Only debug shows tracebacks, which may quote a request."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """json, text, or auto: text on a terminal and JSON elsewhere."""
