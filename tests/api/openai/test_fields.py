@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from tests.api.openai.test_images import QUICK, data_url, native, picture
+from tests.pipeline.diffusion.test_masks import mask
 from tests.pipeline.pictures.forms import SCENE, decoded, saved
-from tests.pipeline.qwen_image.test_masks import mask
 
 PHOTO = saved(SCENE)
 SIZE, BOX = SCENE.shape[1::-1], (0, 0, 19, 19)
