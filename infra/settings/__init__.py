@@ -1,34 +1,13 @@
 """Every setting, declared once. `redis_url` here is `--redis-url` and `INKMILL_REDIS_URL`."""
 
-import base64
-import binascii
-from pathlib import Path
-from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from typing import Self
 
-import platformdirs
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    SecretStr,
-    model_validator,
-)
+from pydantic import SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from inkmill.infra.settings.api import ApiSection, LimitSection, ScalingSection
 from inkmill.infra.settings.model import EngineSection, ModelSection
-from inkmill.infra.settings.section import DAY_SECONDS as DAY_SECONDS
 from inkmill.infra.settings.section import ENV_PREFIX
-from inkmill.infra.settings.section import Port as Port
-from inkmill.infra.settings.section import Secret as Secret
-from inkmill.infra.settings.section import Section as Section
-from inkmill.infra.settings.section import WebAddress as WebAddress
-from inkmill.infra.settings.section import comma_separated as comma_separated
 from inkmill.infra.settings.service import (
     ProcessSection,
     RedisSection,
