@@ -23,6 +23,9 @@ class EngineOptions:
     offload: bool = False  # keep the encoder's layers in host memory
     cache_gib: float = 16.0  # for prefixes and references kept across jobs
     memory_gib: float | None = None  # use no more of the device than this
+    transformer: str | None = None  # a single file, on disk or on the hub, that replaces this part
+    text_encoder: str | None = None
+    vae: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Provenance:
     keep_bf16: tuple[str, ...] = ()
     prefix_fp8: str = "none"
     gpus: int = 1
+    files: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of each single file, by its part
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,12 @@ class ModelSection(Section):
     """Other models to take jobs for, even with no worker: comma-separated [NAME=]FAMILY[:MODEL]."""
     revision: str | None = None
     """A branch, tag or commit of a hub id."""
+    transformer: str | None = None
+    """A .safetensors or .gguf file, on disk or as OWNER/REPO/PATH on the hub, that replaces this part."""
+    text_encoder: str | None = None
+    """The same, for the encoder. A GGUF's vision tower is a second file, after a comma."""
+    vae: str | None = None
+    """The same, for the autoencoder."""
     model_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,200}$")] | None = None
     """What clients put in `model`. Default: the id, or the folder's name."""
     loras: str | None = None

@@ -20,7 +20,7 @@ from inkmill.pipeline.diffusion.stepper import Stepper
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image_21.config import Config
-from inkmill.pipeline.families.qwen_image_21.layouts import BLOCKS
+from inkmill.pipeline.families.qwen_image_21.layouts import BLOCKS, matrix_layouts
 from inkmill.pipeline.families.qwen_image_21.prefix import Prefixes
 from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
 from inkmill.pipeline.family import LoraStore
@@ -157,7 +157,7 @@ def _preparer(
         config,
         Template(tokenizer.backend_tokenizer.to_str()),
         image_processor,
-        Adapters(config.transformer, dtype, loras),
+        Adapters(matrix_layouts(config.transformer), dtype, loras),
         dtype,
     )
 

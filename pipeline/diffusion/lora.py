@@ -16,10 +16,9 @@ from torch import Tensor
 
 from inkmill.pipeline.diffusion.request import Lora
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
-from inkmill.pipeline.families.qwen_image_21.layouts import matrix_layouts
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
+from inkmill.pipeline.weights.layouts import Layout
 
 RANK_STEP = 64  # what the tensor cores take at a time
 _KEY = re.compile(
@@ -43,18 +42,16 @@ class _Piece(NamedTuple):
 
 
 class Adapters:
-    def __init__(self, config: TransformerConfig, dtype: torch.dtype, store: LoraStore | None) -> None:
-        self._layouts, self._dtype, self._store = matrix_layouts(config), dtype, store
+    def __init__(self, layouts: Mapping[str, Layout], dtype: torch.dtype, store: LoraStore | None) -> None:
+        self._layouts, self._dtype, self._store = layouts, dtype, store
         self._targets: dict[str, _Target] = {}
         for matrix, layout in self._layouts.items():
             start = 0
             for layer, columns in layout.parts.items():
                 self._targets[_flat(layer)] = _Target(matrix, slice(start, start + columns))
                 start += columns
-            if matrix.endswith("gate_up"):  # ComfyUI stacks these two as we do
-                self._targets[_flat(matrix.replace("gate_up", "img_mlp.gate_up"))] = _Target(
-                    matrix, slice(0, start)
-                )
+            for alias in layout.aliases:
+                self._targets[_flat(alias)] = _Target(matrix, slice(0, start))
         self._combined = lru_cache(maxsize=4)(self._combine)
 
     def load(self, loras: Sequence[Lora]) -> Adapter | None:

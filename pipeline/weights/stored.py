@@ -22,6 +22,12 @@ class Weights(Protocol):
 
     def take(self, name: str, *shape: int) -> Tensor: ...
 
+    def take_rotated(self, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor] | None:
+        """The int8 matrix W·H and an fp32 scale for each row, if it is stored so, in groups of 256.
+
+        Otherwise the answer is None, and the tensor is still there for `take`.
+        """
+
     def skip(self, name: str, *shape: int, required: bool = True) -> None:
         """Check a tensor that is never used, without reading it."""
 
@@ -52,6 +58,9 @@ class StoredWeights:
         tensor: Tensor = file.get_tensor(name)
         # On a CPU it is a view of the file, at any alignment, and alignment can change a product's bits.
         return tensor.to(self._dtype, copy=tensor.device.type == "cpu")
+
+    def take_rotated(self, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor] | None:
+        return None
 
     def skip(self, name: str, *shape: int, required: bool = True) -> None:
         if name not in self._files:

@@ -1,18 +1,10 @@
 """Which of a checkpoint's linear layers make up each of the transformer's matrices."""
 
-from typing import NamedTuple
-
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
+from inkmill.pipeline.weights.layouts import Layout
 
 BLOCKS = "transformer_blocks"
 TIME_CHANNELS = 256
-
-
-class Layout(NamedTuple):
-    """Layers that read the same input, and so are stacked into one product."""
-
-    inner: int
-    parts: dict[str, int]  # each layer's name in the checkpoint, and its columns
 
 
 def matrix_layouts(config: TransformerConfig) -> dict[str, Layout]:
@@ -31,7 +23,9 @@ def matrix_layouts(config: TransformerConfig) -> dict[str, Layout]:
             f"{at}.qkv": Layout(width, {f"{at}.attn.to_{side}": width for side in "qkv"}),
             f"{at}.out": Layout(width, {f"{at}.attn.to_out.0": width}),
             f"{at}.gate_up": Layout(
-                width, {f"{at}.img_mlp.gate_layer": hidden, f"{at}.img_mlp.proj": hidden}
+                width,
+                {f"{at}.img_mlp.gate_layer": hidden, f"{at}.img_mlp.proj": hidden},
+                aliases=(f"{at}.img_mlp.gate_up",),
             ),
             f"{at}.down": Layout(hidden, {f"{at}.img_mlp.out": width}),
         }
