@@ -4,9 +4,8 @@ import asyncio
 import json
 import math
 import re
-from contextlib import suppress
+from functools import reduce
 
-import pydantic_core
 from fastapi import Request
 from pydantic import JsonValue
 
@@ -40,39 +39,38 @@ def parse_json(body: bytes | bytearray, max_values: int) -> JsonValue:
         raise TooLarge(f"The body has over {max_values:,} commas and brackets, more than any request needs.")
     too_deep = BadRequest(f"The body is nested more than {MAX_DEPTH} levels deep.", code="invalid_json")
     try:
-        encoding = json.detect_encoding(body)  # Windows tools write a BOM, or UTF-16
-        text = body if encoding == "utf-8" else body.decode(encoding)
-        value: JsonValue = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings=False)
+        value: JsonValue = json.loads(body)  # It also reads a BOM and UTF-16, which Windows tools write.
+    except RecursionError:
+        raise too_deep from None
     except ValueError as error:
-        if "recursion" in str(error):
-            raise too_deep from None
-        with suppress(ValueError, RecursionError):
-            if not _deeper_than(lenient := json.loads(body), MAX_DEPTH):
-                _refuse_unsound(lenient, "")
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else error
         raise BadRequest(f"The body is not valid JSON: {reason}.", code="invalid_json") from None
     if _deeper_than(value, MAX_DEPTH):
         raise too_deep
+    _refuse_unsound(value, ())
     return value
 
 
-def _refuse_unsound(value: JsonValue, path: str) -> None:
+def _refuse_unsound(value: JsonValue, place: tuple[str | int, ...]) -> None:
     """Name what a careless encoder let through: a data frame's NaN, or text that was cut inside an emoji."""
+    fault = None
     if isinstance(value, dict):
         for name, member in value.items():
-            _refuse_unsound(member, within(path, name))
+            _refuse_unsound(name, place)
+            _refuse_unsound(member, (*place, name))
     elif isinstance(value, list):
         for index, member in enumerate(value):
-            _refuse_unsound(member, within(path, index))
+            _refuse_unsound(member, (*place, index))
     elif isinstance(value, float) and not math.isfinite(value):
-        message = f"{path or 'The body'} is {json.dumps(value)}, but JSON has only finite numbers."
-        raise BadRequest(message, code="invalid_json", param=path or None)
-    elif isinstance(value, str) and (half := _SURROGATE.search(value)):
-        message = (
-            f"{path or 'The body'} has the lone surrogate U+{ord(half[0]):X} at character {half.end()}. "
+        fault = f"is {json.dumps(value)}, but JSON has only finite numbers."
+    elif isinstance(value, str) and not value.isascii() and (half := _SURROGATE.search(value)):
+        fault = (
+            f"has the lone surrogate U+{ord(half[0]):X} at character {half.end()}. "
             "It was cut inside a character, or read in the wrong encoding."
         )
-        raise BadRequest(message, code="invalid_json", param=path or None)
+    if fault:
+        path = reduce(within, place, "")
+        raise BadRequest(f"{path or 'The body'} {fault}", code="invalid_json", param=path or None)
 
 
 def _deeper_than(value: JsonValue, levels: int) -> bool:

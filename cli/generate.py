@@ -1,7 +1,6 @@
 """`inkmill generate`: one job, from a prompt to a file."""
 
 import argparse
-import codecs
 import os
 import sys
 import uuid
@@ -12,8 +11,9 @@ from tqdm import tqdm
 
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.model_flags import Fields, add_command, imply_from_suffix, job_options
-from inkmill.cli.remote import Mistake, connect, print_json, printable, say
+from inkmill.cli.remote import Mistake, connect, local_path, print_json, printable, say
 from inkmill.client import Client, InkmillError, Job, JobFailed, Output, Progress, Text
+from inkmill.infra.text import read_text
 
 _RETRY_SECONDS = 120  # once the service has answered, ride out a restart or a quota
 _INTERRUPTED = 130
@@ -30,6 +30,7 @@ def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--output",
+        type=local_path,
         metavar="FILE",
         help="Its extension picks the format. In a folder (by default this one) it is named after the job. "
         "`-` is standard output, where text goes unless this is given.",
@@ -84,12 +85,13 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
 
 
 def _read_prompt() -> str:
-    data = sys.stdin.buffer.read()
-    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves text
     try:
-        return data.decode("utf-16" if marked else "utf-8-sig").rstrip("\r\n")
+        prompt, notice = read_text(sys.stdin.buffer.read(), "the prompt")
     except UnicodeDecodeError:
         raise Mistake("The prompt on standard input is not UTF-8 text.") from None
+    if notice:
+        say(f"{notice} If that is wrong, send it as UTF-8.")
+    return prompt.rstrip("\r\n")
 
 
 def _writes(values: dict[str, object], fields: Fields) -> bool:

@@ -6,7 +6,7 @@ import textwrap
 from typing import get_args
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_address, connect, print_json, print_table, printable, reporting
+from inkmill.cli.remote import add_address, connect, local_path, print_json, print_table, printable, reporting
 from inkmill.client import Job
 from inkmill.client.records import Status
 
@@ -26,7 +26,9 @@ def register(subparsers: Subparsers) -> None:
         each.add_argument("--status", choices=get_args(Status), default=argparse.SUPPRESS)
         each.add_argument("--limit", type=int, default=argparse.SUPPRESS, help=f"Default: {_USUAL_LIMIT}.")
     show.add_argument("id")
-    show.add_argument("-o", "--output", metavar="FILE", help="Wait for it, and save its outputs.")
+    show.add_argument(
+        "-o", "--output", type=local_path, metavar="FILE", help="Wait for it, and save its outputs."
+    )
     for each in (cancel, delete):
         each.add_argument("ids", nargs="+", metavar="ID")
     for each, run in ((parser, _list), (listing, _list), (show, _show), (cancel, _cancel), (delete, _delete)):

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.remote import add_address, connect, reporting
@@ -13,6 +14,34 @@ from inkmill.client.flows import Options
 from inkmill.client.schema import Field, read_fields
 
 Fields = dict[str, Field]
+
+# These fields answer to their full names alone. A short name for one, such as `quality`, would change what
+# a command or a sheet means that was written before the field existed. Add every new field here.
+FULL_NAME_ONLY = frozenset(
+    {
+        "exact_size",
+        "mask_mode",
+        "output_quality",
+        "repetition_penalty",
+        "sigmas",
+        "steps_computed",
+        "temperature",
+        "terminal_shift",
+        "top_k",
+    }
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    """Remembers the command's own flags, so that the model's fields can give way to them."""
+
+    def __init__(self, command: str) -> None:
+        super().__init__(f"inkmill {command}", add_help=False, allow_abbrev=False)
+        self.flags: set[str] = set()
+
+    def add_argument(self, *flags: str, **options: Any) -> argparse.Action:
+        self.flags.update(flags)
+        return super().add_argument(*flags, **options)
 
 
 def add_command(
@@ -26,7 +55,7 @@ def add_command(
 
     @reporting
     def parse_and_run(outer: argparse.Namespace) -> int:
-        parser = argparse.ArgumentParser(f"inkmill {name}", add_help=False, allow_abbrev=False)
+        parser = _Parser(name)
         add_address(parser)
         parser.add_argument("--model", help="Needed where the service has several.")
         early, rest = parser.parse_known_args(outer.words)
@@ -84,22 +113,27 @@ def imply_from_suffix(suffix: str, values: dict[str, object], fields: Fields) ->
 
 def nickname(field: Field, names: Collection[str]) -> str | None:
     """`image` for the list `images`, and `steps` for `num_inference_steps`, where that is no other's name."""
+    if field.name in FULL_NAME_ONLY:
+        return None
+    names = set(names) - FULL_NAME_ONLY
     short = field.name.removesuffix("s") if field.is_list else field.name.rpartition("_")[2]
     rivals = [name for name in names if name.rpartition("_")[2] == short and name != field.name]
     return None if short == field.name or rivals else short
 
 
-def _add_fields(parser: argparse.ArgumentParser, fields: Fields) -> None:
-    taken = parser._option_string_actions.keys()  # argparse has no public list of a parser's flags
+def _add_fields(parser: _Parser, fields: Fields) -> None:
+    taken = parser.flags
     group = parser.add_argument_group("the model's fields")
     if "output" in fields and "text" in fields["output"].choices:  # `--output` is where the result goes
         meaning = "Answer in words." if fields["output"].available else argparse.SUPPRESS
         group.add_argument("--text", dest="input.output", action="store_const", const="text", help=meaning)
+        taken.add("--text")
     for field in fields.values():
         names = [nickname(field, fields), field.name.replace("_", "-")]
         flags = [f"--{name}" for name in names if name and f"--{name}" not in taken]
         if field.name == "prompt" or not flags:
             continue
+        taken.update(flags)
         default = "" if field.default in (None, []) else f" Default: {field.default}."
         meaning = f"{field.description}{default}{' Repeatable.' if field.is_list else ''}".replace("%", "%%")
         group.add_argument(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from tqdm import tqdm
 
 from inkmill.client import Client, InkmillError
+from inkmill.client.files import is_url
 from inkmill.client.flows import DEFAULT_URL
 
 Handler = Callable[[argparse.Namespace], int]
@@ -30,6 +31,16 @@ def add_address(parser: argparse.ArgumentParser) -> None:
         ("--api-key", "Default: INKMILL_API_KEY."),
     ):
         parser.add_argument(flag, default=argparse.SUPPRESS, help=meaning)
+
+
+def local_path(text: str) -> str:
+    """The type of `-o`. Left to itself, `s3://bucket/x` would become a local folder named `s3:`."""
+    if is_url(text):
+        raise argparse.ArgumentTypeError(
+            f"it is {text[:200]!r}, but should be a path on this machine. "
+            "To have outputs kept in the service's store under your own names, give each job a destination"
+        )
+    return text
 
 
 def address(args: argparse.Namespace) -> tuple[str | None, str | None]:

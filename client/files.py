@@ -5,6 +5,7 @@ import io
 import mimetypes
 import numbers
 import os
+import re
 import sys
 import uuid
 from collections.abc import Mapping
@@ -40,6 +41,11 @@ def is_file(value: object) -> bool:
     if isinstance(value, str):
         return len(value) < 4096 and os.path.isfile(value)  # noqa: PTH113 (Path's raises on long names)
     return not isinstance(value, numbers.Real | Mapping | None)
+
+
+def is_url(target: str | os.PathLike[str]) -> bool:
+    """Whether it is like `s3://bucket/x`. A Path has made one slash of the two, and `C:/x` is a drive."""
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(target)))
 
 
 def extension(output: Output) -> str:

@@ -140,6 +140,8 @@ class Flows:
         return data
 
     def save(self, job: Job | str, target: str | os.PathLike[str]) -> Flow[list[Path]]:
+        if files.is_url(target):
+            raise InkmillError(f"The target is {os.fspath(target)!r}, but should be a path on this machine.")
         job = yield from self.wait(job, None)
         if job.status != "succeeded":
             raise JobFailed(job)

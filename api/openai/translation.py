@@ -14,6 +14,7 @@ from inkmill.api.intake import JobRequest
 from inkmill.api.openai.forms import Body, Fields
 from inkmill.api.service import Service
 from inkmill.infra.errors import BadRequest
+from inkmill.infra.text import read_text
 from inkmill.pipeline.validation import shown, validate
 
 Own = TypeVar("Own", bound=BaseModel)
@@ -22,7 +23,12 @@ _OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image", "tts-1", "gpt-4o-mini-
 _AROUND_INPUT = JobRequest.model_fields.keys() - {"model", "input"}
 _REFERENCES = ("image", "images", "url", "reference_image")
 # Each stands for a field of ours, unless the model declares the other server's name itself.
-_OTHER_NAMES = {"guidance_scale": "true_cfg_scale", "num_outputs_per_prompt": "n", "mask_image": "mask"}
+_OTHER_NAMES = {
+    "guidance_scale": "true_cfg_scale",
+    "num_outputs_per_prompt": "n",
+    "mask_image": "mask",
+    "output_compression": "output_quality",
+}
 _NO_MORE_NAMES: Mapping[str, str] = {}
 _AUTO_MEANS_DEFAULT = ("size", "background", "quality", "moderation", "style")
 _END_USER = ("user", "safety_identifier")
@@ -132,7 +138,7 @@ def translate(
         fields[each] = links[0] if len(links) == 1 else list(links)
     for each in fields.keys() & declared.keys() - files:
         if isinstance(value := fields[each], str) and value in body.uploads:
-            fields[each] = _text(body.uploads[value], each)
+            fields[each] = _text(body.uploads[value], each, warnings)
 
     job: Fields = {"model": model.name, **{each: fields.pop(each) for each in _AROUND_INPUT & fields.keys()}}
     who = {each: fields.pop(each) for each in _END_USER if each in fields}
@@ -168,11 +174,14 @@ def _parsed(value: JsonValue, param: str) -> JsonValue:
     raise BadRequest(f"{param} is {shown(value)}, which is not valid JSON.", param=param)
 
 
-def _text(data: bytes, param: str) -> str:
+def _text(data: bytes, param: str, warnings: list[str]) -> str:
     try:
-        return data.decode("utf-8-sig")
+        text, notice = read_text(data, param)
     except UnicodeDecodeError:
         raise BadRequest(f"{param} is a file, but should be UTF-8 text.", param=param) from None
+    if notice:
+        warnings.append(f"{notice} If that is wrong, send it as UTF-8.")
+    return text
 
 
 @cache

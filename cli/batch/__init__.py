@@ -14,7 +14,7 @@ from inkmill.cli.batch.run import Batch, check_rows
 from inkmill.cli.batch.table import read_table
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.model_flags import Fields, add_command, job_options
-from inkmill.cli.remote import Mistake, address, connect, print_json, say
+from inkmill.cli.remote import Mistake, address, connect, local_path, print_json, say
 from inkmill.client import AsyncClient
 from inkmill.client.flows import Options
 from inkmill.client.schema import read_fields
@@ -30,11 +30,22 @@ def register(subparsers: Subparsers) -> None:
 
 def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="CSV, TSV, JSON Lines, or one prompt a line; `-` is stdin.")
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="Run again with it to resume.")
+    parser.add_argument("-o", "--output", type=_folder, metavar="DIR", help="Run again with it to resume.")
     parser.add_argument("--check", action="store_true", help="Print the checked rows, and submit nothing.")
-    parser.add_argument("--encoding", help="The file's, where it cannot be told: cp1251, shift_jis, ...")
+    parser.add_argument("--encoding", help="The file's, where it is read wrongly: cp1250, mac_roman, ...")
     parser.add_argument("--parallel", type=int, default=64, metavar="N", help="Unfinished jobs. Default: 64.")
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="HEADING[=FIELD]",
+        help="Take one of the sheet's own columns for a field, as in quality=output_quality. Repeatable.",
+    )
     parser.set_defaults(priority="low")
+
+
+def _folder(text: str) -> Path:
+    return Path(local_path(text))
 
 
 def _run(args: argparse.Namespace, fields: Fields) -> int:
@@ -51,7 +62,7 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         def fields_of(model: str | None) -> Fields:
             return fields if model == args.model else read_fields(client.model(model).input_schema)
 
-        rows = read_rows(table, fields_of, args.file.parent, args.input, job_options(args))
+        rows = read_rows(table, fields_of, args.file.parent, args.input, job_options(args), args.column)
     if args.check:
         asyncio.run(_check(args, rows))
         print_json([{"input": row.shown_input, **_given(row.options)} for row in rows])

@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 
-from inkmill.cli.model_flags import Fields, nickname
+from inkmill.cli.model_flags import FULL_NAME_ONLY, Fields, nickname
 
 FILE_NAME = "filename"
 # The columns that stand around a job's input, with their JSON types.
@@ -15,11 +15,16 @@ AROUND_INPUT = {
     "deadline_seconds": "number",
     "metadata": "object",
 }
+# A sheet often has a column of its own with one of these headings, so only --column makes it a field.
+EVERYDAY_WORDS = frozenset({"temperature"})
 _SAME_AS = {"output": FILE_NAME, "outputfile": FILE_NAME, "guidancescale": "true_cfg_scale"}
 
 
 def recognise(heading: str, fields: Fields) -> str | None:
     """The field or option that `heading` names, in any letter case and spacing. Lists may be numbered."""
+    if heading.strip() in fields.keys() & FULL_NAME_ONLY - EVERYDAY_WORDS:
+        return heading.strip()
+    fields = _loosely_named(fields)
     key = _key(heading[:100])
     for name in (*fields, *AROUND_INPUT, FILE_NAME):
         if key == _key(name):
@@ -34,11 +39,16 @@ def recognise(heading: str, fields: Fields) -> str | None:
 
 def probably_meant(heading: str, fields: Fields) -> str | None:
     """For an unknown heading, the field that it is too close to for it to be the user's own note."""
+    fields = _loosely_named(fields)
     names = {_key(short): f.name for f in fields.values() for short in (f.name, nickname(f, fields)) if short}
     key = _key(re.sub(r"\(.*", "", heading[:100]))
     close = difflib.get_close_matches(key, names, n=1, cutoff=0.75)
     words = [field.name for field in fields.values() if len(key) > 2 and key in field.name.split("_")]
     return names[close[0]] if close else next(iter(words), None)
+
+
+def _loosely_named(fields: Fields) -> Fields:
+    return {name: field for name, field in fields.items() if name not in FULL_NAME_ONLY}
 
 
 def _key(heading: str) -> str:

@@ -56,13 +56,17 @@ def read_rows(
     folder: Path,
     defaults: Json,
     options: Options,
+    columns: Sequence[str] = (),
 ) -> list[Row]:
-    """`defaults` and `options` hold where a row is silent. Paths are relative to `folder`."""
+    """`defaults` and `options` hold where a row is silent. Paths are relative to `folder`.
+
+    `columns` are the values of --column.
+    """
     headings = list(dict.fromkeys(heading for record in records for heading, _ in record.cells))
     naming = {heading for heading in headings if recognise(heading, {}) == "model"}
     models = [_cell(record, naming) or options.get("model") for record in records]
     declared = _declared(records, models, fields_of)
-    meanings = _meanings(headings, declared)
+    meanings = _meanings(headings, declared, _assigned(columns, headings, declared))
     rows: list[Row] = []
     faults: list[tuple[int, str]] = []
     repeats: Counter[str] = Counter()
@@ -118,19 +122,43 @@ def _declared(
     return declared
 
 
-def _meanings(headings: list[str], declared: Mapping[str | None, Fields]) -> dict[str | None, Meanings]:
+def _assigned(
+    columns: Sequence[str], headings: list[str], declared: Mapping[str | None, Fields]
+) -> dict[str, str]:
+    """The field that --column gives to each heading."""
+    names = {name for fields in declared.values() for name in (*fields, *_AROUND, FILE_NAME)} - {"model"}
+    assigned = {}
+    for column in columns:
+        title, _, name = column.partition("=")
+        name = (name or title).strip().lower()
+        matching = [heading for heading in headings if heading.strip().lower() == title.strip().lower()]
+        if not matching:
+            raise Mistake(f"--column is {column!r}, but no column has the heading {title!r}.")
+        if name not in names:
+            raise Mistake(f"--column is {column!r}, but the fields are {', '.join(sorted(names))}.")
+        assigned.update(dict.fromkeys(matching, name))
+    return assigned
+
+
+def _meanings(
+    headings: list[str], declared: Mapping[str | None, Fields], assigned: Mapping[str, str]
+) -> dict[str | None, Meanings]:
     """A heading that only another of the sheet's models knows is left out."""
-    known = {
-        model: {heading: name for heading in headings if (name := recognise(heading, fields))}
-        for model, fields in declared.items()
-    }
+    known: dict[str | None, Meanings] = {}
+    for model, fields in declared.items():
+        names = {heading: assigned.get(heading) or recognise(heading, fields) for heading in headings}
+        usable = (*fields, *_AROUND, FILE_NAME)
+        known[model] = {heading: name for heading, name in names.items() if name in usable}
     own = [heading for heading in headings if not any(heading in names for names in known.values())]
     unknown = [heading for heading in own if heading.strip()]
     for heading, fields in itertools.product(unknown, declared.values()):
         if name := probably_meant(heading, fields):
             raise Mistake(f"The column {heading!r} is not a field. Did you mean {name}? If not, rename it.")
     if unknown:
-        say(f"Not fields of this model, so only copied to the manifest: {', '.join(map(repr, unknown))}.")
+        say(
+            f"Not fields of this model, so only copied to the manifest: {', '.join(map(repr, unknown))}. "
+            "--column takes one for a field."
+        )
     return {model: {**dict.fromkeys(own), **names} for model, names in known.items()}
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from inkmill.cli.batch.columns import recognise
 from inkmill.cli.model_flags import Fields
-from inkmill.cli.remote import Mistake
+from inkmill.cli.remote import Mistake, say
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"
@@ -51,9 +51,20 @@ def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
     else:
         lines = enumerate(text.split("\n"), 1)
         records = [Record(number, [("prompt", line.strip())]) for number, line in lines if line.strip()]
+        _notice_flags(text)
     if not records:
         raise Mistake(f"{path.name} has no rows.")
     return records
+
+
+def _notice_flags(text: str) -> None:
+    """Other tools' prompt files have lines of `--prompt "a kite" --steps 20`, which here are only prompts."""
+    if flag := re.search(r"(?<!\S)--[a-z][a-z_-]+(?![^\s=])", text):
+        line = text.count("\n", 0, flag.start()) + 1
+        say(
+            f"Line {line} holds {flag[0]}, but each whole line is taken as a prompt, flags and all. "
+            "To set a field for each row, use a CSV with a column for it."
+        )
 
 
 def _from_json(text: str) -> Iterator[Record]:

@@ -48,7 +48,17 @@ def test_it_stands_in_a_pipe(service, tmp_path):
     made = through("café\r\n".encode("utf-16"))
     [job] = newest(service)
     assert (job["input"]["prompt"], made.stdout) == ("café", service.download(job))
-    assert (b"not UTF-8" in through(b"caf\xe9").stderr, list(tmp_path.iterdir())) == (True, [])
+    assert (b"as cp1252, as in 'un caf" in through(b"un caf\xe9").stderr, list(tmp_path.iterdir())) == (
+        True,
+        [],
+    )
+
+
+@pytest.mark.parametrize("words", [("generate", "a kite"), ("batch", "a.csv"), ("jobs", "show", "job_1")])
+def test_a_bucket_is_not_taken_for_a_local_folder(service, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    outcome = inkmill(service, *words, "-o", "s3://bucket/x")
+    assert (outcome.code, "a path on this machine" in outcome.err, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_help_lists_every_field_that_the_model_offers(service):

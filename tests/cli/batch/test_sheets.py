@@ -82,16 +82,42 @@ def test_commas_and_quotes_in_a_prompt_stay_in_it(check, name, text, prompts):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
+        ("кот", "cp1251"),
         ("красный круг", "cp1251"),
-        ("赤い丸と青い四角", "shift_jis"),
-        ("żółte koło", "cp1250"),
-        ("un café", "mac_roman"),
+        ("赤い丸と青い四角", "cp932"),
+        ("빨간 원", "cp949"),
+        ("红色的圆", "gb18030"),
+        ("un café", "cp1252"),
     ],
 )
-def test_an_encoding_that_cannot_be_told_is_asked_for(check, text, encoding):
-    data = f"prompt\n{text}\n".encode(encoding)
-    assert "line 2 would read" in check("a.csv", data).err
-    assert check("a.csv", data, "--encoding", encoding) == [{"prompt": text}]
+def test_a_short_sheet_in_a_common_code_page_is_read_with_a_notice(service, tmp_path, text, encoding):
+    (tmp_path / "a.csv").write_bytes(f"prompt,seed\r\n{text},1\r\n".encode(encoding))
+    outcome = inkmill(service, "batch", tmp_path / "a.csv", "--check")
+    assert json.loads(outcome.out)[0]["input"]["prompt"] == text
+    assert f"Reading a.csv as {encoding}, as in '{text},1'" in outcome.err
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("żółte koło", "cp1250"), ("un café", "mac_roman")])
+def test_a_rarer_encoding_gets_a_notice_and_can_be_named(service, check, tmp_path, text, encoding):
+    assert check("a.csv", f"prompt\n{text}\n".encode(encoding), "--encoding", encoding) == [{"prompt": text}]
+    assert "If that is wrong, use --encoding" in inkmill(service, "batch", tmp_path / "a.csv", "--check").err
+
+
+def test_prompts_that_begin_like_a_picture_file_are_text(check):
+    assert check("a.txt", "BMW près du lac\n") == [{"prompt": "BMW près du lac"}]
+
+
+def test_flags_in_a_line_of_prompts_get_a_notice(service, tmp_path):
+    (tmp_path / "a.txt").write_text('a kite -- red\n--prompt "a boat" --steps 20\n')
+    assert "Line 2 holds --prompt" in inkmill(service, "batch", tmp_path / "a.txt", "--check").err
+
+
+def test_a_column_is_taken_for_a_field_when_the_user_says_so(check):
+    sheet = "prompt,Lucky number\nred,7\n"
+    assert check("a.csv", sheet) == [{"prompt": "red"}]
+    assert check("a.csv", sheet, "--column", "lucky number=seed") == [{"prompt": "red", "seed": 7}]
+    assert "no column has the heading" in check("a.csv", sheet, "--column", "luck=seed").err
+    assert "but the fields are" in check("a.csv", sheet, "--column", "lucky number").err
 
 
 @pytest.mark.parametrize(
