@@ -67,6 +67,19 @@ class S3Store:
             except self._client.exceptions.NoSuchKey:
                 return None
 
+    def get_start(self, key: str, count: int) -> bytes | None:
+        """At most the first `count` bytes."""
+        with _outages():
+            try:
+                reply = self._client.get_object(
+                    Bucket=self._bucket, Key=self.full_key(key), Range=f"bytes=0-{count - 1}"
+                )
+                return reply["Body"].read()
+            except ClientError as error:
+                if error.response["Error"]["Code"] not in ("NoSuchKey", "InvalidRange"):  # or it is empty
+                    raise
+                return None
+
     def delete(self, keys: Sequence[str]) -> None:
         # One at a time: the bulk call needs a checksum that servers disagree about, and a job has few files.
         with _outages():
