@@ -11,6 +11,7 @@ from inkmill.infra.api_keys import Keyring, Quota
 from inkmill.infra.errors import Forbidden, Misconfigured, Unauthorized
 from inkmill.infra.job import Job
 from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import comma_separated
 
 OPERATOR = "operator"  # owns the jobs of --api-key, and those of an open server
 _UNLIMITED = Quota()
@@ -44,7 +45,7 @@ class Authenticator:
 
     async def identify(self, request: Request) -> Caller:
         host = request.headers.get("host", "localhost")
-        base_url = f"{request.scope['scheme']}://{host}{request.scope.get('root_path', '')}"
+        base_url = base_url_of(request)
         scheme, _, secret = request.headers.get("authorization", "").strip().partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else ""
         if self._fixed_key and hmac.compare_digest(secret.encode("latin-1"), self._fixed_key):
@@ -75,12 +76,19 @@ class Authenticator:
                 param="Host",
                 code="host_not_allowed",
             )
-        if origin is not None and origin.lower().partition("://")[2] != host.lower():
+        invited = origin in comma_separated(self._settings.cors_origins)  # by name: `*` is not enough here
+        if origin is not None and not invited and origin.lower().partition("://")[2] != host.lower():
             raise Forbidden(
-                "This server has no API key, so it answers no other web site.",
+                "This server has no API key, so it answers only the web sites that --cors-origins names.",
                 param="Origin",
                 code="origin_not_allowed",
             )
+
+
+def base_url_of(request: Request) -> str:
+    """Where the caller reached the API."""
+    host = request.headers.get("host", "localhost")
+    return f"{request.scope['scheme']}://{host}{request.scope.get('root_path', '')}"
 
 
 async def authenticate(request: Request) -> Caller:

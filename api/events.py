@@ -3,15 +3,56 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, Field
 
 from inkmill.api.auth import Caller, authenticate
+from inkmill.api.links import ANY_SITE, events_path, link_holder
 from inkmill.api.service import Service, service_of
 from inkmill.api.streaming import NOTHING, Events, EventStream, event
+from inkmill.api.views import ErrorView, ProgressView
+from inkmill.infra.job import Status
 from inkmill.pipeline.pictures.inline import data_url
 
 router = APIRouter(tags=["Jobs"])
 
-_PROGRESS = {"id", "status", "queue_position", "eta_seconds", "waiting_for_worker", "progress", "attempts"}
+
+class ProgressEvent(BaseModel):
+    """The event `progress`. Its fields are the job's."""
+
+    id: str
+    status: Status
+    queue_position: int | None
+    eta_seconds: float | None
+    waiting_for_worker: bool
+    progress: ProgressView
+    attempts: int
+    step: int
+    steps: int
+
+
+class TextEvent(BaseModel):
+    """The event `text`."""
+
+    text: str = Field(description="All that has been written so far.")
+    delta: str
+    restarted: bool = Field(description="A retry has written something else, so `delta` replaces the text.")
+
+
+class PreviewEvent(BaseModel):
+    """The event `preview`: a small guess at one output."""
+
+    url: str = Field(description="A data URL.")
+    content_type: str
+    width: int
+    height: int
+    index: int
+    step: int
+
+
+class ErrorEvent(ErrorView):
+    """The event `error`, which ends a stream that cannot go on."""
+
+    status: int
 
 
 @router.get("/v1/jobs/{job_id}/events", response_class=EventStream)
@@ -20,25 +61,38 @@ async def watch_job(
     job_id: str,
     previews: Annotated[bool, Query(description="With `false`, the worker makes none for you.")] = True,
 ) -> EventStream:
-    """Server-sent events: `progress`, `text` and `preview` as they change, then `done` with the job."""
-    caller, service = await authenticate(request), service_of(request)
+    """Server-sent events: `progress`, `text` and `preview` as they change, then `done` with the job.
+
+    A job's `events_url` is this route with a signature, and needs no key.
+    """
+    service = service_of(request)
+    by_link = "signature" in request.query_params
+    if by_link:
+        caller = link_holder(request, service.links, events_path(job_id))
+    else:
+        caller = await authenticate(request)
     await service.get(caller, job_id)  # so that a missing job is a 404, and not an event
-    return EventStream(_events(service, caller, job_id, previews))
+    events = _events(service, caller, job_id, previews, by_link)
+    return EventStream(events, headers=ANY_SITE if by_link else None)
 
 
-async def _events(service: Service, caller: Caller, job_id: str, previews: bool) -> Events:
-    last, text = None, ""
+async def _events(service: Service, caller: Caller, job_id: str, previews: bool, by_link: bool) -> Events:
+    last = None
+    text = ""
     async for job, preview in service.follow(caller, job_id, previews=previews):
         view = service.view(job, caller.base_url)
-        progress = view.model_dump(include=_PROGRESS) | view.progress.model_dump()
+        progress = ProgressEvent(**dict(view), **dict(view.progress))
         yield NOTHING if progress == last else event(progress, "progress")
         last = progress
         if job.written != text:
-            restarted = not job.written.startswith(text)  # a retry has written something else
-            delta, text = job.written[0 if restarted else len(text) :], job.written
-            yield event({"text": text, "delta": delta, "restarted": restarted}, "text")
+            restarted = not job.written.startswith(text)
+            delta = job.written.removeprefix(text)
+            text = job.written
+            yield event(TextEvent(text=text, delta=delta, restarted=restarted), "text")
         if preview:
-            about = preview.model_dump(exclude={"data"})
-            yield event(about | {"url": data_url(preview.data, preview.content_type)}, "preview")
+            url = data_url(preview.data, preview.content_type)
+            yield event(PreviewEvent(**dict(preview), url=url), "preview")
         if job.status.ended:
+            if by_link:  # A link that handed out its successor would never expire.
+                view.events_url = None
             yield event(view, "done")

@@ -39,7 +39,7 @@ _HEADERS = [
 )
 async def submit_job(request: Request) -> Response:
     caller, service = await authenticate(request), service_of(request)
-    wait_seconds, idempotency_key = _preferred_wait(request), read_idempotency_key(request)
+    wait_seconds, idempotency_key = preferred_wait(request), read_idempotency_key(request)
     job = await service.submit(caller, await read_json(request), idempotency_key=idempotency_key)
     if wait_seconds:
         with suppress(Unavailable, NotFound):  # it was accepted, and the caller must learn its id
@@ -58,7 +58,7 @@ async def get_job(
 ) -> Response:
     caller, service = await authenticate(request), service_of(request)
     job = await service.get(caller, job_id)
-    if not job.status.ended and (seconds := wait or _preferred_wait(request)):
+    if not job.status.ended and (seconds := wait or preferred_wait(request)):
         seconds = min(seconds, LONGEST_WAIT_SECONDS)
         job = await while_connected(request.receive, service.wait(caller, job_id, seconds))
     return as_response(service.view(job, caller.base_url))
@@ -102,7 +102,7 @@ async def delete_job(request: Request, job_id: str) -> Response:
     return Response(status_code=204)
 
 
-def _preferred_wait(request: Request) -> float:
+def preferred_wait(request: Request) -> float:
     if not (asked := _PREFER_WAIT.search(",".join(request.headers.getlist("prefer")))):
         return 0
     if asked[1] is None:

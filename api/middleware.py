@@ -31,6 +31,7 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        scope["path"] = scope["path"].rstrip("/") or "/"  # A route is the same with a trailing slash.
         upload, status = Upload(scope, receive, self._room), 0
 
         async def send_and_note(message: Message) -> None:

@@ -26,6 +26,7 @@ from inkmill.infra.api_keys import Keyring, new_webhook_secret
 from inkmill.infra.database import Database
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.keyspace import Key
+from inkmill.infra.links import LinkSigner
 from inkmill.infra.outages import repeat
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
@@ -101,8 +102,10 @@ async def _open_service(
     )
     authenticator = Authenticator(Keyring(database), settings, secret)
     await authenticator.check_exposure()
-    store = open_store(settings, await database.lasting("link_secret", secrets.token_hex(32)))
-    return Service(models, database, store, authenticator, outbound, settings)
+    link_secret = await database.lasting("link_secret", secrets.token_hex(32))
+    store = open_store(settings, link_secret)
+    links = LinkSigner(link_secret, settings.url_seconds)
+    return Service(models, database, store, links, authenticator, outbound, settings)
 
 
 class _Server(uvicorn.Server):

@@ -16,12 +16,14 @@ from pydantic import JsonValue
 from inkmill.api.auth import Authenticator, Caller
 from inkmill.api.changes import Changes
 from inkmill.api.intake import Intake, JobRequest, fingerprint
+from inkmill.api.links import events_path
 from inkmill.api.outbound import Outbound, parse_url
 from inkmill.api.views import JobView, OutputView, PlanView, view_job
 from inkmill.infra.database import Database
 from inkmill.infra.errors import BadRequest, Conflict, NotFound, TooMany, Unavailable
 from inkmill.infra.fleet import Fleet
 from inkmill.infra.job import ID_PATTERN, Job, Order, Output, Preview, Priority, new_id
+from inkmill.infra.links import LinkSigner
 from inkmill.infra.outages import wait_for
 from inkmill.infra.queue import Application, JobQueue
 from inkmill.infra.settings import Settings
@@ -42,6 +44,7 @@ class Service:
         models: Mapping[str, Model],
         database: Database,
         store: Store,
+        links: LinkSigner,
         authenticator: Authenticator,
         outbound: Outbound,
         settings: Settings,
@@ -51,6 +54,7 @@ class Service:
         self.default_model = next(iter(models)) if len(models) == 1 else None
         self.database = database
         self.store = store
+        self.links = links
         self.authenticator = authenticator
         self.settings = settings
         self.queue = JobQueue(database, settings)
@@ -179,7 +183,9 @@ class Service:
                 fields if output.width else fields | {"width": None, "height": None}
             )
 
-        return view_job(job, view_output)
+        path = events_path(job.id)
+        events_url = f"{base_url}{path}?{self.links.query(path)}"
+        return view_job(job, view_output, events_url)
 
     async def _enqueue(
         self,

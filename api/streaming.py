@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Coroutine, Mapping
 from contextlib import aclosing
 from typing import TypeVar
 
@@ -56,12 +56,16 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: Events, status_code: int = 200) -> None:
+    def __init__(
+        self, events: Events, status_code: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(status_code=status_code)
         self._events = events
+        more = [(name.lower().encode(), value.encode()) for name, value in (headers or {}).items()]
+        self.raw_headers = [*_HEADERS, *more]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": _HEADERS})
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         await while_connected(receive, self._pour(Request(scope), send))
         await send({"type": "http.response.body"})
 

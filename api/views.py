@@ -71,6 +71,9 @@ class JobView(BaseModel):
     metadata: dict[str, JsonValue]
     run: Run | None
     webhook: WebhookView | None
+    events_url: str | None = Field(
+        description="Its events, with no key. It expires as an output's `url` does."
+    )
 
 
 class JobPage(BaseModel):
@@ -125,7 +128,7 @@ def as_response(view: BaseModel, status: int = 200, **headers: str) -> Response:
     return Response(view.model_dump_json(), status, headers, "application/json")
 
 
-def view_job(job: Job, view_output: Callable[[Output], OutputView]) -> JobView:
+def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: str) -> JobView:
     order, succeeded = job.order, job.status is Status.SUCCEEDED
     spans = {
         "queue_seconds": (job.created, job.started),
@@ -156,4 +159,5 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView]) -> JobView:
         metadata=order.metadata,
         run=job.run,
         webhook=WebhookView(**dict(job.delivery or Delivery())) if order.webhook else None,
+        events_url=events_url,
     )

@@ -14,6 +14,7 @@ import pydantic_core
 from standardwebhooks import Webhook
 
 from inkmill.api.outbound import Outbound, OutboundError
+from inkmill.api.replicate.views import is_prediction, view_prediction
 from inkmill.api.service import Service
 from inkmill.api.views import rfc3339
 from inkmill.infra.job import Delivery, Job
@@ -94,8 +95,11 @@ class WebhookSender:
         assert job.order.webhook
         assert job.finished
         secret = await persist(partial(self._service.authenticator.webhook_secret, job.owner))
-        view = self._service.view(job, job.order.base_url)
-        event = {"type": f"job.{job.status}", "timestamp": rfc3339(job.finished), "data": view}
+        if is_prediction(job):
+            event = view_prediction(self._service, job, job.order.base_url)
+        else:
+            view = self._service.view(job, job.order.base_url)
+            event = {"type": f"job.{job.status}", "timestamp": rfc3339(job.finished), "data": view}
         body, now = pydantic_core.to_json(event), datetime.now(UTC)
         # An idempotency key gives a job's id out again once it is erased, so the id alone is not unique.
         message_id = f"msg_{job.id.removeprefix('job_')}{round(job.created * 1000):x}"

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import TypeVar, get_args
 
@@ -13,6 +13,25 @@ from inkmill.pipeline.errors import InputError
 
 Declared = TypeVar("Declared", bound=BaseModel)
 _SHOWN_CHARACTERS = 60
+
+# What Replicate's and fal's models call our fields.
+OTHER_NAMES = {
+    "num_outputs": "n",
+    "num_images": "n",
+    "image_size": "size",
+    "image": "images",
+    "image_input": "images",
+    "image_url": "images",
+    "image_urls": "images",
+    "input_image": "images",
+    "input_images": "images",
+    "mask_url": "mask",
+    "mask_image_url": "mask",
+    "guidance": "true_cfg_scale",
+    "guidance_scale": "true_cfg_scale",
+    "steps": "num_inference_steps",
+    "text": "prompt",
+}
 
 
 def validate(declaration: type[Declared], value: object, *, under: str = "") -> Declared:
@@ -39,6 +58,13 @@ def within(path: str, part: str | int) -> str:
     """The path of an object's member or a list's item, as an error's `param` gives it."""
     step = f"[{part}]" if isinstance(part, int) else f".{shown(part[:_SHOWN_CHARACTERS])[1:-1]}"
     return (path + step).removeprefix(".")
+
+
+def likely_fields(name: str, fields: Collection[str]) -> list[str]:
+    """The fields that an unknown `name` may stand for, the likeliest first."""
+    likely = [field for field in fields if field == OTHER_NAMES.get(name)]
+    likely += difflib.get_close_matches(name, fields, n=1, cutoff=0.75)
+    return likely + [field for field in fields if name in field.split("_")]
 
 
 def _explain(error: ErrorDetails, declaration: type[BaseModel], under: str) -> InputError:
@@ -69,7 +95,5 @@ def _fields_at(declaration: type[BaseModel], path: Sequence[int | str]) -> list[
 
 def _nearest(name: str, fields: Sequence[str]) -> str:
     name = name.lower()
-    close = difflib.get_close_matches(name, fields, n=1, cutoff=0.75)
-    close += [field for field in fields if name in field.split("_")]
-    close += difflib.get_close_matches(name, fields, n=1, cutoff=0.5)
+    close = likely_fields(name, fields) + difflib.get_close_matches(name, fields, n=1, cutoff=0.5)
     return (f"Did you mean {close[0]}? " if close else "") + f"The fields are {', '.join(fields)}."

@@ -1,6 +1,5 @@
 """From OpenAI's and vLLM-Omni's fields to a job's. The model's declaration says which fields exist."""
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from inkmill.api.openai.forms import Body, Fields
 from inkmill.api.service import Service
 from inkmill.infra.errors import BadRequest
 from inkmill.infra.text import read_text
-from inkmill.pipeline.validation import shown, validate
+from inkmill.pipeline.validation import likely_fields, shown, validate
 
 Own = TypeVar("Own", bound=BaseModel)
 
@@ -205,8 +204,7 @@ def _kinds(declaration: type[BaseModel]) -> tuple[set[str], set[str]]:
 def _ignored(names: list[str], declared: Collection[str]) -> list[str]:
     warnings = []
     for name in names[:_MAX_NAMED]:
-        close = difflib.get_close_matches(name[:60], declared, n=1, cutoff=0.75)
-        close += [field for field in declared if name in field.split("_")]
+        close = likely_fields(name[:60], declared)
         hint = f" Did you mean {close[0]}?" if close else ""
         warnings.append(f"{shown(name)} was ignored: this model has no such field.{hint}")
     if len(names) > _MAX_NAMED:

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -14,7 +15,7 @@ from pydantic import (
     SecretStr,
 )
 
-from inkmill.infra.settings.section import DAY_SECONDS, Port, Secret, Section
+from inkmill.infra.settings.section import DAY_SECONDS, Port, Secret, Section, comma_separated
 
 
 def _webhook_secret(secret: SecretStr) -> SecretStr:
@@ -28,6 +29,14 @@ def _webhook_secret(secret: SecretStr) -> SecretStr:
     return secret
 
 
+def _origins(text: str) -> str:
+    """Spelt as browsers send them: in lower case, with no path and no default port."""
+    origins = [origin.lower().rstrip("/") for origin in comma_separated(text)]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin) for origin in origins):
+        raise ValueError("should list origins such as https://shop.example, with no path, or be *")
+    return ",".join(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins)
+
+
 class ApiSection(Section):
     """API"""
 
@@ -39,6 +48,8 @@ class ApiSection(Section):
     """One fixed key, with operator rights."""
     no_auth: bool = False
     """Let anyone who can reach the API act as the operator."""
+    cors_origins: Annotated[str, AfterValidator(_origins)] = ""
+    """Comma-separated web sites whose pages may call the API, such as https://shop.example, or `*`."""
     allow_private_hosts: str = ""
     """Comma-separated hosts or networks that webhooks and image URLs may reach although private."""
     fetch_seconds: PositiveFloat = 30

@@ -1,14 +1,13 @@
 """A folder as the store. The API signs its links, and serves them."""
 
 import errno
-import hmac
 import os
 import secrets
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from inkmill.infra.links import LinkSigner
 from inkmill.infra.store import StoreAway, Stored
 
 ROUTE = "/v1/files/"
@@ -17,8 +16,7 @@ ROUTE = "/v1/files/"
 class FolderStore:
     def __init__(self, root: Path, secret: str, url_seconds: int, public_url: str | None) -> None:
         self.root = root
-        self._secret = secret.encode()
-        self._url_seconds = url_seconds
+        self._signer = LinkSigner(secret, url_seconds)
         self._public_url = public_url
 
     def put(self, key: str, data: bytes, content_type: str) -> None:
@@ -59,17 +57,10 @@ class FolderStore:
         return key
 
     def link(self, key: str, api_url: str) -> str:
-        expires = str(int(time.time()) + 1 + self._url_seconds)
-        query = f"expires={expires}&signature={self._signature(key, expires)}"
-        return f"{self._public_url or api_url}{ROUTE}{key}?{query}"
+        return f"{self._public_url or api_url}{ROUTE}{key}?{self._signer.query(key)}"
 
     def honours(self, key: str, expires: str, signature: str) -> bool:
-        """Whether these are the parts of a link that was made here and has not expired."""
-        signed = hmac.compare_digest(signature.encode(), self._signature(key, expires).encode())
-        return signed and time.time() < int(expires)
-
-    def _signature(self, key: str, expires: str) -> str:
-        return hmac.new(self._secret, f"{key}\n{expires}".encode(), "sha256").hexdigest()
+        return self._signer.honours(key, expires, signature)
 
 
 @contextmanager

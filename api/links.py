@@ -1,0 +1,25 @@
+"""Expiring links to a job's routes, with which a web page needs no API key."""
+
+from fastapi import Request
+
+from inkmill.api.auth import OPERATOR, Caller, base_url_of
+from inkmill.infra.errors import Forbidden
+from inkmill.infra.links import LinkSigner
+
+# The link is the permission, so a page of any site may use it.
+ANY_SITE = {"Access-Control-Allow-Origin": "*"}
+
+
+def link_holder(request: Request, signer: LinkSigner, path: str) -> Caller:
+    """The caller, if the request is a signed link to `path`. Use it for that path's job and no other."""
+    query = request.query_params
+    if not signer.honours(path, query.get("expires", ""), query.get("signature", "")):
+        message = "This link has expired or was altered. Read the job again for a fresh one."
+        refusal = Forbidden(message, code="invalid_link")
+        refusal.headers.update(ANY_SITE)
+        raise refusal
+    return Caller(OPERATOR, base_url_of(request))
+
+
+def events_path(job_id: str) -> str:
+    return f"/v1/jobs/{job_id}/events"
