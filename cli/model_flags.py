@@ -1,7 +1,7 @@
 """Commands whose flags include the model's input fields, which only the service knows."""
 
 import argparse
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,6 @@ from inkmill.client.flows import Options
 from inkmill.client.schema import Field, read_fields
 
 Fields = dict[str, Field]
-
-# These fields answer to their full names alone. A short name for one, such as `quality`, would change what
-# a command or a sheet means that was written before the field existed. Add every new field here.
-FULL_NAME_ONLY = frozenset(
-    {
-        "exact_size",
-        "mask_mode",
-        "output_quality",
-        "repetition_penalty",
-        "sigmas",
-        "steps_computed",
-        "temperature",
-        "terminal_shift",
-        "top_k",
-    }
-)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -111,14 +95,15 @@ def imply_from_suffix(suffix: str, values: dict[str, object], fields: Fields) ->
     return True
 
 
-def nickname(field: Field, names: Collection[str]) -> str | None:
-    """`image` for the list `images`, and `steps` for `num_inference_steps`, where that is no other's name."""
-    if field.name in FULL_NAME_ONLY:
-        return None
-    names = set(names) - FULL_NAME_ONLY
+def nickname(field: Field, fields: Fields) -> str | None:
+    """`image` for the list `images`, and `steps` for `num_inference_steps`, where that is no other's name.
+
+    A field that a later release added never takes an older one's nickname away.
+    """
     short = field.name.removesuffix("s") if field.is_list else field.name.rpartition("_")[2]
-    rivals = [name for name in names if name.rpartition("_")[2] == short and name != field.name]
-    return None if short == field.name or rivals else short
+    others = [other for other in fields.values() if other is not field and (field.added or not other.added)]
+    has_rival = any(other.name.rpartition("_")[2] == short for other in others)
+    return None if short == field.name or has_rival else short
 
 
 def _add_fields(parser: _Parser, fields: Fields) -> None:
@@ -128,7 +113,7 @@ def _add_fields(parser: _Parser, fields: Fields) -> None:
         meaning = "Answer in words." if fields["output"].available else argparse.SUPPRESS
         group.add_argument("--text", dest="input.output", action="store_const", const="text", help=meaning)
         taken.add("--text")
-    for field in fields.values():
+    for field in sorted(fields.values(), key=lambda field: field.added):
         names = [nickname(field, fields), field.name.replace("_", "-")]
         flags = [f"--{name}" for name in names if name and f"--{name}" not in taken]
         if field.name == "prompt" or not flags:
@@ -140,16 +125,24 @@ def _add_fields(parser: _Parser, fields: Fields) -> None:
             *([f"-{field.name}"] if len(field.name) == 1 else []),
             *flags,
             dest=f"input.{field.name}",
-            action="append" if field.is_list else "store",
+            action=_action(field),
             type=partial(_parse, field),
             metavar=_placeholder(field),
             help=meaning if field.available else argparse.SUPPRESS,  # if it is used, the service says why not
         )
 
 
+def _action(field: Field) -> str:
+    if not field.is_list:
+        return "store"
+    return "extend" if field.takes_numbers else "append"
+
+
 def _placeholder(field: Field) -> str:
     if field.is_file:
         return "FILE"
+    if field.takes_numbers:
+        return "N,N,..."
     listed = "|".join(map(str, field.choices)) or ":".join(part.name.upper() for part in field.parts)
     return listed or {"string": "TEXT", "object": "JSON"}.get(field.type, "N")
 

@@ -17,13 +17,18 @@ _GROUPING_MARK = re.compile("(?<=[0-9])[ _'\N{RIGHT SINGLE QUOTATION MARK}](?=[0
 
 
 def parse_value(field: Field, text: str, folder: Path) -> object:
-    """The value of a field, or of one item of a list. Raises ValueError, with words that follow "is X, "."""
+    """The value of a field, or of one item of a list that is not of numbers.
+
+    Raises ValueError, with words that follow "is X, ".
+    """
     bare = text.strip()
     if field.is_file:
         return _file(bare, folder)
     if field.choices:
         meant = _SAME_AS.get(bare.lower(), bare.lower())
         return next((choice for choice in field.choices if str(choice).lower() == meant), bare)
+    if field.takes_numbers:
+        return _numbers(field, bare)
     if field.type in ("integer", "number"):
         return parse_number(bare, whole=field.type == "integer", maximum=field.maximum)
     if field.type == "boolean":
@@ -59,6 +64,15 @@ def parse_number(text: str, *, whole: bool, maximum: float | None = None) -> int
         one, other = (f"{reading.normalize():f}" for reading in readings)
         raise ValueError(f"which could mean {one} or {other}. Write one of those")
     return int(readings[0]) if whole else float(readings[0])
+
+
+def _numbers(field: Field, text: str) -> object:
+    """`0,1,2,5`, or `1; 0,5` where the comma is the decimal mark. A field may also take one number alone."""
+    pieces = re.split(r"[;|\n]" if re.search(r"[;|\n]", text) else ",", text.strip("[]"))
+    whole = field.type == "integer"
+    numbers = [parse_number(piece.strip(), whole=whole) for piece in pieces if piece.strip()]
+    is_single = len(pieces) == len(numbers) == 1 and not field.is_list and not text.startswith("[")
+    return numbers[0] if is_single else numbers
 
 
 def _readings(digits: str) -> list[Decimal]:

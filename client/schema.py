@@ -20,6 +20,8 @@ class Field:
     maximum: float | None
     available: bool  # false where this checkpoint or this operator would refuse it
     parts: tuple["Field", ...]  # of an object
+    added: bool = False  # to its model after the first release
+    takes_numbers: bool = False  # a list of them, perhaps as the other choice to a single one
 
 
 def read_fields(schema: Json) -> dict[str, Field]:
@@ -44,8 +46,15 @@ def _read(node: Json, schema: Json, *, nested: bool) -> dict[str, Field]:
             maximum=item.get("maximum"),
             available=not outer.get("x-unavailable"),
             parts=() if nested else tuple(_read(item, schema, nested=True).values()),
+            added=bool(outer.get("x-added")),
+            takes_numbers=_takes_numbers(outer),
         )
     return found
+
+
+def _takes_numbers(node: Json) -> bool:
+    options = (node, *node.get("anyOf", ()))
+    return any(option.get("items", {}).get("type") in ("integer", "number") for option in options)
 
 
 def _resolve(node: Json, schema: Json) -> Json:

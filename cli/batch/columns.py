@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 
-from inkmill.cli.model_flags import FULL_NAME_ONLY, Fields, nickname
+from inkmill.cli.model_flags import Fields, nickname
 
 FILE_NAME = "filename"
 # The columns that stand around a job's input, with their JSON types.
@@ -15,15 +15,16 @@ AROUND_INPUT = {
     "deadline_seconds": "number",
     "metadata": "object",
 }
-# A sheet often has a column of its own with one of these headings, so only --column makes it a field.
-EVERYDAY_WORDS = frozenset({"temperature"})
 _SAME_AS = {"output": FILE_NAME, "outputfile": FILE_NAME, "guidancescale": "true_cfg_scale"}
 
 
 def recognise(heading: str, fields: Fields) -> str | None:
     """The field or option that `heading` names, in any letter case and spacing. Lists may be numbered."""
-    if heading.strip() in fields.keys() & FULL_NAME_ONLY - EVERYDAY_WORDS:
-        return heading.strip()
+    # An older sheet may have a column of its own that reads like a newer field: `quality`, `Exact size` or
+    # `temperature`. So such a field answers only to a heading that nobody writes by chance.
+    exact = heading.strip().removeprefix("input.")
+    if exact in fields and fields[exact].added and re.search("[._]", heading):
+        return exact
     fields = _loosely_named(fields)
     key = _key(heading[:100])
     for name in (*fields, *AROUND_INPUT, FILE_NAME):
@@ -48,7 +49,7 @@ def probably_meant(heading: str, fields: Fields) -> str | None:
 
 
 def _loosely_named(fields: Fields) -> Fields:
-    return {name: field for name, field in fields.items() if name not in FULL_NAME_ONLY}
+    return {name: field for name, field in fields.items() if not field.added}
 
 
 def _key(heading: str) -> str:

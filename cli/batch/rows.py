@@ -204,7 +204,7 @@ def _value(field: Field, cell: object, folder: Path) -> object:
     if isinstance(cell, str) and _SPREADSHEET_ERROR.fullmatch(cell):
         raise ValueError("which is a formula's error")
     parse = partial(parse_value, field, folder=folder)
-    if not field.is_list:
+    if not field.is_list or (field.takes_numbers and isinstance(cell, str | list)):
         value = parse(cell) if isinstance(cell, str) else cell
         return value.lower() if field.name == "priority" and isinstance(value, str) else value
     items = (

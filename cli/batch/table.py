@@ -39,7 +39,7 @@ class Header:
 def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
     suffix, text = path.suffix.lower(), _CODE_FENCE.sub("", text)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
-        records = list(_from_json(text))
+        records = list(_from_json(text, fields))
     elif header := _find_header(text, fields, expected=suffix in (".csv", ".tsv")):
         records = list(_from_sheet(text, header))
     elif suffix in (".csv", ".tsv") and text.strip():
@@ -67,7 +67,7 @@ def _notice_flags(text: str) -> None:
         )
 
 
-def _from_json(text: str) -> Iterator[Record]:
+def _from_json(text: str, fields: Fields) -> Iterator[Record]:
     """JSON Lines, and equally one array, or objects that span lines."""
     decoder, between = (
         json.JSONDecoder(strict=False, parse_constant=str),
@@ -90,7 +90,8 @@ def _from_json(text: str) -> Iterator[Record]:
             yield Record(line, [], "it should be a JSON object")
         elif value:
             nested = value.pop("input") if isinstance(value.get("input"), dict) else {}
-            yield Record(line, [*value.items(), *nested.items()])
+            added = {name: f"input.{name}" for name, field in fields.items() if field.added}
+            yield Record(line, [*value.items(), *((added.get(name, name), nested[name]) for name in nested)])
 
 
 def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:

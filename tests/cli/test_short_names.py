@@ -3,16 +3,22 @@
 import pytest
 
 from inkmill.cli.batch.columns import probably_meant, recognise
-from inkmill.cli.model_flags import FULL_NAME_ONLY, nickname
+from inkmill.cli.model_flags import nickname
+from inkmill.cli.values import parse_value
 from inkmill.client.schema import read_fields
 
 OLDER = ("prompt", "size", "mask", "num_inference_steps", "output_format", "x_vector_only_mode")
-FIELDS = read_fields({"properties": {name: {} for name in (*OLDER, *FULL_NAME_ONLY)}})
+ADDED = ("exact_size", "mask_mode", "output_quality", "temperature", "terminal_shift", "top_k", "loop_steps")
+FIELDS = read_fields(
+    {"properties": {name: {} for name in OLDER} | {name: {"x-added": True} for name in ADDED}}
+)
 
 
 def test_the_picture_model_has_exactly_its_released_short_flags(service):
     fields = read_fields(service.http.get("/v1/models").json()["data"][0]["input_schema"])
-    assert {nickname(field, fields): name for name, field in fields.items() if nickname(field, fields)} == {
+    older = {nickname(field, fields): name for name, field in fields.items() if not field.added}
+    del older[None]
+    assert older == {
         "image": "images",
         "ratio": "aspect_ratio",
         "steps": "num_inference_steps",
@@ -26,6 +32,8 @@ def test_the_picture_model_has_exactly_its_released_short_flags(service):
 
 def test_a_new_field_takes_no_short_name_from_an_older_one():
     assert nickname(FIELDS["x_vector_only_mode"], FIELDS) == "mode"
+    assert nickname(FIELDS["num_inference_steps"], FIELDS) == "steps"
+    assert nickname(FIELDS["loop_steps"], FIELDS) is None
     assert recognise("Mode", FIELDS) == "x_vector_only_mode"
 
 
@@ -38,3 +46,12 @@ def test_a_sheets_own_column_stays_its_own(heading):
 
 def test_a_new_field_is_known_by_its_exact_name():
     assert recognise("output_quality", FIELDS) == "output_quality"
+    assert recognise("input.temperature", FIELDS) == "temperature"
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("12", 12), ("0,1,2,5", [0, 1, 2, 5]), ("[3]", [3]), ("0; 2", [0, 2])]
+)
+def test_a_field_may_take_one_number_or_several(text, value):
+    either = {"anyOf": [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}}]}
+    assert parse_value(read_fields({"properties": {"a": either}})["a"], text, None) == value
