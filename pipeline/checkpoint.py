@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=BaseModel)
 
 SANDBOX = "sandbox"
-_CONFIGURATION = ("model_index.json", "inkmill.json", "*/*config.json")
+_SINGLE_FILE_ADVICE = "Give such a file to --transformer, and the model that it belongs to with --model."
+_CONFIGURATION = ("model_index.json", "inkmill.json", "*config.json")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Checkpoint:
             if revision:
                 log.warning("--revision %s has no effect: %s is a folder, not a hub id.", revision, source)
             return cls(source, folder)
+        if source.endswith((".safetensors", ".gguf")):
+            raise SetupError(f"The model {source} is a single file. {_SINGLE_FILE_ADVICE}")
         if source.startswith((".", "/", "~")) or source.count("/") != 1:
             raise SetupError(f"The model {source} is not a folder, a hub id (owner/name) or {SANDBOX}.")
         snapshot = _download(source, revision, _CONFIGURATION)
@@ -51,7 +54,11 @@ class Checkpoint:
         try:
             return validate(declaration, json.loads((self.folder / name).read_bytes()))
         except FileNotFoundError:
-            raise SetupError(f"The model {self.source} has no {name}.") from None
+            message = f"The model {self.source} has no {name}."
+            loose = [*self.folder.glob("*.safetensors"), *self.folder.glob("*.gguf")]
+            if loose and not self.has("config.json"):
+                message += f" It holds {min(loose).name}. {_SINGLE_FILE_ADVICE}"
+            raise SetupError(message) from None
         except InputError as error:
             raise SetupError(f"In {name} of the model {self.source}, {error}") from None
         except (OSError, ValueError) as error:

@@ -1,20 +1,26 @@
-"""Reads one component's safetensors straight to the device. A missing, extra or misshapen tensor is named."""
+"""Hands a network its tensors, on the device. A missing, extra or misshapen tensor is named."""
 
-import json
 import logging
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.weights.files import index_files, weight_files
+from inkmill.pipeline.weights.names import short_name
+from inkmill.pipeline.weights.quantized import StoredTensor
+from inkmill.pipeline.weights.reader import DTYPES, Reader
+from inkmill.pipeline.weights.rotation import GROUP, rotate
 
 log = logging.getLogger(__name__)
 
-_STEMS = ("diffusion_pytorch_model", "model")
+_EXPANDED_ROWS = 8192  # at a time, so that a vocabulary's table is never whole in fp32
+_HOST_AHEAD_BYTES = 2**30
 
 
 class Weights(Protocol):
@@ -36,67 +42,118 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._folder, self._dtype = folder, dtype
-        self._files = {}
-        for path in _shards(folder):
-            try:
-                file = safe_open(path, framework="pt", device=str(device))
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"{path} cannot be read as safetensors: {error}") from None
-            self._files.update(dict.fromkeys(file.keys(), file))
-        log.info("Loading the %s", folder.name, extra={"tensors": len(self._files)})
+    """The tensors of one network, read from a folder of the published layout or from `tensors`.
+
+    Reading begins at once. `borrow` is asked for a tensor that is missing, and may answer with several.
+    """
+
+    def __init__(
+        self,
+        source: Path | str,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        tensors: Mapping[str, StoredTensor] | None = None,
+        borrow: Callable[[str], Mapping[str, StoredTensor]] = lambda _: {},
+        memory_gib: float | None = None,
+    ) -> None:
+        label = Path(source).name
+        if tensors is None:
+            tensors = index_files(label, weight_files(Path(source)))
+        self._source = source
+        self._dtype = dtype
+        self._tensors = dict(tensors)
+        self._borrow = borrow
+        extents = [extent for name in sorted(tensors, key=_by_layer) for extent in tensors[name].parts]
+        self._reader = Reader(extents, device, _ahead_bytes(device, memory_gib))
+        log.info("Loading the %s", label, extra={"tensors": len(tensors)})
         # disable=None: anywhere but on a terminal, a bar would break up the lines of the log.
         self._progress = tqdm(
-            total=len(self._files), desc=f"Loading {folder.name}", unit=" tensors", delay=1, disable=None
+            total=len(tensors), desc=f"Loading {label}", unit=" tensors", delay=1, disable=None
         )
 
     def take(self, name: str, *shape: int) -> Tensor:
-        file = self._files.get(name)
-        self.skip(name, *shape)
-        assert file is not None
-        tensor: Tensor = file.get_tensor(name)
-        # On a CPU it is a view of the file, at any alignment, and alignment can change a product's bits.
-        return tensor.to(self._dtype, copy=tensor.device.type == "cpu")
+        stored = self._claim(name, shape)
+        parts = [self._expand(stored, self._reader.read(extent)) for extent in stored.parts]
+        tensor = torch.cat(parts, stored.axis) if len(parts) > 1 else parts[0]
+        if _is_video_kernel(stored.shape, shape):
+            tensor = tensor[:, :, -1].contiguous()
+        return tensor.view(shape)
 
     def take_rotated(self, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor] | None:
-        return None
+        stored = self._tensors.get(short_name(name))
+        if not stored or stored.group != GROUP or stored.parts[0].dtype != "I8":
+            return None
+        self._claim(name, (rows, columns))
+        matrix = self._reader.read(stored.parts[0])
+        return matrix, _row_scales(stored, matrix.device)
 
     def skip(self, name: str, *shape: int, required: bool = True) -> None:
-        if name not in self._files:
-            if required:
-                raise SetupError(f"The tensor {name} is missing from {self._folder}.")
-            return
-        stored = self._files.pop(name).get_slice(name)
-        if (found := tuple(stored.get_shape())) != shape:
-            raise SetupError(
-                f"The tensor {name} in {self._folder} has the shape {list(found)}, "
-                f"but config.json implies {list(shape)}."
-            )
-        if stored.get_dtype() not in ("BF16", "F16", "F32", "F64"):
-            raise SetupError(
-                f"The tensor {name} in {self._folder} is stored as {stored.get_dtype()}. Quantized "
-                "checkpoints are not read: use the original, with --precision fp8 if you want it."
-            )
-        self._progress.update()
+        if required or short_name(name) in self._tensors:
+            self._claim(name, shape)
 
     def finish(self) -> None:
+        self._reader.close()
         self._progress.close()
-        if extra := sorted(self._files):
+        if extra := sorted({tensor.name for tensor in self._tensors.values()}):
             more = f" and {len(extra) - 5} more" if len(extra) > 5 else ""
             raise SetupError(
-                f"{self._folder} has tensors that config.json has no place for: {', '.join(extra[:5])}{more}."
+                f"{self._source} has tensors that config.json has no place for: {', '.join(extra[:5])}{more}."
             )
 
+    def _claim(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        key = short_name(name)
+        if key not in self._tensors:
+            self._tensors.update(self._borrow(key))
+        if key not in self._tensors:
+            raise SetupError(f"The tensor {name} is missing from {self._source}.")
+        stored = self._tensors.pop(key)
+        if _squeezed(stored.shape) != _squeezed(shape) and not _is_video_kernel(stored.shape, shape):
+            raise SetupError(
+                f"The tensor {name} in {self._source} has the shape {list(stored.shape)}, "
+                f"but config.json implies {list(shape)}."
+            )
+        self._progress.update()
+        return stored
 
-def _shards(folder: Path) -> list[Path]:
-    for stem in _STEMS:
-        if (index := folder / f"{stem}.safetensors.index.json").is_file():
-            try:
-                names = set(json.loads(index.read_bytes())["weight_map"].values())
-            except (ValueError, KeyError) as error:
-                raise SetupError(f"{index} is not an index of shards: {error!r}") from None
-            return [folder / name for name in sorted(names)]
-        if (single := folder / f"{stem}.safetensors").is_file():
-            return [single]
-    raise SetupError(f"{folder} has no .safetensors weights. Other formats can run code, and are never read.")
+    def _expand(self, stored: StoredTensor, values: Tensor) -> Tensor:
+        if not stored.scale:
+            return values.to(self._dtype)
+        scales = _row_scales(stored, values.device).view(-1, *[1] * (values.dim() - 1))
+        expanded = torch.empty_like(values, dtype=self._dtype)
+        for start in range(0, len(values), _EXPANDED_ROWS):
+            rows = slice(start, start + _EXPANDED_ROWS)
+            scaled = values[rows].float() * scales[rows]
+            expanded[rows] = rotate(scaled, stored.group) if stored.group else scaled
+        return expanded
+
+
+def _row_scales(stored: StoredTensor, device: torch.device) -> Tensor:
+    assert stored.scale
+    scales = torch.frombuffer(bytearray(stored.scale.read()), dtype=DTYPES[stored.scale.dtype])
+    return scales.float().expand(stored.shape[0]).contiguous().to(device)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """GGUF drops axes of length 1, and Wan's files add some."""
+    return [length for length in shape if length != 1]
+
+
+def _is_video_kernel(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """A causal convolution sees a still picture through the last frame of its kernel alone."""
+    return len(stored) == 5 and stored[:2] + stored[3:] == wanted
+
+
+def _by_layer(name: str) -> str:
+    """A key that sorts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
+
+
+def _ahead_bytes(device: torch.device, memory_gib: float | None) -> int:
+    """A small share of the device, so that a model which only just fits can still be loaded."""
+    if device.type != "cuda":
+        return _HOST_AHEAD_BYTES
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    if memory_gib:
+        total = min(total, int(memory_gib * 2**30))
+    return total // 24
