@@ -117,9 +117,9 @@ A, B = "img_in.lora_A.weight", "img_in.lora_B.weight"
         ),
         (
             save({"text_encoder.layers.0.q_proj.lora_A.weight": torch.ones(1)}),
-            "text_encoder.* matches no layer",
+            "an adapter of the text encoder",
         ),
-        (save({"img_in.dora_scale": torch.ones(1)}), "dora_scale matches no layer"),
+        (save({"img_in.dora_scale": torch.ones(1)}), "a DoRA adapter"),
         (save({A: torch.ones(2, 8)}), "only one of its two"),
         (save({A: torch.ones(2, 9), B: torch.ones(64, 2)}), r"\[2, 9\].* needs \(\[2, 8\]"),
         (save({A: torch.ones(()), B: torch.ones(())}), "has factors of shapes"),

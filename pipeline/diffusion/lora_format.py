@@ -1,0 +1,147 @@
+"""Understands a LoRA file from its header, as PEFT, DiffSynth, ComfyUI, kohya and LyCORIS each write it.
+
+No torch here, so that the API can refuse a file at the POST.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import BaseModel, FiniteFloat, ValidationError
+
+from inkmill.pipeline.weights.headers import Header
+from inkmill.pipeline.weights.layouts import Layout
+
+_KEY = re.compile(
+    r"(?P<layer>.+?)\.(?:lora(?:_linear_layer)?[_.](?P<factor>A|B|down|up)(?:\.[^.]+)?(?:\.weight)?|alpha)"
+)
+_ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
+_PREFIX = re.compile(r"^(?:(?:base_model|diffusion_model|model|lora|lycoris|unet|transformer(?!_blocks))_)+")
+# None of these is a product of two thin matrices on a layer of the transformer, as a LoRA is.
+_OTHER_KINDS = {
+    r"\.lokr_": "a LoKr adapter",
+    r"\.hada_": "a LoHa adapter",
+    r"\.dora_scale|\.lora_magnitude_vector|\.magnitude$": "a DoRA adapter",
+    r"\.b?oft_": "an OFT adapter",
+    r"\.lora_mid\.": "a Tucker-decomposed LoCon adapter",
+    r"\.[ab][12]\.weight$": "a GLoRA adapter",
+    r"\.ia3_l|\.on_input$": "an IA3 adapter",
+    r"\.diff(_b)?$|\.lora_(B|up)\.(.+\.)?bias$": "an adapter with differences of whole weights or biases",
+    r"^(lora_te\d?_|text_encoders?(_\d)?\.)": "an adapter of the text encoder",
+}
+_HEADER_ALPHAS = ("lora_alpha", "alpha", "network_alpha", "ss_network_alpha")
+
+
+class Target(NamedTuple):
+    """Where a layer's columns lie in one of the transformer's matrices."""
+
+    matrix: str
+    inner: int
+    columns: range
+
+
+@dataclass(frozen=True)
+class AdaptedLayer:
+    """One layer's update, by the keys of its tensors."""
+
+    target: Target
+    down: str
+    up: str
+    alpha: str | None  # if the file has a tensor for it
+    usual_alpha: float  # otherwise
+    divisor: float  # the rank, or its root
+
+
+class _PeftSettings(BaseModel):
+    lora_alpha: FiniteFloat | None = None
+    alpha_pattern: dict[str, FiniteFloat] | None = None
+    use_rslora: bool | None = False
+
+    def alpha(self, layer: str) -> float | None:
+        for pattern, alpha in (self.alpha_pattern or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", layer):
+                return alpha
+        return self.lora_alpha
+
+
+def layer_targets(layouts: Mapping[str, Layout]) -> dict[str, Target]:
+    """Every layer that may be adapted, by its name with underscores for dots, as kohya writes it."""
+    targets = {}
+    for matrix, layout in layouts.items():
+        start = 0
+        for layer, columns in layout.parts.items():
+            targets[_flat(layer)] = Target(matrix, layout.inner, range(start, start + columns))
+            start += columns
+        for alias in layout.aliases:
+            targets[_flat(alias)] = Target(matrix, layout.inner, range(start))
+    return targets
+
+
+def adapted_layers(
+    header: Header, peft_config: bytes | None, targets: Mapping[str, Target]
+) -> list[AdaptedLayer]:
+    """What a file does to a model. Raises ValueError, with the reason why it cannot be applied."""
+    if not header.tensors:
+        raise ValueError("it holds no tensors")
+    for pattern, kind in _OTHER_KINDS.items():
+        if found := next(filter(re.compile(pattern).search, header.tensors), None):
+            raise ValueError(
+                f"it is {kind} (it has {found}), and only plain LoRA on the transformer is applied"
+            )
+    roles: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in sorted(header.tensors):
+        match = _KEY.fullmatch(key)
+        if not match or _flat(match["layer"]) not in targets:
+            raise ValueError(f"its key {key} matches no layer of this model's transformer")
+        if roles[match["layer"]].setdefault(_ROLES[match["factor"]], key) != key:
+            raise ValueError(f"it holds several adapters for {match['layer']}")
+    settings = _settings(header.metadata, peft_config)
+    return [_layer(name, keys, header, settings, targets[_flat(name)]) for name, keys in roles.items()]
+
+
+def _layer(
+    name: str, keys: Mapping[str, str], header: Header, settings: _PeftSettings, target: Target
+) -> AdaptedLayer:
+    if "down" not in keys or "up" not in keys:
+        raise ValueError(f"{name} has only one of its two factors")
+    down = list(header.tensors[keys["down"]].shape)
+    up = list(header.tensors[keys["up"]].shape)
+    rank = max([1, *down[:1]])
+    wanted = ([rank, target.inner], [len(target.columns), rank])
+    if (down, up) != wanted:
+        raise ValueError(f"{name} has factors of shapes {(down, up)}, where this model needs {wanted}")
+    try:
+        alpha = settings.alpha(name.replace("_orig_mod.", ""))
+    except re.error as error:
+        raise ValueError(f"its alpha_pattern is not a regular expression: {error}") from None
+    divisor = math.sqrt(rank) if settings.use_rslora and "alpha" not in keys else rank
+    usual_alpha = divisor if alpha is None else alpha
+    return AdaptedLayer(target, keys["down"], keys["up"], keys.get("alpha"), usual_alpha, divisor)
+
+
+def _flat(layer: str) -> str:
+    """torch.compile puts `_orig_mod` in the name of whatever it wraps."""
+    return _PREFIX.sub("", layer.replace(".", "_").replace("_orig_mod_", ""))
+
+
+def _settings(metadata: Mapping[str, str], peft_config: bytes | None) -> _PeftSettings:
+    """The first that gives an alpha of: diffusers' record in the header, PEFT's file, and a bare alpha."""
+    try:
+        recorded = json.loads(metadata.get("lora_adapter_metadata", "{}"))
+        sources = [
+            {key.removeprefix("transformer."): value for key, value in recorded.items()},
+            json.loads(peft_config or "{}"),
+            # kohya writes the word None for a setting that was left out.
+            *({"lora_alpha": metadata[key]} for key in _HEADER_ALPHAS if metadata.get(key, "None") != "None"),
+        ]
+        for source in sources:
+            settings = _PeftSettings.model_validate(source)
+            if settings.lora_alpha is not None:
+                return settings
+    except (ValidationError, ValueError, AttributeError):
+        raise ValueError("the alpha in its header or its adapter_config.json cannot be read") from None
+    return _PeftSettings()
