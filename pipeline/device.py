@@ -3,6 +3,9 @@
 import ctypes
 from dataclasses import dataclass
 
+_STUB_LIBRARY = 34  # the driver's own error codes
+_NO_DEVICE = 100
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -10,21 +13,46 @@ class Gpu:
     memory_bytes: int
 
 
+@dataclass(frozen=True)
+class Driver:
+    cuda: tuple[int, int]  # the newest version that it supports
+    error: str | None = None  # why it does not start
+
+
+def driver() -> Driver | None:
+    """NVIDIA's driver, unless there is none or it has no GPU to offer."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    status = library.cuInit(0)
+    if status in (_STUB_LIBRARY, _NO_DEVICE):
+        return None
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    cuda = (version.value // 1000, version.value % 1000 // 10)
+    if not status:
+        return Driver(cuda)
+    name = ctypes.c_char_p()
+    library.cuGetErrorName(status, ctypes.byref(name))
+    return Driver(cuda, name.value.decode() if name.value else f"error {status}")
+
+
 def gpus() -> list[Gpu]:
     """In CUDA's order, and only those that CUDA_VISIBLE_DEVICES leaves."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return []
     count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)):
         return []
     found = []
     for ordinal in range(count.value):
         device, memory, name = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(256)
-        driver.cuDeviceGet(ctypes.byref(device), ordinal)
-        driver.cuDeviceGetName(name, len(name), device)
-        driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+        library.cuDeviceGet(ctypes.byref(device), ordinal)
+        library.cuDeviceGetName(name, len(name), device)
+        library.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
         found.append(Gpu(name.value.decode(), memory.value))
     return found
 

@@ -41,7 +41,7 @@ def write_gguf(path, tensors):
 
 
 def llama_cpp(tensors, deep_blocks=()):
-    """The language model and the vision tower, named by the gguf package's tables wherever they have a name."""
+    """The language model and the vision tower, named by the gguf package's own tables."""
     language_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 9)
     vision_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 30)
     merger = {
