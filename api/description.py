@@ -86,8 +86,11 @@ def _request_schemas(service: Service) -> Json:
     declared = create_model("JobRequest", __base__=JobRequest, input=(inputs, ...))
     request = declared.model_json_schema(ref_template=_REFERENCE)
     request["examples"] = [{"model": next(iter(service.models)), "input": {"prompt": _EXAMPLE_PROMPT}}]
-    schemas: Json = request.pop("$defs") | {"JobRequest": request}
-    # Generators such as openapi-typescript take a field that has a `default` for one that must be sent.
+    return _without_defaults(request.pop("$defs") | {"JobRequest": request})
+
+
+def _without_defaults(schemas: Json) -> Json:
+    """Generators such as openapi-typescript take a field that has a `default` for a required one."""
     for schema in schemas.values():
         for field in schema.get("properties", {}).values():
             default = field.pop("default", None)
@@ -100,7 +103,7 @@ def _answer_schemas() -> Json:
     types = [each for answers in _ANSWERS.values() for listed in answers.values() for each in listed]
     types += _WEBHOOKS.values()
     _, schema = models_json_schema([(each, "serialization") for each in types], ref_template=_REFERENCE)
-    return dict(schema["$defs"])
+    return _without_defaults(schema["$defs"])
 
 
 def _one_of(types: list[type[BaseModel]]) -> Json:

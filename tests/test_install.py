@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.cluster import clean_environment
+from harness.cluster import QUICK, clean_environment
 from harness.commands import ROOT, connect, draw, running
 from harness.ports import free_port
 
@@ -58,3 +58,32 @@ def test_an_installed_copy_serves_a_job(repository, tmp_path, source):
         family = psutil.Process(up.pid).children(recursive=True)
         assert up.stop(20) == 0
         assert not any(process.is_running() for process in family)
+
+
+def test_the_client_installs_alone_and_calls_a_service(repository, tmp_path, service):
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--wheel",
+        "--no-isolation",
+        "-o",
+        tmp_path,
+        "client",
+        folder=repository,
+    )
+    [wheel] = tmp_path.glob("inkmill_client-*.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-compile", "--target", "alone", wheel, folder=tmp_path)
+    assert [path.name for path in (tmp_path / "alone/inkmill").iterdir()] == ["client"]
+    assert sum(path.stat().st_size for path in (tmp_path / "alone").rglob("*")) < 20_000_000
+    program = f"""
+import sys; sys.path.insert(0, "alone")
+import standardwebhooks
+from inkmill.client import Client
+client = Client({service.url!r}, {service.key!r})
+client.save(client.generate({QUICK!r}), "a.png")
+"""
+    run(
+        sys.executable, "-I", "-S", "-c", program, folder=tmp_path
+    )  # with none of this environment's packages
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

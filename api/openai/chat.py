@@ -1,6 +1,7 @@
 """/v1/chat/completions: pictures as vLLM-Omni serves them, and text as OpenAI does."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response
@@ -9,8 +10,8 @@ from pydantic import BaseModel, Field, JsonValue
 from inkmill.api.auth import authenticate
 from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.forms import Fields, read_body
-from inkmill.api.openai.messages import Message, read_messages
-from inkmill.api.openai.translation import Served, choose_model, flatten, take, translate
+from inkmill.api.openai.messages import Message, markdown, read_messages
+from inkmill.api.openai.translation import REFERENCES, Served, choose_model, flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.api.streaming import NOTHING, Events, EventStream, event
 from inkmill.infra.errors import BadRequest, ServiceError
@@ -31,6 +32,7 @@ class Chat(BaseModel):
     modalities: list[str] | None = None
     stream: bool = False
     stream_options: dict[str, JsonValue] = {}
+    content_format: Literal["parts", "markdown"] | None = None
 
 
 _BODY = {"content": {"application/json": {"schema": {"type": "object", "description": Chat.__doc__}}}}
@@ -46,7 +48,12 @@ async def create_chat_completion(request: Request) -> Response:
     message: dict[str, object] = {"role": "assistant", "content": job.written}
     if not writes:
         urls = await _data_urls(call, job)
-        message["content"] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        if _wants_markdown(request, chat):
+            message["content"] = markdown(urls)
+            message["images"] = [{**part, "index": index} for index, part in enumerate(parts)]
+        else:
+            message["content"] = parts
     if reasoning := job.detail("reasoning") or (not writes and job.written):
         message["reasoning_content"] = reasoning
     choice = {"message": message, "finish_reason": job.detail("finish_reason") or "stop"}
@@ -60,7 +67,8 @@ async def _start(request: Request) -> tuple[Call, Chat, bool]:
     chat = take(Chat, fields)
     model = choose_model(service_of(request), fields, _KINDS, preferring=chat.modalities or ())
     kind = _kind(model, chat, fields)
-    said, warnings = read_messages(chat.messages, model.usable - (set() if kind == "text" else {"history"}))
+    usable = model.usable - ({"images"} if fields.keys() & REFERENCES else set())
+    said, warnings = read_messages(chat.messages, usable, kind)
     translation = translate(model, kind, fields | said, body, _SPELLINGS)
     translation.warnings.extend(
         f"{name} was ignored: the messages give it." for name in said if name in fields
@@ -68,6 +76,13 @@ async def _start(request: Request) -> tuple[Call, Chat, bool]:
     translation.warnings.extend(warnings)
     chat.messages.clear()  # the wait may be long, and they hold the caller's files
     return await Call.start(request, caller, translation), chat, kind == "text"
+
+
+def _wants_markdown(request: Request, chat: Chat) -> bool:
+    """Vercel's AI SDK fails on a list as content. So does LiteLLM, but its requests do not name it."""
+    if chat.content_format:
+        return chat.content_format == "markdown"
+    return "ai-sdk" in request.headers.get("user-agent", "")
 
 
 def _kind(model: Served, chat: Chat, fields: Fields) -> str:
@@ -107,9 +122,7 @@ async def _chunks(call: Call, writes: bool, usage_apart: bool) -> Events:
             sent += news
         succeeded(job)
         if not writes:
-            yield chunks(
-                job, "content", "\n\n".join(f"![image]({url})" for url in await _data_urls(call, job))
-            )
+            yield chunks(job, "content", markdown(await _data_urls(call, job)))
     yield chunk(job, {}, job.detail("finish_reason") or "stop")
     if usage_apart:
         yield event(_completion(job, "chat.completion.chunk", {}) | _summary(job) | {"choices": []})

@@ -1,5 +1,6 @@
 """From a chat's messages to a model's fields."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from pydantic import BaseModel, JsonValue, field_validator
@@ -9,11 +10,13 @@ from inkmill.infra.errors import BadRequest
 from inkmill.pipeline.validation import shown
 
 _SYSTEM_ROLES = ("system", "developer")
+_MARKDOWN_PICTURE = re.compile(r"!\[[^\[\]]{0,200}\]\((data:image/[\w.+-]{1,20};base64,[\w+/=]*+)\)")
 
 
 class Message(BaseModel):
     role: str
     content: list[dict[str, JsonValue]] = []
+    images: JsonValue = None  # where LiteLLM keeps the pictures of an answer
 
     @field_validator("content", mode="before")
     @classmethod
@@ -21,9 +24,27 @@ class Message(BaseModel):
         parts = [content] if isinstance(content, str) else content or []
         return [{"text": p} if isinstance(p, str) else p for p in parts] if isinstance(parts, list) else parts
 
+    def pictures(self) -> list[JsonValue]:
+        """Those in its parts, and those that an answer of ours spelt in Markdown."""
+        found: list[JsonValue] = []
+        for part in self.content:
+            if isinstance(text := part.get("text"), str):
+                found += _MARKDOWN_PICTURE.findall(text)
+            elif picture := _picture_in(part):
+                found.append(picture)
+        if not found and self.role == "assistant" and isinstance(self.images, list):
+            return self.images
+        return found
 
-def read_messages(messages: Sequence[Message], usable: Collection[str]) -> tuple[Fields, list[str]]:
-    """The fields, and warnings. System messages and earlier turns are read if their field is `usable`."""
+
+def markdown(urls: Sequence[str]) -> str:
+    return "\n\n".join(f"![image]({url})" for url in urls)
+
+
+def read_messages(
+    messages: Sequence[Message], usable: Collection[str], kind: str
+) -> tuple[Fields, list[str]]:
+    """The fields for a job that makes `kind`, and warnings. A message is read if its field is `usable`."""
     last = max((place for place, message in enumerate(messages) if message.role == "user"), default=None)
     if last is None:
         raise BadRequest('messages has none with the role "user".', param="messages")
@@ -31,24 +52,48 @@ def read_messages(messages: Sequence[Message], usable: Collection[str]) -> tuple
     history: list[JsonValue] = []
     images: list[JsonValue] = []
     unused = []
+    keeps_history = kind == "text" and "history" in usable
     for place, message in enumerate(messages):
         if place == last:
             prompt = _read(message, place, images)
         elif message.role in _SYSTEM_ROLES and "system_prompt" in usable:
             system.append(_read(message, place, images))
-        elif message.role in ("user", "assistant") and place < last and "history" in usable:
+        elif message.role in ("user", "assistant") and place < last and keeps_history:
             if text := _read(message, place, images):
                 history.append({"role": message.role, "content": text})
         else:
             unused.append(place)
+    warnings = _ignored(unused, len(messages))
+    if (
+        kind == "image"
+        and "images" in usable
+        and not images
+        and (earlier := _latest_pictures(messages[:last]))
+    ):
+        place, images = earlier
+        warnings = [
+            f"This edits the picture in messages[{place}], and uses no earlier words. "
+            "To draw from nothing, begin a new conversation."
+        ]
     more: Fields = {"images": images, "system_prompt": "\n\n".join(system), "history": history}
-    fields: Fields = {"prompt": prompt, **{name: value for name, value in more.items() if value}}
+    return {"prompt": prompt, **{name: value for name, value in more.items() if value}}, warnings
+
+
+def _latest_pictures(messages: Sequence[Message]) -> tuple[int, list[JsonValue]] | None:
+    """The place and pictures of the last message that has any. Of an answer's variants, only the first."""
+    for place, message in reversed(list(enumerate(messages))):
+        if pictures := message.pictures():
+            return place, pictures[:1] if message.role == "assistant" else pictures
+    return None
+
+
+def _ignored(unused: Sequence[int], total: int) -> list[str]:
     if not unused:
-        return fields, []
-    if len(unused) == len(messages) - 1:
-        return fields, ["Only the last user message was used."]
+        return []
+    if len(unused) == total - 1:
+        return ["Only the last user message was used."]
     others = f" and {len(unused) - 1:,} more were" if len(unused) > 1 else " was"
-    return fields, [f"messages[{unused[0]}]{others} ignored."]
+    return [f"messages[{unused[0]}]{others} ignored."]
 
 
 def _read(message: Message, place: int, images: list[JsonValue]) -> str:
@@ -56,11 +101,14 @@ def _read(message: Message, place: int, images: list[JsonValue]) -> str:
     texts = []
     for index, part in enumerate(message.content):
         if isinstance(text := part.get("text"), str):
-            texts.append(text)
-        elif image := part.get("image_url") or part.get("image"):
-            images.append(image)
-        else:
+            texts.append(_MARKDOWN_PICTURE.sub("", text))
+        elif not _picture_in(part):
             param = f"messages[{place}].content[{index}]"
             fault = f"{param} has the type {shown(part.get('type'))}, but should hold text or an image_url."
             raise BadRequest(fault, param=param)
+    images += message.pictures()
     return " ".join(texts)
+
+
+def _picture_in(part: dict[str, JsonValue]) -> JsonValue:
+    return part.get("image_url") or part.get("image")

@@ -20,7 +20,7 @@ Own = TypeVar("Own", bound=BaseModel)
 
 _OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image", "tts-1", "gpt-4o-mini-tts")
 _AROUND_INPUT = JobRequest.model_fields.keys() - {"model", "input"}
-_REFERENCES = ("image", "images", "url", "reference_image")
+REFERENCES = ("image", "images", "url", "reference_image")
 # Each stands for a field of ours, unless the model declares the other server's name itself.
 _OTHER_NAMES = {
     "guidance_scale": "true_cfg_scale",
@@ -52,8 +52,9 @@ class Served:
 
     @property
     def usable(self) -> set[str]:
+        fields = _properties(self.declaration).items()
         return {
-            name for name, field in _properties(self.declaration).items() if not field.get("x-unavailable")
+            name for name, field in fields if not field.get("x-unavailable") and field.get("maxItems") != 0
         }
 
     @property
@@ -113,7 +114,7 @@ def translate(
     if "output" in declared and fields.setdefault("output", kind) != kind:
         message = f'output is {shown(fields["output"])}, but this request is answered with "{kind}".'
         raise BadRequest(message, param="output")
-    if references := [link for each in _REFERENCES for link in _links(fields.pop(each, []), each)]:
+    if references := [link for each in REFERENCES for link in _links(fields.pop(each, []), each)]:
         fields["images"] = list(references)
     elif needs_image:
         message = "image is required: a file, or images: [{image_url}] with a data URL or an http(s) URL."

@@ -1,6 +1,7 @@
 """Reads a picture however it was saved, and gives the pixels that a viewer shows."""
 
 import io
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.pictures.colour import to_srgb
+from inkmill.pipeline.pictures.damage import JPEG_END, unread_form, with_jpeg_end
 from inkmill.pipeline.pictures.inline import check_size
 from inkmill.pipeline.pictures.sniff import other_kind, picture_format
 
@@ -35,17 +37,21 @@ _UPRIGHT: dict[object, Image.Transpose] = {
 class Picture:
     image: Image.Image  # RGBA, sRGB, upright, with no metadata
     warnings: list[str]
+    seed: int | None = None  # the one that made it, if the file is one of ours
 
 
 def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) -> Picture:
     """Decode the file at `param` in a request, whatever its name or type said. Raises InputError."""
     check_size(len(data), param, max_bytes)
+    opened = False
     try:
         with Image.open(io.BytesIO(data), formats=_DECODERS) as file:
+            opened = True
             _check_pixels(file, param, max_pixels)
             remarks = _load_first_frame(file)
             image, assumptions = to_srgb(file)
             turn = _turn(file)
+            seed = _seed(file)
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -53,10 +59,13 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
             f"{param} has more than the {max_pixels:,} pixels allowed.", param=param
         ) from None
     except Exception as failure:  # decoders raise all kinds, from SyntaxError to struct.error
-        raise InputError(f"{param} {_fault(data)}", param=param, code="invalid_image") from failure
+        is_unended_jpeg = opened and picture_format(data) == "JPEG" and not data.endswith(JPEG_END)
+        if is_unended_jpeg and (mended := with_jpeg_end(data)):
+            return read_picture(mended, param, max_bytes=len(mended), max_pixels=max_pixels)
+        raise InputError(f"{param} {_fault(data, opened)}", param=param, code="invalid_image") from failure
     image = image if turn is None else image.transpose(turn)
     image.info = {}
-    return Picture(image, [f"{param} {remark}." for remark in remarks + assumptions])
+    return Picture(image, [f"{param} {remark}." for remark in remarks + assumptions], seed)
 
 
 def reread_picture(data: bytes, param: str) -> Image.Image:
@@ -95,9 +104,17 @@ def _turn(file: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _fault(data: bytes) -> str:
+def _seed(file: Image.Image) -> int | None:
+    xmp = file.info.get("xmp")
+    found = re.search(rb"<inkmill:Seed>([0-9]{1,19})<", xmp) if isinstance(xmp, bytes) else None
+    return int(found[1]) if found else None
+
+
+def _fault(data: bytes, opened: bool) -> str:
     if not data:
         return f"is an empty file. {_ACCEPTED}"
     if name := picture_format(data):
+        if form := unread_form(data, name, opened=opened):
+            return f"is a {name} file in a form that cannot be read here ({form}). Save it as a PNG."
         return f"is a truncated or damaged {name} file ({len(data):,} bytes). Save or upload it again."
     return f"is {other_kind(data)}, not a picture that can be read. {_ACCEPTED}"

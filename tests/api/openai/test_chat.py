@@ -39,6 +39,22 @@ def test_a_streamed_chat_spells_the_picture_as_markdown(service, sdk):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
+@pytest.mark.parametrize("content_format", ["parts", "markdown"])
+def test_a_follow_up_edits_the_conversations_latest_picture(service, sdk, content_format):
+    ask = partial(
+        sdk.chat.completions.create, model="sandbox", extra_body=QUICK | {"content_format": content_format}
+    )
+    messages = user(
+        [{"type": "image_url", "image_url": {"url": data_url(LARGE)}}, {"type": "text", "text": "a"}]
+    )
+    first = ask(messages=messages)
+    messages += [{"role": "assistant", "content": first.choices[0].message.content}, *user("make it blue")]
+    second = ask(messages=messages)
+    expected = native(service, prompt="make it blue", images=[f"job:{first.job_id}"])
+    assert service.download(second.job_id) == expected
+    assert "edits the picture in messages[1]" in second.warnings[0]
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [

@@ -253,3 +253,11 @@ def test_a_call_survives_the_death_of_its_worker(cluster):
             assert picture(blocking.result().data[0]) == cluster.download(blocking.result().job_id)
         assert [picture(each) for each in stream] == [cluster.download(job)]
     assert cluster.get(job)["attempts"] == 2
+
+
+def test_a_file_with_no_filename_is_still_a_file(service):
+    parts = {"image": (None, LARGE), "prompt": (None, "make it blue")}
+    answer = service.http.post("/v1/images/edits", files=parts, data=QUICK).json()
+    assert service.download(answer["job_id"]) == native(
+        service, prompt="make it blue", images=[data_url(LARGE)]
+    )

@@ -1,13 +1,38 @@
 import random
+import struct
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.pictures.read import read_picture
+from inkmill.pipeline.pictures.write import write_picture
 from tests.pipeline.pictures.forms import ANIMATIONS, NAMES, SCENE, form, rgba, saved
 
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+
+
+def bmp(bits, compression, pixels):
+    header = struct.pack("<IiiHHII16x", 40, 2, 2, 1, bits, compression, len(pixels))
+    return struct.pack("<2sI4xI", b"BM", 54 + len(pixels), 54) + header + pixels
+
+
+def tiff(bits, samples, compression=1, sample_format=1):
+    length = 4 * samples * bits // 8
+    tags = {256: 2, 257: 2, 258: bits, 259: compression, 262: 2, 273: 134, 277: samples, 278: 2, 279: length}
+    entries = [
+        struct.pack("<HHIH2x", tag, 3, 1, value) for tag, value in (tags | {339: sample_format}).items()
+    ]
+    return b"II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4 + length)
+
+
+UNREAD_FORMS = {
+    "BMP of 64 bits": (bmp(64, 0, bytes(32)), "64 bits"),
+    "BMP around a PNG": (bmp(0, 5, saved(NOISE[:2, :2])), "compression 5"),
+    "TIFF of floating-point colour": (tiff(32, 3, sample_format=3), "3 samples of 32 bits"),
+    "TIFF around JPEG 2000": (tiff(8, 3, compression=34712), "compression 34712"),
+}
 
 
 def read(data, max_bytes=10**7, max_pixels=10**6):
@@ -59,6 +84,32 @@ def test_half_a_file_is_called_truncated(name):
 def test_another_kind_of_file_is_named_for_what_it_is(data, kind):
     with pytest.raises(InputError, match=rf"images\[2\] is {kind}"):
         read(data)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}], ids=str)
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(options):
+    data = saved(NOISE[:40, :40], "JPEG", **options)
+    whole = np.asarray(read(data).image)
+    for cut in (1, 2):
+        np.testing.assert_array_equal(np.asarray(read(data[:-cut]).image), whole)
+    for length in range(len(data) // 3, len(data) - 2):
+        with suppress(InputError):
+            np.testing.assert_array_equal(np.asarray(read(data[:length]).image), whole, err_msg=str(length))
+
+
+@pytest.mark.parametrize("name", UNREAD_FORMS)
+def test_a_sound_file_in_a_rare_form_is_not_called_damaged(name):
+    data, words = UNREAD_FORMS[name]
+    with pytest.raises(InputError, match=f"in a form that cannot be read here .*{words}.*Save it as a PNG"):
+        read(data)
+    with pytest.raises(InputError, match="truncated or damaged"):
+        read(data[:-4])
+
+
+@pytest.mark.parametrize("output_format", ["png", "webp", "jpeg"])
+def test_a_file_of_ours_gives_its_seed(output_format):
+    assert read(write_picture(rgba(SCENE), output_format, model="m", seed=77).data).seed == 77
+    assert read(saved(SCENE)).seed is None
 
 
 def test_limits_are_checked_before_any_pixel_is_decoded():
