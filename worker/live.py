@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Protocol
 
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.job import Job
@@ -11,6 +12,8 @@ from inkmill.infra.leases import Leases
 from inkmill.infra.outages import persist
 
 _TEXT_SECONDS = 0.1
+_FIRST_AUDIO_SECONDS = 0.02  # between the first two chunks; a listener who has more in hand can wait longer
+_AUDIO_SECONDS = 0.16
 _MOST_CHARACTERS = 200_000
 _MOST_AUDIO_BYTES = 16_000_000  # five minutes of 24 kHz PCM
 _LEAST_CHUNK_BYTES = 256  # what a smaller chunk counts as, so that their number is bounded too
@@ -63,3 +66,47 @@ class LiveAudio:
                 self._chunks += 1
             except Unavailable:
                 self._room_bytes = 0
+
+
+class GrowingAudio(Protocol):
+    """The `audio` of a native engine's task, if it has one: the start of the file that it is making."""
+
+    content_type: str
+    on_more: Callable[[], None]  # the device's thread calls it
+
+    def since(self, start: int) -> bytes:
+        """Any thread may ask."""
+
+
+@asynccontextmanager
+async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator[None]:
+    """Pass a native task's audio to its listeners as it grows. A task with none is left alone."""
+    audio: GrowingAudio | None = getattr(task, "audio", None)
+    if audio is None:
+        yield
+        return
+    loop = asyncio.get_running_loop()
+    grown = asyncio.Event()
+    live = LiveAudio(leases, job, audio.content_type)
+
+    def on_more() -> None:
+        if not grown.is_set() and not loop.is_closed():
+            loop.call_soon_threadsafe(grown.set)
+
+    async def follow() -> None:
+        played = 0
+        pause = _FIRST_AUDIO_SECONDS
+        while await grown.wait():
+            grown.clear()
+            chunk = audio.since(played)
+            played += len(chunk)
+            await live.add(chunk)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _AUDIO_SECONDS)
+
+    audio.on_more = on_more
+    following = asyncio.create_task(follow())
+    try:
+        yield
+    finally:
+        following.cancel()

@@ -15,7 +15,7 @@ from inkmill.pipeline.forwarded.upstream import Reply, cut_short, from_base64, u
 
 AudioFormat = Literal["wav", "pcm", "flac", "mp3", "opus"]
 
-_CONTENT_TYPES = {
+CONTENT_TYPES = {
     "wav": "audio/wav",
     "pcm": "audio/pcm",
     "flac": "audio/flac",
@@ -32,6 +32,15 @@ class _Event(BaseModel):
     type: str
     audio: str = ""
     truncated: bool = False
+
+
+def audio_artifact(
+    data: bytes, audio_format: AudioFormat, seed: int, seconds: float, sample_rate: int, truncated: bool
+) -> Artifact:
+    details: dict[str, JsonValue] = {"duration_seconds": round(seconds, 3), "sample_rate": sample_rate}
+    if truncated:
+        details["truncated"] = True
+    return Artifact(data, CONTENT_TYPES[audio_format], audio_format, 0, 0, seed, details)
 
 
 async def speak(
@@ -57,7 +66,7 @@ async def speak(
             data, details = await reply.read(), {}
     frames, sample_rate = await asyncio.to_thread(_measure, data, audio_format, sample_rate)
     details |= {"duration_seconds": round(frames / sample_rate, 3), "sample_rate": sample_rate}
-    return Artifact(data, _CONTENT_TYPES[audio_format], audio_format, 0, 0, errand.seed, details)
+    return Artifact(data, CONTENT_TYPES[audio_format], audio_format, 0, 0, errand.seed, details)
 
 
 async def _listen(
@@ -70,7 +79,7 @@ async def _listen(
         elif event.type == "speech.audio.delta":
             data += from_base64(event.audio)
             if len(data) > _HEADER_BYTES:  # a header alone would commit a listener to this attempt
-                await errand.play(_CONTENT_TYPES[audio_format], bytes(data[played:]))
+                await errand.play(CONTENT_TYPES[audio_format], bytes(data[played:]))
                 played = len(data)
     if done is None:
         raise cut_short()

@@ -1,0 +1,195 @@
+"""What a Qwen3-TTS checkpoint says of itself. The defaults are those of the makers' code. No torch here."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+
+from inkmill.pipeline.checkpoint import Checkpoint
+
+Kind = Literal["CustomVoice", "VoiceDesign", "Base"]
+_KINDS: dict[str, Kind] = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
+
+
+class StackConfig(BaseModel):
+    """A stack of transformer layers."""
+
+    hidden_size: PositiveInt = 1024
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt = 16
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt | None = None
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10_000
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: Literal[False] = False
+    use_sliding_window: Literal[False] = False
+
+    @property
+    def head(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def cache_row(self) -> tuple[int, int, int, int]:
+        """The shape of one position's keys and values."""
+        return self.num_hidden_layers, 2, self.num_key_value_heads, self.head
+
+    @property
+    def parameters(self) -> int:
+        attention = 2 * self.head * (self.num_attention_heads + self.num_key_value_heads)
+        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+
+
+class PredictorConfig(StackConfig):
+    num_hidden_layers: PositiveInt = 5
+    num_key_value_heads: PositiveInt = 8
+    head_dim: PositiveInt | None = 128
+    vocab_size: PositiveInt = 2048
+
+
+class TalkerConfig(StackConfig):
+    code_predictor_config: PredictorConfig
+    intermediate_size: PositiveInt = 2048
+    num_hidden_layers: PositiveInt = 20
+    num_key_value_heads: PositiveInt = 2
+    max_position_embeddings: PositiveInt = 32_768
+    vocab_size: int = Field(3072, gt=1024)
+    num_code_groups: int = Field(32, ge=2)
+    text_vocab_size: PositiveInt
+    text_hidden_size: PositiveInt = 2048
+    codec_pad_id: int
+    codec_bos_id: int
+    codec_eos_token_id: int
+    codec_think_id: int
+    codec_nothink_id: int
+    codec_think_bos_id: int
+    codec_think_eos_id: int
+    codec_language_id: dict[str, int] = {}
+    spk_id: dict[str, int] = {}
+    spk_is_dialect: dict[str, str | Literal[False]] = {}
+
+
+class SpeakerConfig(BaseModel):
+    mel_dim: Literal[128] = 128
+    sample_rate: Literal[24_000] = 24_000
+    enc_dim: PositiveInt = 1024
+    enc_channels: list[int] = [512, 512, 512, 512, 1536]
+    enc_kernel_sizes: list[int] = [5, 3, 3, 3, 1]
+    enc_dilations: list[int] = [1, 2, 3, 4, 1]
+    enc_attention_channels: PositiveInt = 128
+    enc_res2net_scale: PositiveInt = 8
+    enc_se_channels: PositiveInt = 128
+
+
+class ModelConfig(BaseModel):
+    model_type: Literal["qwen3_tts"]
+    tts_model_type: Literal["custom_voice", "voice_design", "base"]
+    tts_model_size: str = ""
+    talker_config: TalkerConfig
+    speaker_encoder_config: SpeakerConfig = SpeakerConfig()
+    im_start_token_id: int = 151_644
+    im_end_token_id: int = 151_645
+    tts_pad_token_id: int = 151_671
+    tts_bos_token_id: int = 151_672
+    tts_eos_token_id: int = 151_673
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS[self.tts_model_type]
+
+    @property
+    def takes_instructions(self) -> bool:
+        """The smaller model with preset voices was not trained on them, and nor was cloning."""
+        return self.kind == "VoiceDesign" or (self.kind == "CustomVoice" and self.tts_model_size != "0b6")
+
+
+class VocoderConfig(StackConfig):
+    num_hidden_layers: PositiveInt = 8
+    num_key_value_heads: PositiveInt = 16
+    rms_norm_eps: PositiveFloat = 1e-5
+    sliding_window: PositiveInt = 72
+    codebook_size: PositiveInt = 2048
+    codebook_dim: PositiveInt
+    num_quantizers: PositiveInt = 16
+    latent_dim: PositiveInt = 1024
+    decoder_dim: PositiveInt = 1536
+    upsampling_ratios: list[int] = [2, 2]
+    upsample_rates: list[int] = [8, 5, 4, 3]
+
+    @property
+    def frame_samples(self) -> int:
+        return math.prod(self.upsampling_ratios + self.upsample_rates)
+
+
+class MimiConfig(BaseModel):
+    num_filters: PositiveInt = 64
+    upsampling_ratios: list[int] = [8, 6, 5, 4]
+    num_residual_layers: PositiveInt = 1
+    dilation_growth_rate: PositiveInt = 2
+    compress: PositiveInt = 2
+    kernel_size: PositiveInt = 7
+    last_kernel_size: PositiveInt = 3
+    residual_kernel_size: PositiveInt = 3
+    hidden_size: PositiveInt = 512
+    intermediate_size: PositiveInt = 2048
+    num_hidden_layers: PositiveInt = 8
+    num_attention_heads: PositiveInt = 8
+    num_key_value_heads: PositiveInt = 8
+    head_dim: PositiveInt | None = None
+    norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 10_000
+    codebook_size: PositiveInt = 2048
+    codebook_dim: PositiveInt = 256
+    num_quantizers: PositiveInt = 32
+    num_semantic_quantizers: PositiveInt = 1
+    hidden_act: Literal["gelu"] = "gelu"
+    pad_mode: Literal["constant"] = "constant"
+    use_causal_conv: Literal[True] = True
+    use_conv_shortcut: Literal[False] = False
+
+
+class CodecConfig(BaseModel):
+    model_type: Literal["qwen3_tts_tokenizer_12hz"]
+    decoder_config: VocoderConfig
+    encoder_config: MimiConfig = MimiConfig()
+    input_sample_rate: Literal[24_000] = 24_000
+    output_sample_rate: PositiveInt = 24_000
+    encode_downsample_rate: PositiveInt = 1920
+
+
+class SamplingConfig(BaseModel):
+    do_sample: bool = True
+    temperature: float = 0.9
+    top_k: int = 50
+    top_p: float = Field(1.0, ge=1)
+    repetition_penalty: PositiveFloat = 1.05
+    subtalker_dosample: bool = True
+    subtalker_temperature: float = 0.9
+    subtalker_top_k: int = 50
+    subtalker_top_p: float = Field(1.0, ge=1)
+    max_new_tokens: PositiveInt = 2048
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    codec: CodecConfig
+    sampling: SamplingConfig
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Config":
+        return cls(
+            checkpoint.read("config.json", ModelConfig),
+            checkpoint.read("speech_tokenizer/config.json", CodecConfig),
+            checkpoint.read("generation_config.json", SamplingConfig),
+        )
+
+    @property
+    def talker(self) -> TalkerConfig:
+        return self.model.talker_config
+
+    @property
+    def vocoder(self) -> VocoderConfig:
+        return self.codec.decoder_config

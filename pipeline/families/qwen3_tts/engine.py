@@ -1,0 +1,158 @@
+"""The engine that a worker steps: each step makes the next 80 ms of every speech in the batch."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import numpy as np
+from pydantic import JsonValue
+
+from inkmill.pipeline.cache import Cache
+from inkmill.pipeline.device import gib
+from inkmill.pipeline.engine import Artifact, Frame, Provenance, Sample, Task
+from inkmill.pipeline.errors import GenerationError, InputError
+from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
+from inkmill.pipeline.families.qwen3_tts.config import Config
+from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker, Spoken
+from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, lay_out
+from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
+from inkmill.pipeline.families.qwen3_tts.talker import Sampling
+from inkmill.pipeline.families.qwen3_tts.task import Speech, positions, prepare
+from inkmill.pipeline.families.qwen3_tts.text import Template
+from inkmill.pipeline.operations import operation
+from inkmill.pipeline.timeline import Moment
+
+_VOCODER_BYTES = 2**23  # more than a stream's share of the vocoder, at the published size
+_WARM_UP_ROWS = (8, 64)  # a prompt of each size has kernels of its own
+
+
+class _NoPreview:
+    def encode(self) -> Artifact:
+        raise GenerationError("Speech has no previews.", code="no_preview")
+
+
+@dataclass(eq=False)
+class SpeechEngine:
+    """Qwen3-TTS on one device. `pipeline.engine.Engine` says what each method promises."""
+
+    config: Config
+    template: Template
+    frames: FrameMaker
+    cloner: Cloner | None
+    cache: Cache
+    provenance: Provenance
+    token_budget: int
+    memory_bytes: int
+    graphs: bool
+    pace: float = 1.0
+
+    def warm_up(self) -> None:
+        talker = self.frames.talker
+        sampling = Sampling(1, 50, 1, 50, 1)
+        with operation(talker.device, "Try again."):
+            if self.graphs:
+                self.frames.record_graphs()
+            if self.cloner and self.graphs:
+                for seconds in (1, 3):
+                    self.cloner.study(
+                        np.zeros(seconds * self.config.codec.input_sample_rate, np.float32), False
+                    )
+            for count in _WARM_UP_ROWS:
+                rows = talker.embed_text([0] * count)
+                stream = self.frames.open(Prompt(rows, rows), None, sampling, 1, np.random.default_rng(0))
+                self.frames([stream])
+            began = time.perf_counter()
+            self.frames([stream])
+            self.pace = (time.perf_counter() - began) / FRAME_COST
+
+    def prepare(
+        self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
+    ) -> Speech:
+        speech = prepare(self.config, self.template, Qwen3TtsInput.model_validate(request), files, owner)
+        needed = positions(self.config, speech)
+        row_bytes = math.prod(self.config.talker.cache_row) * self.frames.talker.dtype.itemsize
+        speech.memory_bytes = needed * row_bytes + _VOCODER_BYTES
+        advice = "Use a shorter ref_text or a smaller max_new_tokens."
+        if needed > (most := self.config.talker.max_position_embeddings):
+            message = f"This job needs {needed:,} positions, and the model has {most:,}. {advice}"
+            raise InputError(message, param="input.max_new_tokens", code="does_not_fit")
+        if speech.memory_bytes > self.memory_bytes:
+            message = (
+                f"This job needs {gib(speech.memory_bytes)} beside the model, and the "
+                f"{self.provenance.device} has {gib(self.memory_bytes)} for jobs. {advice}"
+            )
+            raise InputError(message, param="input.max_new_tokens", code="does_not_fit")
+        return speech
+
+    def start(self, task: Task) -> None:
+        speech = cast(Speech, task)
+        with self._charged([speech]):
+            if self.cloner and (recording := speech.recording):
+                study = partial(self.cloner.study, recording.samples, speech.request.x_vector_only_mode)
+                speech.recorded = self.cache.get(recording.key, study)
+            self._begin_part(speech)
+
+    def step(self, samples: Sequence[Sample]) -> None:
+        speeches = cast(Sequence[Speech], samples)
+        for speech in speeches:
+            if not speech.stream:
+                with self._charged([speech]):
+                    self._begin_part(speech)
+        with self._charged(speeches):
+            frames = self.frames([speech.stream for speech in speeches if speech.stream])
+        if not all(frame.finite for frame in frames):
+            raise GenerationError(
+                "The model's output was not a number (NaN or infinity), so there is no sound. Try another "
+                "seed. If every job does this, the checkpoint is damaged.",
+                code="not_finite",
+            )
+        for speech, frame in zip(speeches, frames, strict=True):
+            self._advance(speech, frame)
+
+    def preview(self, sample: Sample) -> Frame:
+        return _NoPreview()
+
+    def finish(self, sample: Sample) -> Frame:
+        return cast(Speech, sample)
+
+    def release(self, task: Task) -> None:
+        speech = cast(Speech, task)
+        speech.stream = None
+        speech.recorded = None
+
+    def _begin_part(self, speech: Speech) -> None:
+        prompt = lay_out(self.config.model, self.frames.talker, speech.scripts[0], speech.recorded)
+        speech.stream = self.frames.open(
+            prompt, speech.recorded, speech.sampling, speech.tokens_left, speech.random
+        )
+        del speech.scripts[0]
+        Moment(self.frames.talker.device).wait()  # so that its time is not charged to the next frame's batch
+
+    def _advance(self, speech: Speech, frame: Spoken) -> None:
+        stream = speech.stream
+        assert stream
+        said_all = frame.codes[0] == self.config.talker.codec_eos_token_id
+        if not said_all and stream.frames + 1 < len(stream.uniforms):
+            stream.frames += 1
+            stream.state = frame.state
+            speech.codes.append(frame.codes)
+            speech.file.add(frame.samples)
+            return
+        speech.stream = None
+        speech.truncated |= not said_all
+        # A part that has run on to its own limit is no reason to leave the rest unsaid.
+        out_of_tokens = not said_all and speech.request.max_new_tokens is not None
+        speech.ended = out_of_tokens or not speech.scripts
+
+    @contextmanager
+    def _charged(self, speeches: Sequence[Speech]) -> Iterator[None]:
+        """Run on the device, and share the time equally."""
+        began = time.perf_counter()
+        with operation(self.frames.talker.device, "Use a shorter recording or a smaller max_new_tokens."):
+            yield
+        for speech in speeches:
+            speech.gpu_seconds += (time.perf_counter() - began) / len(speeches)

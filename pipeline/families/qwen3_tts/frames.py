@@ -1,0 +1,180 @@
+"""Makes the next frame of many streams at once, in one CUDA graph where the kernels allow it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inkmill.pipeline.families.qwen3_tts.config import Config
+from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
+from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Sampling, Talker
+from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
+from inkmill.pipeline.kernels.speech import Places, SpeechKernels
+
+_GRAPH_SIZES = (MAX_BATCH, 24, 16, 12, 8, 4, 2, 1)  # the largest first, so that the others fit in its memory
+_LEAST_FRAMES = 2  # before which the end code is barred
+
+
+@dataclass(eq=False)
+class Stream:
+    """One part of a speech while it is being said. It owns all its past, so it can join any batch."""
+
+    talker_cache: Tensor
+    vocoder_cache: Tensor
+    talker_start: int  # the positions of its first frame in those caches
+    vocoder_start: int
+    state: Tensor  # the talker's next input, the first codes that it has said, and the vocoder's history
+    text: Tensor  # what is added to that input in each frame; the last row serves from then on
+    sampling: Sampling
+    uniforms: NDArray[np.float32]  # [frames, codes]
+    frames: int = 0
+
+
+class Spoken(NamedTuple):
+    codes: list[int]
+    samples: NDArray[np.float32]
+    finite: bool
+    state: Tensor
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: tuple[Tensor, Tensor, Tensor]
+    outputs: tuple[Tensor, Tensor]
+
+
+class FrameMaker:
+    """All that differs between streams is in a graph's inputs, and a cache is found there by its address."""
+
+    def __init__(self, config: Config, talker: Talker, vocoder: Vocoder, kernels: SpeechKernels) -> None:
+        self.talker = talker
+        self.vocoder = vocoder
+        self._batches = kernels.batches
+        self._groups = config.talker.num_code_groups
+        self._width = config.talker.hidden_size
+        self._vocabulary = config.talker.vocab_size
+        self._recordings: dict[int, _Recording] = {}
+        blank = torch.zeros(1, self._width, dtype=talker.dtype, device=talker.device)
+        # It fills a graph's spare rows, and never moves on.
+        self._filler = self.open(
+            Prompt(blank, blank), None, Sampling(0, 1, 0, 1, 1), 1, np.random.default_rng(0)
+        )
+
+    def open(
+        self,
+        prompt: Prompt,
+        recorded: Recorded | None,
+        sampling: Sampling,
+        frames: int,
+        random: np.random.Generator,
+    ) -> Stream:
+        """Read a prompt, all but its last row, which is the first frame's input."""
+        start = len(prompt.rows) - 1
+        talker_cache = self.talker.stack.new_cache(start + frames)
+        if start:
+            self.talker.stack(prompt.rows[None, :-1], Places.of([talker_cache], [0]))
+        last = prompt.rows[-1]
+        vocoder_cache = self.vocoder.new_cache()
+        history = last.new_zeros(self.vocoder.history_size)
+        played = 0
+        if recorded and recorded.frames is not None:
+            assert recorded.vocoder_cache is not None
+            assert recorded.vocoder_history is not None
+            vocoder_cache.copy_(recorded.vocoder_cache)
+            history = recorded.vocoder_history
+            played = len(recorded.frames)
+        return Stream(
+            talker_cache,
+            vocoder_cache,
+            start,
+            played,
+            state=torch.cat([last, last.new_zeros(self._vocabulary), history]),
+            text=torch.cat([torch.zeros_like(last)[None], prompt.trailing]),
+            sampling=sampling,
+            uniforms=random.random((frames, self._groups), dtype=np.float32),
+        )
+
+    def record_graphs(self) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        for size in _GRAPH_SIZES:
+            streams = [self._filler] * size
+            inputs = self._upload(streams)
+            self._forward(streams, *inputs)  # nothing can be compiled during a recording
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                outputs = self._forward(streams, *inputs)
+            self._recordings[size] = _Recording(graph, inputs, outputs)
+
+    def __call__(self, streams: Sequence[Stream]) -> list[Spoken]:
+        """Each stream's next frame. No stream moves on until its caller gives it the new state."""
+        size = MAX_BATCH if self._batches else 1
+        spoken = []
+        for start in range(0, len(streams), size):
+            spoken += self._run(streams[start : start + size])
+        return spoken
+
+    def _run(self, streams: Sequence[Stream]) -> list[Spoken]:
+        count = len(streams)
+        if self._recordings:
+            size = min(size for size in self._recordings if size >= count)
+            graph, (states, dials, tables), (results, new_states) = self._recordings[size]
+            pieces, host_dials, host_tables = self._gather([*streams, *[self._filler] * (size - count)])
+            dials.copy_(host_dials, non_blocking=True)
+            tables.copy_(host_tables, non_blocking=True)
+            torch.cat(pieces, out=states)
+            graph.replay()
+        else:
+            results, new_states = self._forward(streams, *self._upload(streams))
+        kept = new_states[:count].clone().unbind()
+        rows = results[:count].cpu().numpy()
+        groups = self._groups
+        return [
+            Spoken(row[:groups].astype(int).tolist(), row[groups + 1 :], bool(np.isfinite(row).all()), state)
+            for row, state in zip(rows, kept, strict=True)
+        ]
+
+    def _gather(self, streams: Sequence[Stream]) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The pieces of the streams' states, and on the host their dials and the tables of their caches."""
+        pieces = []
+        dials = np.empty((len(streams), len(Sampling._fields) + self._groups), dtype=np.float32)
+        for row, stream in zip(dials, streams, strict=True):
+            pieces += [stream.text[min(stream.frames, len(stream.text) - 1)], stream.state]
+            sampling = stream.sampling
+            if stream.frames < _LEAST_FRAMES:
+                sampling = sampling._replace(end_bias=-np.inf)
+            row[: len(sampling)] = sampling
+            row[len(sampling) :] = stream.uniforms[stream.frames]
+        tables = [Places.rows(caches, positions) for caches, positions in _places(streams)]
+        return pieces, torch.from_numpy(dials), torch.tensor(tables)
+
+    def _upload(self, streams: Sequence[Stream]) -> tuple[Tensor, Tensor, Tensor]:
+        pieces, dials, tables = self._gather(streams)
+        return torch.cat(pieces), dials.to(self.talker.device), tables.to(self.talker.device)
+
+    def _forward(
+        self, streams: Sequence[Stream], states: Tensor, dials: Tensor, tables: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One row of codes and samples for each stream, and its new state."""
+        talker_places, vocoder_places = (
+            Places(caches, positions, table)
+            for (caches, positions), table in zip(_places(streams), tables, strict=True)
+        )
+        sizes = [self._width, self._width, self._vocabulary, self.vocoder.history_size]
+        text, sound, said, history = states.view(len(streams), -1).split(sizes, dim=1)
+        codes, health = self.talker.next_codes((text + sound)[:, None], talker_places, said, dials)
+        samples, history = self.vocoder(codes[:, None], vocoder_places, history)
+        said = said.scatter(1, codes[:, :1], 1)
+        results = torch.cat([codes.float(), health, samples], dim=1)
+        return results, torch.cat([self.talker.codebooks(codes), said, history], dim=1)
+
+
+def _places(streams: Sequence[Stream]) -> list[tuple[list[Tensor], list[int]]]:
+    """The caches and the positions in them, first for the talker and then for the vocoder."""
+    return [
+        ([each.talker_cache for each in streams], [each.talker_start + each.frames for each in streams]),
+        ([each.vocoder_cache for each in streams], [each.vocoder_start + each.frames for each in streams]),
+    ]

@@ -1,0 +1,135 @@
+"""Puts a Qwen3-TTS checkpoint on a device."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from inkmill.pipeline.cache import Cache
+from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.engine import EngineOptions, Provenance
+from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
+from inkmill.pipeline.families.qwen3_tts.config import Config
+from inkmill.pipeline.families.qwen3_tts.engine import SpeechEngine
+from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
+from inkmill.pipeline.families.qwen3_tts.mimi import MimiEncoder
+from inkmill.pipeline.families.qwen3_tts.speaker import SpeakerEncoder
+from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Talker
+from inkmill.pipeline.families.qwen3_tts.text import Template
+from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
+from inkmill.pipeline.kernels.select import find_device
+from inkmill.pipeline.kernels.speech import SpeechKernels
+from inkmill.pipeline.kernels.speech_check import disagreements
+from inkmill.pipeline.operations import free_bytes
+from inkmill.pipeline.weights.files import index_files, weight_files
+from inkmill.pipeline.weights.stored import StoredWeights, Weights
+
+# Opens the tensors with some prefix, in a folder of the checkpoint, at a precision.
+Opener = Callable[[str, str, torch.dtype], Weights]
+Network = TypeVar("Network")
+
+_FILES = ("*.safetensors", "*.safetensors.index.json", "vocab.json", "merges.txt")
+_CODEC = "speech_tokenizer"
+_PLAIN_BATCH = 4  # the plain kernels take streams in turn, so a larger batch would only slow each of them
+_WORKSPACE_BYTES = 2**30  # for the graphs, and for studying a recording
+
+
+def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> SpeechEngine:
+    config = Config.read(checkpoint)
+    device = find_device(options.device)
+    checkpoint.fetch(*_FILES)
+
+    def stored(folder: str, prefix: str, dtype: torch.dtype) -> Weights:
+        source = checkpoint.folder / folder
+        tensors = index_files(folder, weight_files(source))
+        own = {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        return StoredWeights(source, device, dtype, tensors=own, memory_gib=options.memory_gib)
+
+    try:
+        return assemble(checkpoint, config, options, stored)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"The GPU ran out of memory while {checkpoint.source} was loading. Stop what else uses it."
+        ) from error
+
+
+@torch.inference_mode()
+def assemble(
+    checkpoint: Checkpoint, config: Config, options: EngineOptions, open_weights: Opener
+) -> SpeechEngine:
+    device = find_device(options.device)
+    on_gpu = device.type == "cuda"
+    has_bf16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+    if on_gpu:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False
+        if options.precision == "bf16" and not has_bf16:
+            raise SetupError("--precision bf16 needs a GPU of compute capability 8.0 or more. Use fp32.")
+    precision = options.precision or ("bf16" if has_bf16 else "fp32")
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    kernels = _kernels(config, options.kernels, device, dtype)
+    template = Template(checkpoint.folder, config.model)
+
+    def build(network: Callable[[Weights], Network], folder: str, prefix: str, dtype: torch.dtype) -> Network:
+        weights = open_weights(folder, prefix, dtype)
+        built = network(weights)
+        weights.finish()
+        return built
+
+    talker = build(lambda weights: Talker(config.talker, weights, kernels), "", "talker.", dtype)
+    vocoder = build(lambda weights: Vocoder(config.vocoder, weights, kernels), _CODEC, "decoder.", dtype)
+    frames = FrameMaker(config, talker, vocoder, kernels)
+    cloner = None
+    if config.model.kind == "Base":
+        speaker = config.model.speaker_encoder_config
+        cloner = Cloner(
+            build(lambda weights: SpeakerEncoder(speaker, weights), "", "speaker_encoder.", torch.float32),
+            build(lambda weights: MimiEncoder(config.codec, weights), _CODEC, "encoder.", torch.float32),
+            frames,
+        )
+
+    room = free_bytes(device, options.memory_gib)
+    room = max(room - _WORKSPACE_BYTES, room // 2)
+    cache_bytes = min(int(options.cache_gib * 2**30), room // 8) if cloner else 0
+    name = torch.cuda.get_device_name(device) if on_gpu else "cpu"
+    return SpeechEngine(
+        config,
+        template,
+        frames,
+        cloner,
+        Cache(cache_bytes),
+        Provenance(checkpoint.commit, name, precision, precision),
+        token_budget=MAX_BATCH if kernels.batches else _PLAIN_BATCH,
+        memory_bytes=room - cache_bytes,
+        graphs=kernels.batches,
+    )
+
+
+def _kernels(config: Config, choice: str | None, device: torch.device, dtype: torch.dtype) -> SpeechKernels:
+    """`hopper` is `fused` with its launches overlapped."""
+    stacks = (config.talker, config.talker.code_predictor_config, config.vocoder)
+    usable = ["plain"]
+    if (
+        device.type == "cuda"
+        and dtype == torch.bfloat16
+        and all(each.head.bit_count() == 1 for each in stacks)
+    ):
+        usable.insert(0, "fused")
+        if torch.cuda.get_device_capability(device) == (9, 0):
+            usable.insert(0, "hopper")
+    choice = choice or usable[0]
+    if choice not in usable:
+        raise SetupError(
+            f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
+        )
+    if choice == "plain":
+        return SpeechKernels()
+    from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels
+
+    kernels = FusedSpeechKernels(overlap=choice == "hopper")
+    if wrong := disagreements(kernels, device, dtype):
+        raise SetupError(
+            f"The {choice} kernels give wrong results on this GPU ({', '.join(wrong)}). Use --kernels plain."
+        )
+    return kernels

@@ -1,0 +1,163 @@
+"""Qwen3-TTS as the API sees it, and its two ways to run: on this device, or on vLLM-Omni. No torch here."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import Field
+
+from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.declared import idle, refusal
+from inkmill.pipeline.engine import Artifact, Engine, EngineOptions
+from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.families.qwen3_tts.config import Kind, ModelConfig
+from inkmill.pipeline.families.qwen3_tts.recordings import audio_type, check_recording
+from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, NATIVE_FIELDS, Qwen3TtsInput
+from inkmill.pipeline.family import Limits, LoraStore
+from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
+from inkmill.pipeline.forwarded.speech import speak
+from inkmill.pipeline.pictures.inline import data_url
+from inkmill.pipeline.preflight import check_machine
+
+_VOICES = ("vivian", "serena", "uncle_fu", "dylan", "eric", "ryan", "aiden", "ono_anna", "sohee")
+_PUBLISHED = re.compile(r"Qwen/Qwen3-TTS-12Hz-[0-9.]+B-CustomVoice")
+_CLONING = ("ref_audio", "ref_text", "x_vector_only_mode")
+_UPSTREAM_TOKENS = 4096  # where vLLM-Omni stops, unless it is given a smaller number
+_PICTURE_OPTIONS = ("encoder_precision", "keep_bf16", "offload", "transformer", "text_encoder", "vae")
+
+
+class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
+    """A checkpoint does one task: preset voices, voice design or cloning.
+
+    An API may have no checkpoint at hand, so it goes by the name unless `source` is a folder.
+    """
+
+    family = "qwen3-tts"
+    description = "Qwen3-TTS speaks text in a preset, a designed or a cloned voice."
+    request_type = Qwen3TtsInput
+    file_fields = ("ref_audio",)
+
+    def __init__(
+        self,
+        source: str,
+        revision: str | None = None,
+        limits: Limits | None = None,
+        loras: LoraStore | None = None,
+    ) -> None:
+        self._revision = revision
+        super().__init__(source, revision, limits, loras)
+
+    def bounds(self) -> dict[str, Any]:
+        hidden: Sequence[str] = {
+            "CustomVoice": (*_CLONING, "task_type"),
+            "VoiceDesign": (*_CLONING, "task_type", "voice"),
+            "Base": ("task_type",),
+            None: (),
+        }[self._own_task]
+        bounds = super().bounds() | {"ref_text": Field(max_length=self.limits.max_prompt_characters)}
+        if self._own_task in ("CustomVoice", None):
+            bounds["voice"] = Field(examples=list(self._voices or _VOICES))
+        return bounds | {name: Field(json_schema_extra={"x-unavailable": True}) for name in hidden}
+
+    def check(self, request: Qwen3TtsInput) -> None:
+        task = self._task(request)
+        if request.task_type not in (None, task):
+            raise refusal(request, "task_type", f"this checkpoint does only {task}")
+        check_task(request, task, self._voices)
+
+    def complete(self, request: Qwen3TtsInput, files: Sequence[bytes], warnings: list[str]) -> Qwen3TtsInput:
+        for recording in files:
+            check_recording(recording)
+        task = self._task(request)
+        voice = request.voice and request.voice.lower()
+        if task == "VoiceDesign" or files:  # OpenAI's clients always send one
+            warnings += idle(request, ["voice"], "on a designed or cloned voice")
+            voice = None
+        elif task == "CustomVoice" and self._voices:
+            voice = voice or usual_voice(self._voices)
+        if task == "Base" or (self._config and not self._config.takes_instructions):
+            warnings += idle(request, ["instructions"], "on this checkpoint, unless an upstream runs it")
+        return request.model_copy(update={"task_type": task, "voice": voice})
+
+    def cost(self, request: Qwen3TtsInput) -> float:
+        return FRAME_COST * request.expected_frames
+
+    def steps(self, request: Qwen3TtsInput) -> int:
+        return request.expected_frames
+
+    def check_device(self, options: EngineOptions) -> None:
+        check_machine(options)
+        if options.precision not in (None, "bf16", "fp32"):
+            raise SetupError(f"--precision is {options.precision}, but {self.family} runs in bf16 or fp32.")
+        given = [name for name in _PICTURE_OPTIONS if getattr(options, name)]
+        if options.gpus > 1:
+            given.append("gpus")
+        if given:
+            raise SetupError(f"--{given[0].replace('_', '-')} is for picture models, not for {self.family}.")
+
+    def load(self, options: EngineOptions) -> Engine:
+        self.check_device(options)
+        checkpoint = Checkpoint.locate(self.source, self._revision)
+        from inkmill.pipeline.families.qwen3_tts.loading import load_engine
+
+        return load_engine(checkpoint, options)
+
+    async def make(self, request: Qwen3TtsInput, errand: Errand) -> Artifact:
+        for name in NATIVE_FIELDS:
+            if getattr(request, name) is not None:
+                raise refusal(request, name, "only the native engine has it, and this worker forwards")
+        plain = {"voice", "instructions", "language", "task_type", "speed", "sample_rate", "max_new_tokens"}
+        fields = request.model_dump(include=plain) | {"input": request.prompt}
+        # The server refuses these for the other tasks, even as false.
+        fields |= {
+            "ref_text": request.ref_text or None,
+            "x_vector_only_mode": request.x_vector_only_mode or None,
+        }
+        for recording in errand.files:
+            fields["ref_audio"] = data_url(recording, audio_type(recording))
+        return await speak(errand, fields, request.output_format, request.sample_rate, live=request.live)
+
+    def _task(self, request: Qwen3TtsInput) -> Kind:
+        return self._own_task or request.task_type or ("Base" if request.ref_audio else "CustomVoice")
+
+    @cached_property
+    def _config(self) -> ModelConfig | None:
+        if not (Path(self.source).expanduser() / "config.json").is_file():
+            return None
+        return Checkpoint.locate(self.source).read("config.json", ModelConfig)
+
+    @property
+    def _own_task(self) -> Kind | None:
+        if self._config:
+            return self._config.kind
+        name = self.source.rstrip("/").lower()
+        return next((task for task in get_args(Kind) if name.endswith(f"-{task.lower()}")), None)
+
+    @property
+    def _voices(self) -> Sequence[str]:
+        """The presets, if they are known."""
+        if self._config:
+            return list(self._config.talker_config.spk_id)
+        return _VOICES if _PUBLISHED.fullmatch(self.source) else ()
+
+
+def usual_voice(voices: Sequence[str]) -> str:
+    return _VOICES[0] if _VOICES[0] in voices else voices[0]
+
+
+def check_task(request: Qwen3TtsInput, task: Kind, voices: Sequence[str]) -> None:
+    """Refuse a request that a checkpoint of this task cannot speak. Raises InputError."""
+    if not request.prompt.strip():
+        raise refusal(request, "prompt", "should have something to say")
+    if task != "Base" and (given := [name for name in _CLONING if getattr(request, name)]):
+        raise refusal(request, given[0], f"only a Base checkpoint clones a voice, and this task is {task}")
+    if task == "CustomVoice" and voices and request.voice and request.voice.lower() not in voices:
+        raise refusal(request, "voice", f"should be one of {', '.join(voices)}")
+    if task == "VoiceDesign" and not request.instructions:
+        raise refusal(request, "instructions", "VoiceDesign needs a description of the voice")
+    if task == "Base" and not (request.ref_audio or request.voice):
+        raise refusal(request, "ref_audio", "cloning needs a recording, or a voice that the upstream keeps")
+    if request.ref_audio and not ((request.ref_text or "").strip() or request.x_vector_only_mode):
+        raise refusal(request, "ref_text", "cloning needs the recording's words, or x_vector_only_mode")

@@ -1,0 +1,77 @@
+"""Lays out what the talker reads. Each row is the sum of a text vector and a code vector."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inkmill.pipeline.families.qwen3_tts.config import ModelConfig
+from inkmill.pipeline.families.qwen3_tts.talker import Talker
+
+CONTROL_ROWS = 12  # the most rows that a prompt has beside its instructions, words and recorded frames
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What a recording to clone comes to. It is kept across jobs."""
+
+    speaker: Tensor
+    frames: Tensor | None = None  # the vectors of its codes, unless only the speaker's vector is used
+    vocoder_cache: Tensor | None = None  # the vocoder's past, once it has played those codes
+    vocoder_history: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in vars(self).values() if tensor is not None)
+
+
+@dataclass(frozen=True)
+class Script:
+    """One part of a job, as tokens."""
+
+    instructions: list[int]
+    role: list[int]
+    transcript: list[int]  # of the recording
+    words: list[int]
+    language: int | None
+    preset: int | None
+
+    @property
+    def rows(self) -> int:
+        """At most this many, and one more for each recorded frame."""
+        return len(self.instructions) + len(self.transcript) + len(self.words) + CONTROL_ROWS
+
+
+@dataclass(frozen=True)
+class Prompt:
+    rows: Tensor  # read before the first frame
+    trailing: Tensor  # a text vector for each later frame; the last one serves from then on
+
+
+def lay_out(config: ModelConfig, talker: Talker, script: Script, recorded: Recorded | None) -> Prompt:
+    """A preset or designed voice reads all its words first. A cloned one reads a word with each frame."""
+    codec = config.talker_config
+    marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
+    opening_ids = script.instructions + script.role
+    word_ids = script.transcript + script.words
+    embedded = talker.embed_text(marks + opening_ids + word_ids)
+    pad, begin, end, opening, words = embedded.split([1, 1, 1, len(opening_ids), len(word_ids)])
+    words = torch.cat([words, end])
+
+    tags = [codec.codec_nothink_id, codec.codec_think_bos_id, codec.codec_think_eos_id]
+    if script.language is not None:
+        tags = [codec.codec_think_id, codec.codec_think_bos_id, script.language, codec.codec_think_eos_id]
+    if script.preset is not None:
+        tags.append(script.preset)
+    controls = talker.embed_controls([*tags, codec.codec_pad_id, codec.codec_bos_id])
+    voice, code_pad, code_begin = controls.split([len(tags), 1, 1])
+    if recorded:
+        voice = torch.cat([voice, recorded.speaker[None]])
+    rows = [opening, voice + pad, code_pad + begin]
+
+    if not recorded:
+        return Prompt(torch.cat([*rows, words + code_pad, code_begin + pad]), pad)
+    codes = code_begin if recorded.frames is None else torch.cat([code_begin, recorded.frames])
+    padding = pad.expand(max(0, len(codes) - len(words)) + 1, -1)
+    text = torch.cat([words, padding])
+    return Prompt(torch.cat([*rows, text[: len(codes)] + codes]), text[len(codes) :])

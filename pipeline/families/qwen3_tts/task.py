@@ -1,0 +1,166 @@
+"""A speech job's state in the engine, and the work on a CPU that readies it."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inkmill.pipeline.declared import refusal
+from inkmill.pipeline.engine import Artifact
+from inkmill.pipeline.families.qwen3_tts.config import Config
+from inkmill.pipeline.families.qwen3_tts.frames import Stream
+from inkmill.pipeline.families.qwen3_tts.model import check_task, usual_voice
+from inkmill.pipeline.families.qwen3_tts.prompt import Recorded, Script
+from inkmill.pipeline.families.qwen3_tts.recordings import decode_recording
+from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
+from inkmill.pipeline.families.qwen3_tts.sound import SoundFile
+from inkmill.pipeline.families.qwen3_tts.talker import Sampling
+from inkmill.pipeline.families.qwen3_tts.text import Template, split
+from inkmill.pipeline.forwarded.speech import audio_artifact
+
+_PART_TOKENS = 2048  # nearly three times what the longest part should take
+
+
+@dataclass(frozen=True)
+class Recording:
+    samples: NDArray[np.float32]
+    key: tuple[
+        str, bytes, bool
+    ]  # in the cache: its owner, its digest, and whether only the speaker is wanted
+
+
+@dataclass(eq=False)
+class Speech:
+    """A job, which is also its own only sample. A step is a frame.
+
+    Its true length is known only at its end, so `steps` is an estimate, and `step` reaches it only then.
+    """
+
+    request: Qwen3TtsInput
+    scripts: list[Script]  # the parts that have not begun
+    sampling: Sampling
+    part_tokens: int  # the most that one part may take
+    recording: Recording | None
+    file: SoundFile
+    random: np.random.Generator
+    steps: int
+    memory_bytes: int = 0
+    gpu_seconds: float = 0.0
+    recorded: Recorded | None = None
+    stream: Stream | None = None
+    codes: list[list[int]] = field(default_factory=list)  # of each frame so far
+    truncated: bool = False
+    ended: bool = False
+
+    index = 0
+    tokens = 1
+    step_cost = FRAME_COST
+    finish_cost = 0.0
+    text = ""
+
+    @property
+    def samples(self) -> Sequence["Speech"]:
+        return [self]
+
+    @property
+    def audio(self) -> SoundFile | None:
+        return self.file if self.request.live else None
+
+    @property
+    def step(self) -> int:
+        return self.steps if self.ended else min(len(self.codes), self.steps - 1)
+
+    @property
+    def cost(self) -> float:
+        return FRAME_COST * (len(self.codes) + 1 if self.ended else self.steps)
+
+    @property
+    def tokens_left(self) -> int:
+        """What the next part may take. The last token is the end code's turn, and makes no sound."""
+        if self.request.max_new_tokens is None:
+            return self.part_tokens
+        return self.request.max_new_tokens - len(self.codes)
+
+    def encode(self) -> Artifact:
+        data, seconds = self.file.finish()
+        seed = self.request.seed or 0
+        return audio_artifact(data, self.file.format, seed, seconds, self.file.rate, self.truncated)
+
+
+def prepare(
+    config: Config, template: Template, request: Qwen3TtsInput, files: Sequence[bytes], owner: str
+) -> Speech:
+    """Raises InputError. An API with no checkpoint at hand could not make all of these checks."""
+    kind = config.model.kind
+    check_task(request, kind, list(config.talker.spk_id))
+    if kind == "Base" and not files:
+        raise refusal(request, "ref_audio", "this worker keeps no voices, so cloning needs a recording")
+    recording = None
+    transcript = []
+    if files:
+        key = (owner, hashlib.sha256(files[0]).digest(), request.x_vector_only_mode)
+        recording = Recording(decode_recording(files[0], config.codec.input_sample_rate), key)
+        if not request.x_vector_only_mode:
+            transcript = template.transcript(request.ref_text or "")
+    instructions = []
+    if request.instructions and config.model.takes_instructions:
+        instructions = template.instructions(request.instructions)
+    language, preset = _voice(config, request)
+    scripts = [
+        Script(instructions, role, transcript, words, language, preset)
+        for role, words in map(template.speech, split(request.prompt))
+    ]
+    return Speech(
+        request,
+        scripts,
+        _sampling(config, request),
+        request.max_new_tokens or min(config.sampling.max_new_tokens, _PART_TOKENS),
+        recording,
+        SoundFile(request.output_format, config.codec.output_sample_rate, request.sample_rate, request.speed),
+        np.random.default_rng(request.seed or 0),
+        request.expected_frames,
+    )
+
+
+def positions(config: Config, speech: Speech) -> int:
+    """The most that the talker's cache holds for any one part."""
+    recorded = 0
+    if speech.recording:
+        recorded = math.ceil(len(speech.recording.samples) / config.codec.encode_downsample_rate)
+    return max(script.rows for script in speech.scripts) + recorded + speech.part_tokens
+
+
+def _voice(config: Config, request: Qwen3TtsInput) -> tuple[int | None, int | None]:
+    """The codes of the language and of the preset voice."""
+    talker = config.talker
+    language = request.language.lower()
+    if language != "auto" and language not in talker.codec_language_id:
+        raise refusal(request, "language", f"this checkpoint speaks {', '.join(talker.codec_language_id)}")
+    if config.model.kind != "CustomVoice" or not talker.spk_id:
+        return talker.codec_language_id.get(language), None
+    voice = (request.voice or usual_voice(list(talker.spk_id))).lower()
+    if language in ("auto", "chinese"):
+        language = talker.spk_is_dialect.get(voice) or language
+    return talker.codec_language_id.get(language), talker.spk_id[voice]
+
+
+def _sampling(config: Config, request: Qwen3TtsInput) -> Sampling:
+    """The request's temperature and top_k hold for both stages."""
+    usual = config.sampling
+    temperatures = [
+        usual.temperature * usual.do_sample,
+        usual.subtalker_temperature * usual.subtalker_dosample,
+    ]
+    if request.temperature is not None:
+        temperatures = [request.temperature] * 2
+    every_code = config.talker.vocab_size
+    return Sampling(
+        temperatures[0],
+        request.top_k or usual.top_k or every_code,
+        temperatures[1],
+        request.top_k or usual.subtalker_top_k or every_code,
+        request.repetition_penalty or usual.repetition_penalty,
+    )

@@ -1,0 +1,53 @@
+"""Tries speech's fast kernels against their plain twins, so that an untried card cannot speak wrongly."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from inkmill.pipeline.kernels.speech import Attention, Linear, Places, SpeechKernels, rotary_frequencies
+
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+
+def disagreements(fast: SpeechKernels, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The names of the trials whose results differ by more than rounding explains."""
+    trials = zip(_trials(fast, device, dtype), _trials(SpeechKernels(), device, dtype), strict=True)
+    wrong = []
+    for (name, ours), (_, plain) in trials:
+        error = (ours.float() - plain.float()).norm() / plain.float().norm()
+        if not error <= (_TOLERANCE[dtype] if plain.is_floating_point() else 0):
+            wrong.append(name)
+    return wrong
+
+
+def _trials(kernels: SpeechKernels, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    gated = Linear(random(80, 512) / 16, norm_eps=1e-6, activation="swiglu")
+    yield "gated product", kernels.linear(3 * random(3, 1, 512), gated)
+    conv = Linear(random(40, 3 * 24) / 8, random(40), taps=3, dilation=2, activation="gelu")
+    yield "convolution", kernels.linear(random(2, 44, 24), conv, residual=random(2, 40, 40))
+    yield "convolution", kernels.linear(random(2, 9, 24), replace(conv, activation="silu", fp32=True))
+    yield "snake", kernels.snake(random(2, 30, 24), random(2, 24).float())
+
+    whole = Attention(4, 2, 32, rotary_frequencies(1e4, 32).to(device), 1e-6, window=256, ring=256)
+    windowed = replace(whole, window=6, ring=10)
+    for name, shape, gains in [
+        ("attention", whole, random(2, 32)),
+        ("attention in a window", windowed, None),
+    ]:
+        caches = [random(shape.ring, 2, 2, 2, 32) for _ in range(2)]
+        places = Places.of(caches, [140, 0])
+        yield name, kernels.attend(random(2, 3, 256), shape, gains, places, layer=1, offset=0)
+        yield name, kernels.attend(random(2, 1, 256), shape, gains, places, layer=1, offset=3)
+
+    logits = random(4, 300).float()
+    logits[:, 200:] = -torch.inf
+    dials = torch.tensor([[0, 50, 0.5], [0.9, 50, 0.7], [2, 1, 0.99], [1, 999, 0.2]], device=device)
+    temperature, top_k, uniform = dials.unbind(dim=1)
+    yield "sampling", kernels.sample(logits, temperature, top_k, uniform)
