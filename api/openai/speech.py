@@ -49,7 +49,7 @@ async def create_speech(request: Request) -> Response:
     if reply.stream_format == "sse" or (reply.stream and not reply.stream_format):
         return EventStream(_events(call))
     if reply.stream_format == "audio" or reply.stream is None:
-        return _AudioStream(call)
+        return AudioStream(call)
     output = (await call.result()).outputs[0]
     data = await call.service.read(output)
     return Response(data, headers={"x-job-id": call.job_id}, media_type=output.content_type)
@@ -110,7 +110,7 @@ async def _events(call: Call) -> Events:
     yield event(done, "speech.audio.done")
 
 
-class _AudioStream(Response):
+class AudioStream(Response):
     """Holds the status back until there is audio. After that, a failure can only be told by hanging up."""
 
     def __init__(self, call: Call) -> None:
