@@ -8,37 +8,34 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from inkmill.api.auth import authenticate
+from inkmill.api.auth import Caller, authenticate
 from inkmill.api.metrics import exposition
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import FleetView, LoadView, ModelList, ModelView, as_response
 from inkmill.infra.errors import NotFound, Unavailable
-from inkmill.infra.store import StoreAway
-from inkmill.infra.store.layout import PROBES
-from inkmill.infra.store.probe import current_probe
+from inkmill.pipeline.diffusion.lora_library import names_for
 from inkmill.pipeline.validation import shown
 
 router = APIRouter(tags=["Service"])
 
 _STARTED = int(time.time())
-_READY_SECONDS = 3
 
 
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(request: Request) -> Response:
-    await authenticate(request)
+    caller = await authenticate(request)
     service = service_of(request)
-    return as_response(ModelList(data=[await _view_model(service, name) for name in service.models]))
+    return as_response(ModelList(data=[await _view_model(service, caller, name) for name in service.models]))
 
 
 @router.get("/v1/models/{name:path}", response_model=ModelView)
 async def get_model(request: Request, name: str) -> Response:
-    await authenticate(request)
+    caller = await authenticate(request)
     service = service_of(request)
     if name not in service.models:
         message = f"There is no model {shown(name)}. This server has {', '.join(service.models)}."
         raise NotFound(message, param="model", code="model_not_found")
-    return as_response(await _view_model(service, name))
+    return as_response(await _view_model(service, caller, name))
 
 
 @router.get("/v1/fleet", response_model=FleetView)
@@ -78,25 +75,19 @@ async def get_health() -> dict[str, str]:
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", openapi_extra={"security": []})
 async def get_readiness(request: Request) -> dict[str, str]:
-    """Redis and the store answer. It says nothing of workers: jobs are taken while there are none."""
-    service, state = service_of(request), request.app.state
-    probe = await current_probe(service.database) or f"{PROBES}none"
-    # Anyone may ask, so all who ask at once share one read, and cannot use up the threads.
-    if state.store_read is None or state.store_read.done():
-        state.store_read = asyncio.ensure_future(asyncio.to_thread(service.store.get, probe))
-        state.store_read.add_done_callback(lambda read: read.cancelled() or read.exception())
-    try:
-        await asyncio.wait_for(asyncio.shield(state.store_read), _READY_SECONDS)
-    except TimeoutError:
-        raise StoreAway(f"No answer in {_READY_SECONDS} s.", lasting=False) from None
+    """Redis and the store are a pair, and take writes. Jobs are taken even while there is no worker."""
+    await service_of(request).pairing.check_ready()
     return {"status": "ok"}
 
 
-async def _view_model(service: Service, name: str) -> ModelView:
+async def _view_model(service: Service, caller: Caller, name: str) -> ModelView:
     model = service.models[name]
     features: dict[str, Any] = {}
     with suppress(Unavailable):  # with the adapters' bucket away, jobs that need none can still be made
         features = await asyncio.to_thread(model.features)
+        if service.loras and "loras" in features:
+            names = await asyncio.to_thread(names_for, service.loras, caller.owner)
+            features["loras"] = [*names]
     return ModelView(
         id=name,
         created=_STARTED,

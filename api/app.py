@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
-from inkmill.api import about, console, events, files, jobs, openai, replicate
+from inkmill.api import about, console, events, files, groups, jobs, keys, openai, replicate
 from inkmill.api.description import Description
 from inkmill.api.middleware import EXPECTED, RequestMiddleware, answer_error
 from inkmill.api.service import Service
@@ -26,7 +26,8 @@ def create_app(service: Service) -> FastAPI:
         responses={status: {"model": ErrorView} for status in ("4XX", "5XX")},
     )
     app.openapi = Description(app, service)  # type: ignore[method-assign]
-    app.state.service, app.state.answers, app.state.store_read = service, Counter(), None
+    app.state.service = service
+    app.state.answers = Counter()
     app.add_middleware(RequestMiddleware, service.settings.max_body_bytes, app.state.answers)
     if origins := comma_separated(service.settings.cors_origins):
         app.add_middleware(
@@ -40,6 +41,8 @@ def create_app(service: Service) -> FastAPI:
         app.add_exception_handler(kind, answer_error)
     app.include_router(jobs.router)
     app.include_router(events.router)
+    app.include_router(groups.router)
+    app.include_router(keys.router)
     app.include_router(openai.router)
     app.include_router(replicate.router)
     app.include_router(console.router)

@@ -7,13 +7,12 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from inkmill.api.addresses import is_loopback
-from inkmill.infra.api_keys import Keyring, Quota
+from inkmill.infra.api_keys import OPERATOR, Keyring, Quota
 from inkmill.infra.errors import Forbidden, Misconfigured, Unauthorized
 from inkmill.infra.job import Job
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 
-OPERATOR = "operator"  # owns the jobs of --api-key, and those of an open server
 _UNLIMITED = Quota()
 
 
@@ -29,15 +28,19 @@ class Caller:
 
 
 class Authenticator:
+    """Tells who is calling. A loopback server is open to all until it has had a key."""
+
     def __init__(self, keyring: Keyring, settings: Settings, webhook_secret: str) -> None:
         self._keyring = keyring
         self._settings = settings
         self._fixed_key = settings.api_key.get_secret_value().encode() if settings.api_key else None
         self._local = is_loopback(settings.host)
         self._webhook_secret = webhook_secret
+        self._has_had_keys = False
 
     async def check_exposure(self) -> None:
-        if not (self._local or self._fixed_key or self._settings.no_auth or await self._keyring.any()):
+        await self.note_keys()
+        if not (self._local or self._fixed_key or self._settings.no_auth or self._has_had_keys):
             raise Misconfigured(
                 f"--host {self._settings.host} is reachable from other machines, and no API key exists. "
                 "Set --api-key, or run `inkmill keys create LABEL`; --no-auth lets everyone in."
@@ -51,10 +54,11 @@ class Authenticator:
         if self._fixed_key and hmac.compare_digest(secret.encode("latin-1"), self._fixed_key):
             return Caller(OPERATOR, base_url)
         if not self._settings.no_auth and (key := await self._keyring.identify(secret)):
+            self._has_had_keys = True
             if key.revoked:
                 raise Unauthorized("This API key has been revoked. Ask the operator for another.")
             return Caller(key.id, base_url, key.operator, key.quota)
-        if self._settings.no_auth or (self._local and not self._fixed_key and not await self._keyring.any()):
+        if self._settings.no_auth or await self._is_open():
             self._refuse_other_sites(host, request.headers.get("origin"))
             return Caller(OPERATOR, base_url)
         problem = "This API key is not valid" if secret else "This server needs an API key"
@@ -64,8 +68,18 @@ class Authenticator:
         key = None if owner == OPERATOR else await self._keyring.get(owner)
         return key.webhook_secret if key else self._webhook_secret
 
+    async def note_keys(self) -> None:
+        """Remember that keys exist, so that emptying or rolling back Redis does not open the server."""
+        self._has_had_keys = self._has_had_keys or await self._keyring.any()
+
+    async def _is_open(self) -> bool:
+        if not self._local or self._fixed_key:
+            return False
+        await self.note_keys()
+        return not self._has_had_keys and not await self._keyring.was_wiped()
+
     def _refuse_other_sites(self, host: str, origin: str | None) -> None:
-        """With no key to lack, any page in the user's browser could call us, or rebind its name to us."""
+        """Without keys, any page in the user's browser could call the API, or point its own name at it."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:

@@ -5,9 +5,10 @@ import json
 import math
 import re
 from functools import reduce
+from typing import Any
 
 from fastapi import Request
-from pydantic import JsonValue
+from pydantic import BaseModel, JsonValue
 
 from inkmill.infra.errors import BadRequest, TooLarge
 from inkmill.infra.settings import Settings
@@ -18,11 +19,22 @@ _SMALL_BYTES = 1 << 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-async def read_json(request: Request) -> JsonValue:
+def json_body(fields: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads its body with `read_json`, after checking the key."""
+    schema = fields.model_json_schema(ref_template="#/components/schemas/{model}")
+    schema.pop("$defs", None)
+    for field in schema["properties"].values():
+        field.pop("default", None)  # Generators of types take a field that has one for a required field.
+    return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
+
+
+async def read_json(request: Request, if_empty: JsonValue = None) -> JsonValue:
     """Whatever the Content-Type says, since `curl -d` calls JSON a form."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
+    if not body and if_empty is not None:
+        return if_empty
     settings: Settings = request.app.state.service.settings
     # Files are base64, so only prompts and metadata can hold commas and brackets in any number.
     max_values = _SMALL_BYTES + 2 * settings.max_prompt_characters + settings.max_metadata_bytes

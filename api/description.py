@@ -14,7 +14,7 @@ from inkmill.api.events import ErrorEvent, PreviewEvent, ProgressEvent, TextEven
 from inkmill.api.intake import JobRequest
 from inkmill.api.openai import replies
 from inkmill.api.service import Service
-from inkmill.api.views import JobView, Moment
+from inkmill.api.views import GroupView, JobView, Moment
 
 Json = dict[str, Any]
 
@@ -30,6 +30,14 @@ class JobWebhook(BaseModel):
     data: JobView
 
 
+class GroupWebhook(BaseModel):
+    """What a closed group's webhook receives, once all its jobs have ended."""
+
+    type: Literal["group.ended"]
+    timestamp: Moment = Field(description="When the group ended.")
+    data: GroupView
+
+
 _JSON = "application/json"
 _EVENTS = "text/event-stream"
 _IMAGES = {_JSON: [replies.ImagesReply], _EVENTS: [replies.PartialImageEvent, replies.CompletedImageEvent]}
@@ -41,7 +49,7 @@ _ANSWERS: Mapping[str, Mapping[str, list[Any]]] = {
     "/v1/chat/completions": {_JSON: [replies.ChatCompletion], _EVENTS: [replies.ChatChunk]},
     "/v1/audio/speech": {"audio/*": [], _EVENTS: [replies.SpeechDeltaEvent, replies.SpeechDoneEvent]},
 }
-_WEBHOOKS: Mapping[str, type[BaseModel]] = {"job": JobWebhook}
+_WEBHOOKS: Mapping[str, type[BaseModel]] = {"job": JobWebhook, "group": GroupWebhook}
 _EXAMPLES: Mapping[str, Json] = {
     "/v1/images/generations": {"prompt": _EXAMPLE_PROMPT},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": _EXAMPLE_PROMPT}]},

@@ -1,26 +1,102 @@
-"""Serves the links of a folder store."""
+"""The routes under /v1/files: uploads, and the links that the API serves itself."""
 
+import asyncio
 import mimetypes
+from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
+from pydantic import BaseModel, Field
+from starlette.datastructures import UploadFile
 
+from inkmill.api.auth import Caller, authenticate
+from inkmill.api.links import ANY_SITE
 from inkmill.api.service import service_of
-from inkmill.infra.errors import Forbidden, NotFound
-from inkmill.infra.store.folder import ROUTE, FolderStore
+from inkmill.api.views import Moment, as_response
+from inkmill.infra.errors import BadRequest, Forbidden, NotFound
+from inkmill.infra.store import LINK_ROUTE
+from inkmill.infra.store.folder import FolderStore
+from inkmill.infra.uploads import Upload
+from inkmill.pipeline.pictures.inline import check_size
+from inkmill.pipeline.validation import shown
 
-router = APIRouter(include_in_schema=False)
-for _kind in ("image/webp", "audio/wav", "audio/flac", "audio/pcm"):  # not every Python knows these
+router = APIRouter(tags=["Files"])
+for _kind in ("image/webp", "audio/wav", "audio/flac", "audio/pcm"):  # Not every Python knows these.
     mimetypes.add_type(_kind, f".{_kind.partition('/')[2]}")
 
+_LONGEST_NAME = 255
+_FORM: dict[str, Any] = {
+    "type": "object",
+    "properties": {"file": {"type": "string", "format": "binary"}},
+    "required": ["file"],
+}
 
-@router.api_route(ROUTE + "{key:path}", methods=["GET", "HEAD"])
-async def get_file(request: Request, key: str, expires: str = "", signature: str = "") -> FileResponse:
-    store = service_of(request).store
-    if not isinstance(store, FolderStore) or not store.honours(key, expires, signature):
+
+class FileView(BaseModel):
+    id: str = Field(description="Write it as `file:ID` wherever a job takes a file.")
+    name: str
+    content_type: str
+    bytes: int
+    sha256: str
+    created_at: Moment
+
+
+@router.post(
+    "/v1/files",
+    status_code=201,
+    response_model=FileView,
+    openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
+)
+async def upload_file(request: Request) -> Response:
+    """It is kept as long as a job is, from its last use."""
+    caller = await authenticate(request)
+    async with request.form(max_files=8, max_fields=8) as form:
+        parts = form.multi_items()
+        if [name for name, _ in parts] != ["file"] or not isinstance(parts[0][1], UploadFile):
+            message = "Send a multipart form whose one part is named `file`, as `curl -F file=@a.png` does."
+            raise BadRequest(message, param="file")
+        upload = await keep_upload(request, caller, parts[0][1], "file")
+    return as_response(FileView(**dict(upload), created_at=upload.created), 201)
+
+
+async def keep_upload(request: Request, caller: Caller, part: UploadFile, param: str) -> Upload:
+    """Check one part of a form, and store it as the caller's."""
+    service = service_of(request)
+    service.pairing.refuse_if_mismatched()
+    if not part.size:
+        raise BadRequest(f"{param} is empty.", param=param)
+    check_size(part.size, param, service.settings.max_image_bytes)
+    return await service.uploads.add(
+        caller.owner,
+        await part.read(),
+        name=(part.filename or "")[:_LONGEST_NAME],
+        content_type=(part.content_type or "application/octet-stream")[:_LONGEST_NAME],
+    )
+
+
+@router.delete("/v1/files/{file_id}", status_code=204)
+async def delete_file(request: Request, file_id: str) -> Response:
+    """Jobs that were submitted with it keep their own copies."""
+    caller = await authenticate(request)
+    uploads = service_of(request).uploads
+    if await uploads.get(caller.owner, file_id) is None:
+        raise NotFound(f"There is no file {shown(file_id)}. It may have expired.", code="file_not_found")
+    await uploads.erase(caller.owner, file_id)
+    return Response(status_code=204)
+
+
+@router.api_route(LINK_ROUTE + "{key:path}", methods=["GET", "HEAD"], include_in_schema=False)
+async def get_file(request: Request, key: str, expires: str = "", signature: str = "") -> Response:
+    """Serves a folder's links, and S3's while its credentials would expire before a link of its own."""
+    service = service_of(request)
+    if not service.links.honours(key, expires, signature):
         message = "This link has expired or was altered. Read the job again for a fresh one."
         raise Forbidden(message, code="invalid_link")
-    if not (path := store.root / key).is_file():
+    headers = ANY_SITE | {"Cache-Control": "private"}
+    store = service.store
+    if isinstance(store, FolderStore) and (store.root / key).is_file():
+        return FileResponse(store.root / key, headers=headers)
+    data = await asyncio.to_thread(store.get, key)
+    if data is None:
         raise NotFound("This file has expired or was erased.", code="output_expired")
-    # The link is the permission, so any page may use it, as with S3.
-    return FileResponse(path, headers={"Access-Control-Allow-Origin": "*", "Cache-Control": "private"})
+    return Response(data, headers=headers, media_type=mimetypes.guess_type(key)[0])

@@ -2,17 +2,21 @@
 
 import re
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from inkmill.api.auth import authenticate
+from inkmill.api.auth import Caller, authenticate
 from inkmill.api.bodies import read_json
+from inkmill.api.names import GroupName
+from inkmill.api.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.streaming import while_connected
 from inkmill.api.views import JobPage, JobView, PlanView, as_response
-from inkmill.infra.errors import BadRequest, Forbidden, NotFound, Unavailable
-from inkmill.infra.job import Status
+from inkmill.infra.errors import BadRequest, NotFound, Unavailable
+from inkmill.infra.job import Job, Status
+from inkmill.infra.keyspace import scope
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -41,11 +45,7 @@ async def submit_job(request: Request) -> Response:
     caller, service = await authenticate(request), service_of(request)
     wait_seconds, idempotency_key = preferred_wait(request), read_idempotency_key(request)
     job = await service.submit(caller, await read_json(request), idempotency_key=idempotency_key)
-    if wait_seconds:
-        with suppress(Unavailable, NotFound):  # it was accepted, and the caller must learn its id
-            job = await while_connected(request.receive, service.wait(caller, job.id, wait_seconds))
-    location = f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"
-    return as_response(service.view(job, caller.base_url), 202, Location=location)
+    return await _accepted(request, caller, job, wait_seconds)
 
 
 @router.get("/{job_id}", response_model=JobView)
@@ -70,13 +70,28 @@ async def list_jobs(
     status: Status | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
     cursor: Annotated[int | None, Query(ge=1, lt=2**53, description="The last page's `next`.")] = None,
-    owner: Annotated[str | None, Query(description="For operators: the id of the key to list.")] = None,
+    owner: Annotated[
+        str | None, Query(description="For operators: a key's id or label, or `*` for all.")
+    ] = None,
+    group: GroupName | None = None,
+    created_after: Annotated[
+        datetime | None, Query(description="RFC 3339, or seconds since the epoch. With no zone, it is UTC.")
+    ] = None,
 ) -> Response:
     """Newest first."""
-    caller, service = await authenticate(request), service_of(request)
-    if owner not in (None, caller.owner) and not caller.operator:
-        raise Forbidden("owner is for operators. This key sees only its own jobs.", param="owner")
-    jobs, following = await service.queue.page(owner or caller.owner, status, cursor, limit)
+    caller = await authenticate(request)
+    service = service_of(request)
+    refuse_unknown_parameters(request)
+    if owner == EVERYONE and caller.operator:
+        jobs, following = await service.queue.page_of_all(status, cursor, limit, group)
+    else:
+        chosen = scope(await chosen_owner(request, caller, owner), group)
+        jobs, following = await service.queue.page(chosen, status, cursor, limit)
+    if created_after:
+        since = created_after.replace(tzinfo=created_after.tzinfo or UTC).timestamp()
+        if jobs and jobs[-1].created <= since:
+            following = None
+        jobs = [job for job in jobs if job.created > since]
     views = [service.view(job, caller.base_url) for job in jobs]
     return as_response(JobPage(data=views, next=str(following) if following else None))
 
@@ -95,11 +110,39 @@ async def cancel_job(request: Request, job_id: str) -> Response:
     return as_response(service.view(await service.cancel(caller, job_id), caller.base_url))
 
 
+@router.post(
+    "/{job_id}/retry", status_code=202, response_model=JobView, openapi_extra={"parameters": _HEADERS}
+)
+async def retry_job(request: Request, job_id: str) -> Response:
+    """A new job with an ended one's request, seed and files."""
+    caller = await authenticate(request)
+    wait_seconds = preferred_wait(request)
+    job = await service_of(request).retry(caller, job_id, read_idempotency_key(request))
+    return await _accepted(request, caller, job, wait_seconds)
+
+
+@router.post("/{job_id}/webhook", status_code=202, response_model=JobView)
+async def resend_webhook(request: Request, job_id: str) -> Response:
+    """Send an ended job's webhook again."""
+    caller = await authenticate(request)
+    service = service_of(request)
+    return as_response(service.view(await service.resend_webhook(caller, job_id), caller.base_url), 202)
+
+
 @router.delete("/{job_id}", status_code=204)
 async def delete_job(request: Request, job_id: str) -> Response:
     """Stop the job, and erase it with its inputs and outputs."""
     await service_of(request).delete(await authenticate(request), job_id)
     return Response(status_code=204)
+
+
+async def _accepted(request: Request, caller: Caller, job: Job, wait_seconds: float) -> Response:
+    service = service_of(request)
+    if wait_seconds:
+        with suppress(Unavailable, NotFound):  # It was accepted, and the caller must learn its id.
+            job = await while_connected(request.receive, service.wait(caller, job.id, wait_seconds))
+    location = f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"
+    return as_response(service.view(job, caller.base_url), 202, Location=location)
 
 
 def preferred_wait(request: Request) -> float:

@@ -18,7 +18,7 @@ from inkmill.pipeline.validation import shown
 log = logging.getLogger(__name__)
 
 EXPECTED = (ServiceError, InputError, HTTPException, RequestValidationError)
-_METHODS = ("GET", "HEAD", "POST", "DELETE")
+_METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")
 _HUNG_UP = 499  # in the metrics, as in nginx's logs
 
 

@@ -54,12 +54,10 @@ class Outbound:
     def __init__(self, policy: AddressPolicy, resolve: Callable[[str], list[Address]] = look_up) -> None:
         self._policy = policy
         self._resolve = resolve
-        self._resolvers = ThreadPoolExecutor(64, "dns")  # apart, so that slow names hold up nothing else
+        # Apart, and one for each webhook under way, so that slow names hold up nothing else.
+        self._resolvers = ThreadPoolExecutor(1024, "dns")
         self._look_ups: dict[str, asyncio.Future[list[Address]]] = {}
-        # A bare transport has no proxies, cookies or redirects of its own. Connections are pooled by
-        # address, so keeping one alive could carry a request for one host over another's TLS session.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._transport = httpx.AsyncHTTPTransport(limits=limits)
+        self._tls = httpx.create_ssl_context()
         self._agent = f"inkmill/{version('inkmill')}"
 
     async def check(self, url: httpx.URL) -> list[Address]:
@@ -122,12 +120,15 @@ class Outbound:
                 "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
             )
         addresses = await self.check(url)
+        # A bare transport has no proxies, cookies or redirects of its own. Each request gets a new one.
+        # A pool could use another host's TLS session for it, and is slow with many requests open.
+        transport = httpx.AsyncHTTPTransport(verify=self._tls)
         for address in addresses:
             last = address == addresses[-1]
             extensions = {"sni_hostname": url.raw_host.decode(), "timeout": {"connect": None if last else 2}}
             pinned = url.copy_with(host=str(address))
             try:
-                response = await self._transport.handle_async_request(
+                response = await transport.handle_async_request(
                     httpx.Request(method, pinned, headers=sent, content=body, extensions=extensions)
                 )
                 break
@@ -138,6 +139,7 @@ class Outbound:
             yield response
         finally:
             await response.aclose()
+            await transport.aclose()
 
 
 @asynccontextmanager

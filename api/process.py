@@ -19,6 +19,7 @@ from inkmill.api.auth import Authenticator
 from inkmill.api.connections import Connection
 from inkmill.api.discovery import Discovery, Opener
 from inkmill.api.outbound import Outbound
+from inkmill.api.pairing import CHECK_SECONDS
 from inkmill.api.retention import Retention
 from inkmill.api.service import Service
 from inkmill.api.webhooks import WebhookSender
@@ -27,11 +28,11 @@ from inkmill.infra.database import Database
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.keyspace import Key
 from inkmill.infra.links import LinkSigner
+from inkmill.infra.moderation import ModerationService
 from inkmill.infra.outages import repeat
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
-from inkmill.infra.store import StoreAway, open_store
-from inkmill.infra.store.probe import current_probe, plant_probe
+from inkmill.infra.store import open_store
 from inkmill.pipeline.family import Model
 
 log = logging.getLogger(__name__)
@@ -49,25 +50,18 @@ async def serve(
     _allow_many_connections()
     outbound = Outbound(AddressPolicy(comma_separated(settings.allow_private_hosts)))
     service = await _open_service(models, database, outbound, settings)
-    webhooks, retention = WebhookSender(service, outbound), Retention(database, service.store, settings)
-
-    try:
-        await plant_probe(database, service.store)
-        planted = True
-    except StoreAway as outage:
-        if outage.lasting:
-            raise Misconfigured(f"Cannot use the store at --store. {outage.cause}") from None
-        planted = False
-
-    async def name_store() -> None:
-        nonlocal planted
-        if not planted or not await current_probe(database):
-            await plant_probe(database, service.store)
-            planted = True
+    await service.pairing.start()
+    await service.queue.catch_up()
+    if moderation := ModerationService.from_settings(settings):
+        await moderation.publish(database)
+    webhooks = WebhookSender(service, outbound)
+    retention = Retention(service)
 
     def hear(channel: str, message: str | None) -> None:
         if channel == Key.WEBHOOKS():
             webhooks.due.set()
+        elif channel == Key.PARENT_NEWS():
+            service.dependents.due.set()
         else:
             service.changes.announce(message)
 
@@ -75,12 +69,16 @@ async def serve(
     chores = [
         asyncio.create_task(chore)
         for chore in (
-            database.listen([Key.CHANGES(), Key.WEBHOOKS()], hear),
+            database.listen([Key.CHANGES(), Key.WEBHOOKS(), Key.PARENT_NEWS()], hear),
             repeat(service.queue.reap, settings.beat_seconds),
             repeat(webhooks.send_due, settings.beat_seconds / 2, webhooks.due),
             repeat(retention.expire, retention.period_seconds),
             repeat(retention.sweep, retention.period_seconds),
-            repeat(name_store, 2),
+            repeat(service.dependents.pass_on_due, settings.beat_seconds, service.dependents.due),
+            repeat(service.queue.catch_up, settings.beat_seconds),
+            repeat(service.authenticator.note_keys, settings.beat_seconds),
+            repeat(service.pairing.witness, settings.beat_seconds),
+            repeat(service.pairing.check, CHECK_SECONDS),
             *([repeat(Discovery(service, open_model).discover, settings.beat_seconds)] if open_model else []),
         )
     ]

@@ -1,22 +1,20 @@
-"""Removes what has expired, and files that belong to no job.
+"""Removes what has expired, and files that belong to nothing.
 
 A job's inputs are copies, even those that came from another job, so nothing here can strand a waiting job.
+Nothing is removed until Redis and the store have proved to be one installation.
 """
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 from typing import Literal
 
-from inkmill.infra.database import Database
+from inkmill.api.service import Service
 from inkmill.infra.job import Job
-from inkmill.infra.queue import JobQueue
-from inkmill.infra.settings import Settings
-from inkmill.infra.store import Store, Stored, layout
-from inkmill.infra.store.probe import current_probe
+from inkmill.infra.store import StoreAway, Stored, layout
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +23,13 @@ _PAGE = 200
 
 
 class Retention:
-    def __init__(self, database: Database, store: Store, settings: Settings) -> None:
-        self._database = database
-        self._queue = JobQueue(database, settings)
-        self._store = store
+    """`expire` follows Redis's records. `sweep` lists the store, and finds what has no record."""
+
+    def __init__(self, service: Service) -> None:
+        settings = service.settings
+        self._service = service
+        self._queue = service.queue
+        self._store = service.store
         self._job_seconds = settings.job_retention_seconds
         images = settings.image_retention_seconds
         self._image_seconds = math.inf if images == "forever" else images
@@ -36,42 +37,76 @@ class Retention:
         self.period_seconds = min(10, self._job_seconds / 4, self._image_seconds / 4, self._sweep_seconds / 2)
 
     async def expire(self) -> None:
-        if not await self._database.take_turn("expire", self.period_seconds * 0.9):
+        service = self._service
+        if not await service.database.take_chore("expire", self.period_seconds * 0.9):
             return
+        await service.pairing.check()
         if self._image_seconds < self._job_seconds:
             await self._each_expired("files", self._image_seconds, self._remove_outputs)
         await self._each_expired("records", self._job_seconds, self._remove_job)
+        await service.groups.expire(self._job_seconds)
+        while uploads := await service.uploads.expired(self._job_seconds, _AT_ONCE):
+            for owner, upload_id in uploads:
+                await service.uploads.forget(owner, upload_id)
+                await self._delete([layout.upload_key(owner, upload_id)])
 
     async def sweep(self) -> None:
-        """Find what crashes left between the store and Redis, and images that outlived their job."""
-        if not await self._database.take_turn("sweep", self._sweep_seconds):
+        if not await self._service.database.take_chore("sweep", self._sweep_seconds):
             return
-        removed, probe = 0, await current_probe(self._database)
-        for folder in (layout.INPUTS, layout.OUTPUTS, layout.PROBES):
+        removed = 0
+        for folder in (layout.INPUTS, layout.OUTPUTS, layout.UPLOADS, layout.OWNERS, layout.OLD_MARKERS):
             found = self._store.scan(folder)
             while page := await asyncio.to_thread(list, islice(found, _PAGE)):
-                ours = (file for file in page if layout.is_ours(file.key))
-                old = [file for file in ours if time.time() - file.modified > self._sweep_seconds]
-                if folder == layout.PROBES:
-                    keys = [file.key for file in old if file.key != probe]
-                else:
-                    jobs = await self._queue.get_many([layout.job_of(file.key) for file in old])
-                    keys = [
-                        file.key for file, job in zip(old, jobs, strict=True) if self._unwanted(file, job)
-                    ]
-                await asyncio.to_thread(self._store.delete, keys)
-                removed += len(keys)
+                old = [file for file in page if layout.is_ours(file.key) and _age(file) > self._sweep_seconds]
+                keys = [file.key for file in await self._unwanted(folder, old)]
+                if keys:
+                    await self._service.pairing.check()
+                    await self._delete(keys)
+                    removed += len(keys)
         if removed:
             log.info("Swept the store", extra={"files": removed})
 
-    def _unwanted(self, file: Stored, job: Job | None) -> bool:
-        if file.key.startswith(layout.INPUTS):
-            return job is None or file.key not in job.order.files
+    async def _unwanted(self, folder: str, files: Sequence[Stored]) -> list[Stored]:
+        if folder == layout.OLD_MARKERS:
+            in_use = await self._service.pairing.installation.old_markers()
+            return [file for file in files if file.key not in in_use]
+        if folder == layout.OWNERS:
+            return [file for file in files if _age(file) > self._image_seconds]
+        if folder == layout.UPLOADS:
+            uploads = self._service.uploads
+            records = await asyncio.gather(*(uploads.get(*file.key.split("/")[1:3]) for file in files))
+            orphans = [file for file, record in zip(files, records, strict=True) if not record]
+            gaps = await self._service.pairing.gaps()
+            return [file for file in orphans if not self._spared_by_gap(file, gaps, self._job_seconds)]
+
+        jobs = await self._queue.get_many([layout.job_of(file.key) for file in files])
+        gaps = await self._service.pairing.gaps()  # after the jobs, so that it covers a restore in between
+        is_unwanted = self._is_unwanted_input if folder == layout.INPUTS else self._is_unwanted_output
+        return [file for file, job in zip(files, jobs, strict=True) if is_unwanted(file, job, gaps)]
+
+    def _is_unwanted_input(self, file: Stored, job: Job | None, gaps: Sequence[tuple[float, float]]) -> bool:
+        if job and file.key in job.order.files:
+            return False
+        return not self._spared_by_gap(file, gaps, self._job_seconds)
+
+    def _is_unwanted_output(self, file: Stored, job: Job | None, gaps: Sequence[tuple[float, float]]) -> bool:
         if job and any(output.key == file.key for output in job.outputs):
+            return job.files_expired
+        if self._spared_by_gap(file, gaps, self._image_seconds):
             return False
         if job is None or file.modified < job.created - self._sweep_seconds:  # or an earlier job's, same id
-            return time.time() - file.modified > self._image_seconds
-        return not (job.token and job.token in file.key)  # its worker may be waiting to tell Redis of it
+            return _age(file) > self._image_seconds
+        return not (job.token and job.token in file.key)  # Its worker may be waiting to tell Redis of it.
+
+    def _spared_by_gap(self, file: Stored, gaps: Sequence[tuple[float, float]], kept_seconds: float) -> bool:
+        """A file from a time that Redis did not see may belong to a job that it has forgotten.
+
+        It is kept as long as it would be if that job had ended when the gap did.
+        """
+        return any(
+            start - self._sweep_seconds <= file.modified <= end and time.time() - end <= kept_seconds
+            for start, end in gaps
+        )
 
     async def _each_expired(
         self,
@@ -80,15 +115,37 @@ class Retention:
         remove: Callable[[str, Job | None], Awaitable[None]],
     ) -> None:
         while ids := await self._queue.expired(part, age_seconds, _AT_ONCE):
+            await asyncio.gather(*map(self._service.dependents.pass_on, ids))
             await asyncio.gather(*map(remove, ids, await self._queue.get_many(ids)))
 
     async def _remove_outputs(self, job_id: str, job: Job | None) -> None:
         if job:
-            await asyncio.to_thread(self._store.delete, [output.key for output in job.outputs])
+            await self._delete([output.key for output in job.outputs])
         await self._queue.mark_files_expired(job_id)
 
     async def _remove_job(self, job_id: str, job: Job | None) -> None:
         if job and job.status.ended:
-            outputs = job.outputs if self._image_seconds <= self._job_seconds else []
-            await asyncio.to_thread(self._store.delete, [*job.order.files, *(file.key for file in outputs)])
+            keys = list(job.order.files)
+            if self._image_seconds <= self._job_seconds:
+                keys += [output.key for output in job.outputs]
+            elif job.outputs:
+                await self._note_owner(job)
+            await self._delete(keys)
         await self._queue.erase(job_id)
+
+    async def _note_owner(self, job: Job) -> None:
+        """Erasing a key must find the outputs that have outlived their jobs."""
+        key = layout.owner_note_key(job.owner, job.id)
+        await asyncio.to_thread(self._store.put, key, b"", "application/octet-stream")
+
+    async def _delete(self, keys: Sequence[str]) -> None:
+        """A file that cannot be deleted holds up nothing else: each sweep tries it again."""
+        try:
+            await asyncio.to_thread(self._store.delete, keys)
+        except StoreAway as refusal:
+            await self._service.pairing.check()  # This raises if the whole store is away.
+            log.warning("A file could not be deleted", extra={"cause": refusal.cause})
+
+
+def _age(file: Stored) -> float:
+    return time.time() - file.modified

@@ -1,44 +1,54 @@
 """All that a caller can do with jobs. Every route is a thin layer over this."""
 
 import asyncio
-import hashlib
 import logging
 import math
-import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from contextlib import suppress
+from itertools import islice
+from urllib.parse import quote
 
 from fastapi import Request
 from pydantic import JsonValue
 
 from inkmill.api.auth import Authenticator, Caller
 from inkmill.api.changes import Changes
-from inkmill.api.intake import Intake, JobRequest, fingerprint
+from inkmill.api.dependents import Dependents
+from inkmill.api.intake import Intake
 from inkmill.api.links import events_path
-from inkmill.api.outbound import Outbound, parse_url
+from inkmill.api.outbound import Outbound
+from inkmill.api.pairing import Pairing
+from inkmill.api.submission import Submissions, fingerprint
 from inkmill.api.views import JobView, OutputView, PlanView, view_job
+from inkmill.infra.api_keys import Keyring
 from inkmill.infra.database import Database
-from inkmill.infra.errors import BadRequest, Conflict, NotFound, TooMany, Unavailable
+from inkmill.infra.dependencies import Dependencies
+from inkmill.infra.errors import BadRequest, Conflict, NotFound, Unavailable
 from inkmill.infra.fleet import Fleet
-from inkmill.infra.job import ID_PATTERN, Job, Order, Output, Preview, Priority, new_id
+from inkmill.infra.groups import Groups
+from inkmill.infra.job import ID_PATTERN, Job, Output, Preview, new_id
 from inkmill.infra.links import LinkSigner
 from inkmill.infra.outages import wait_for
 from inkmill.infra.queue import Application, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
-from inkmill.pipeline.family import Attachment, Model, Plan
+from inkmill.infra.store.loras import open_loras
+from inkmill.infra.uploads import Uploads
+from inkmill.pipeline.family import Model
 from inkmill.pipeline.validation import shown
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 4
 _REREAD_SECONDS = 20  # changes are announced, so this is only a safety net
+_ERASED_AT_ONCE = 16
 _NO_UPLOADS: Mapping[str, bytes] = {}
 
 
 class Service:
+    """One API process's parts, and the operations on jobs, each of which checks who is calling."""
+
     def __init__(
         self,
         models: Mapping[str, Model],
@@ -60,7 +70,16 @@ class Service:
         self.queue = JobQueue(database, settings)
         self.fleet = Fleet(database, settings)
         self.changes = Changes()
-        self._intake = Intake(self.queue, store, outbound, settings)
+        self.keyring = Keyring(database)
+        self.loras = open_loras(settings) if settings.loras else None
+        self.groups = Groups(database)
+        self.uploads = Uploads(database, store)
+        self.pairing = Pairing(database, store, self.queue, settings)
+        self.intake = Intake(self.queue, store, self.uploads, outbound, settings)
+        self.dependents = Dependents(
+            Dependencies(database, settings), self.queue, store, self.intake, lambda: self.models
+        )
+        self._submissions = Submissions(self.intake, self.queue, self.groups, store, settings)
 
     def model(self, name: str | None) -> tuple[str, Model]:
         name = self.default_model if name is None else name
@@ -71,13 +90,10 @@ class Service:
 
     async def check(self, caller: Caller, body: JsonValue) -> PlanView:
         """What `submit` would make of a body. Nothing is stored, queued or charged."""
-        request = self._intake.read(caller, body)
+        request = self.intake.read(caller, body)
         name, model = self.model(request.model)
-        links = model.links(request.input)
-        warnings = await self._intake.check_webhook(request.webhook) if request.webhook is not None else []
-        async with self._intake.turn(caller):
-            plan = await self._intake.plan(model, request, await self._intake.attach(caller, links, {}))
-        return PlanView(model=name, input=plan.input, warnings=warnings + plan.warnings)
+        order = await self._submissions.check(caller, request, model)
+        return PlanView(model=name, input=order.input, warnings=order.warnings)
 
     async def submit(
         self,
@@ -89,24 +105,31 @@ class Service:
         warnings: Sequence[str] = (),
     ) -> Job:
         """`body` is that of POST /v1/jobs. A link whose source is a key of `uploads` gets those bytes."""
-        request = self._intake.read(caller, body)
+        self.pairing.refuse_if_mismatched()
+        request = self.intake.read(caller, body)
         name, model = self.model(request.model)
-        links = model.links(request.input)
-        if request.webhook is not None:
-            warnings = [*warnings, *await self._intake.check_webhook(request.webhook)]
-        digest = await asyncio.to_thread(fingerprint, body, uploads) if idempotency_key else ""
         application = Application(
-            new_id(caller.owner, idempotency_key), caller.owner, name, digest, caller.quota
+            id=new_id(caller.owner, idempotency_key),
+            owner=caller.owner,
+            model=name,
+            fingerprint=await asyncio.to_thread(fingerprint, body, uploads) if idempotency_key else "",
+            quota=caller.quota,
+            group=request.group,
         )
-        if links:  # ask before the work of fetching them, and do not count the request twice
-            if earlier := await self.queue.admit(application):
-                return earlier
-            application = replace(application, quota=caller.quota.model_copy(update={"per_minute": None}))
-        async with self._intake.turn(caller) if links else nullcontext():
-            attachments = await self._intake.attach(caller, links, uploads) if links else []
-            plan = await self._intake.plan(model, request, attachments)
-            plan = replace(plan, warnings=[*warnings, *plan.warnings])
-            return await self._enqueue(caller, application, request, plan, attachments)
+        return await self._submissions.submit(caller, application, request, model, uploads, warnings)
+
+    async def retry(self, caller: Caller, job_id: str, idempotency_key: str | None) -> Job:
+        self.pairing.refuse_if_mismatched()
+        return await self._submissions.retry(caller, await self.get(caller, job_id), idempotency_key)
+
+    async def resend_webhook(self, caller: Caller, job_id: str) -> Job:
+        job = await self.get(caller, job_id)
+        if not job.order.webhook:
+            raise Conflict("This job was submitted without a webhook.", code="no_webhook")
+        if not job.status.ended:
+            message = f"This job's status is {job.status}. Its webhook is sent when it ends."
+            raise Conflict(message, code="job_not_ended")
+        return await self.queue.resend_webhook(job_id) or job
 
     async def get(self, caller: Caller, job_id: str) -> Job:
         job = await self.queue.get(job_id) if ID_PATTERN.fullmatch(job_id) else None
@@ -161,12 +184,24 @@ class Service:
         return job
 
     async def delete(self, caller: Caller, job_id: str) -> None:
-        """The record goes last, so that after an outage the caller can try again."""
-        await self.cancel(caller, job_id)
-        for folder in (layout.INPUTS, layout.OUTPUTS):
-            await asyncio.to_thread(self._empty, f"{folder}{job_id}/")
-        await self.queue.erase(job_id)
+        """Stop a job and erase it. Its outputs' copies at a destination stay."""
+        await self.get(caller, job_id)
+        await self._erase(job_id)
         log.info("Job erased", extra={"job": job_id})
+
+    async def erase_owner(self, owner: str) -> None:
+        """Erase all of a revoked key's jobs, groups and files. Its usage stays. It is safe to repeat."""
+        while jobs := (await self.queue.page(owner, None, None, _ERASED_AT_ONCE))[0]:
+            await asyncio.gather(*(self._erase(job.id) for job in jobs))
+        await self.groups.erase_all(owner)
+        await self.uploads.erase_all(owner)
+        notes = self.store.scan(f"{layout.OWNERS}{owner}/")
+        while page := await asyncio.to_thread(list, islice(notes, _ERASED_AT_ONCE)):
+            folders = [f"{layout.OUTPUTS}{note.key.rpartition('/')[2]}/" for note in page]
+            await asyncio.gather(*(asyncio.to_thread(self._empty, folder) for folder in folders))
+        for folder in (layout.OWNERS, layout.UPLOADS, layout.DESTINATIONS):
+            await asyncio.to_thread(self._empty, f"{folder}{owner}/")
+        log.info("Key erased", extra={"owner": owner})
 
     async def read(self, output: Output) -> bytes:
         if (data := await asyncio.to_thread(self.store.get, output.key)) is None:
@@ -175,10 +210,15 @@ class Service:
 
     def view(self, job: Job, base_url: str) -> JobView:
         def view_output(output: Output) -> OutputView:
-            key, cdn_url = self.store.full_key(output.key), self.settings.cdn_url
-            url = f"{cdn_url}/{key}" if cdn_url else self.store.link(output.key, base_url)
+            stored_key = output.key
+            if job.order.destination:
+                stored_key = layout.destination_key(job.owner, job.order.destination, output.index)
+            key = self.store.full_key(stored_key)
+            cdn_url = self.settings.cdn_url
+            url = f"{cdn_url}/{quote(key)}" if cdn_url else self.store.link(stored_key, base_url)
+            is_expired = job.files_expired and not job.order.destination
             fields = output.details | output.model_dump(exclude={"index", "details"})
-            fields |= {"key": key, "url": None if job.files_expired else url}
+            fields |= {"key": key, "url": None if is_expired else url}
             return OutputView.model_validate(
                 fields if output.width else fields | {"width": None, "height": None}
             )
@@ -187,49 +227,13 @@ class Service:
         events_url = f"{base_url}{path}?{self.links.query(path)}"
         return view_job(job, view_output, events_url)
 
-    async def _enqueue(
-        self,
-        caller: Caller,
-        application: Application,
-        request: JobRequest,
-        plan: Plan,
-        attachments: Sequence[Attachment],
-    ) -> Job:
-        nonce = secrets.token_hex(6)
-        files = {layout.input_key(application.id, nonce, i): file.data for i, file in enumerate(attachments)}
-        for key, data in files.items():
-            await asyncio.to_thread(self.store.put, key, data, "application/octet-stream")
-        order = Order(
-            input=plan.input,
-            files=list(files),
-            outputs=plan.outputs,
-            steps=plan.steps,
-            warnings=plan.warnings,
-            metadata=request.metadata or {},
-            webhook=request.webhook,
-            base_url=caller.base_url if request.webhook else "",
-        )
-        try:
-            job = await self.queue.submit(
-                application,
-                order,
-                cost=plan.cost,
-                priority=request.priority or _usual_priority(caller),
-                deadline_seconds=request.deadline_seconds,
-                lane=_lane(caller, request.webhook) if request.webhook else None,
-            )
-        except (Conflict, TooMany):  # not Unavailable, after which the job may exist and need its files
-            await self._discard(order.files)
-            raise
-        if job.order.files != order.files:  # a twin with the same idempotency key got there first
-            await self._discard(order.files)
-        log.info("Job accepted", extra={"job": job.id, "owner": job.owner})
-        return job
-
-    async def _discard(self, keys: Sequence[str]) -> None:
-        if keys:
-            with suppress(Unavailable):  # if this fails, the sweep finds them
-                await asyncio.to_thread(self.store.delete, keys)
+    async def _erase(self, job_id: str) -> None:
+        """The record goes last, so that after an outage the caller can try again."""
+        await self.queue.cancel(job_id)
+        await self.dependents.pass_on(job_id)
+        for folder in (layout.INPUTS, layout.OUTPUTS):
+            await asyncio.to_thread(self._empty, f"{folder}{job_id}/")
+        await self.queue.erase(job_id)
 
     def _empty(self, folder: str) -> None:
         self.store.delete([found.key for found in self.store.scan(folder)])
@@ -238,11 +242,3 @@ class Service:
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
-
-
-def _usual_priority(caller: Caller) -> Priority:
-    return Priority.LOW if caller.quota.max_priority is Priority.LOW else Priority.NORMAL
-
-
-def _lane(caller: Caller, webhook: str) -> str:
-    return hashlib.sha256(f"{caller.owner} {parse_url(webhook).netloc!r}".encode()).hexdigest()[:16]

@@ -8,6 +8,7 @@ from fastapi import Response
 from pydantic import BaseModel, Field, JsonValue, PlainSerializer
 
 from inkmill.infra.fleet import ModelCard, WorkerReport
+from inkmill.infra.groups import Group
 from inkmill.infra.job import Delivery, Failure, Job, Output, Priority, Run, Status
 
 
@@ -50,13 +51,17 @@ class WebhookView(BaseModel):
 class JobView(BaseModel):
     id: str
     status: Status
+    owner: str = Field(description="The id of the key that submitted it.")
     model: str
     priority: Priority
+    group: str | None
+    destination: str | None
     input: dict[str, JsonValue] = Field(description="Every default filled in, and files as short references.")
     warnings: list[str]
     queue_position: int | None = Field(description="How many waiting jobs go before it; 0 is next.")
     eta_seconds: float | None = Field(description="Until it ends. Null while it waits for a worker.")
     waiting_for_worker: bool = Field(description="It is queued, and no worker of its model is ready.")
+    waiting_for_jobs: list[str] = Field(description="The unfinished jobs whose outputs it needs.")
     progress: ProgressView
     output: list[OutputView] = Field(description="Empty unless it has succeeded.")
     text: str | None = Field(description="All that the model has written so far: an answer, or a rewrite.")
@@ -69,11 +74,23 @@ class JobView(BaseModel):
     deadline_at: Moment | None
     timings: dict[str, float]
     metadata: dict[str, JsonValue]
+    gpu_seconds: float = Field(description="Of all its attempts, however it ended. Usage adds these up.")
     run: Run | None
     webhook: WebhookView | None
     events_url: str | None = Field(
         description="Its events, with no key. It expires as an output's `url` does."
     )
+
+
+class GroupView(BaseModel):
+    name: str
+    owner: str
+    closed: bool = Field(description="No more jobs may join.")
+    ended: bool = Field(description="It is closed, and all its jobs have ended.")
+    counts: dict[Status, int] = Field(description="Its jobs by status, with those that were erased.")
+    created_at: Moment
+    ended_at: Moment | None
+    webhook: WebhookView | None
 
 
 class JobPage(BaseModel):
@@ -130,6 +147,11 @@ def as_response(view: BaseModel, status: int = 200, **headers: str) -> Response:
 
 def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: str) -> JobView:
     order, succeeded = job.order, job.status is Status.SUCCEEDED
+    # A worker of the first release reports its time only in `run`.
+    gpu_seconds = round(job.gpu_seconds or (job.run.gpu_seconds if job.run else 0), 4)
+    warnings = order.warnings
+    if any(output.details.get("truncated") for output in job.outputs):
+        warnings = [*warnings, "The speech reached max_new_tokens, and was cut short."]
     spans = {
         "queue_seconds": (job.created, job.started),
         "run_seconds": (job.started, job.finished),
@@ -138,13 +160,17 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
     return JobView(
         id=job.id,
         status=job.status,
+        owner=job.owner,
         model=job.model,
         priority=job.priority,
+        group=job.group,
+        destination=order.destination,
         input=order.input,
-        warnings=order.warnings,
+        warnings=warnings,
         queue_position=job.position,
         eta_seconds=None if job.eta_seconds is None else round(max(job.eta_seconds, 0), 3),
         waiting_for_worker=job.waiting_for_worker,
+        waiting_for_jobs=[] if job.status.ended else job.blocked,
         progress=ProgressView(step=order.steps if succeeded else job.step, steps=order.steps),
         output=[view_output(output) for output in job.outputs if succeeded],
         text=job.written or None,
@@ -157,7 +183,21 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
         deadline_at=job.deadline,
         timings={name: round(end - start, 4) for name, (start, end) in spans.items() if start and end},
         metadata=order.metadata,
-        run=job.run,
+        gpu_seconds=gpu_seconds,
+        run=job.run.model_copy(update={"gpu_seconds": gpu_seconds}) if job.run else None,
         webhook=WebhookView(**dict(job.delivery or Delivery())) if order.webhook else None,
         events_url=events_url,
+    )
+
+
+def view_group(group: Group) -> GroupView:
+    return GroupView(
+        name=group.name,
+        owner=group.owner,
+        closed=group.closed is not None,
+        ended=group.finished is not None,
+        counts={status: group.counts[status] for status in Status},
+        created_at=group.created,
+        ended_at=group.finished,
+        webhook=WebhookView(**dict(group.delivery or Delivery())) if group.webhook else None,
     )

@@ -1,10 +1,10 @@
 """Sends the webhooks that are owed, signed as Standard Webhooks specifies, until they are received."""
 
 import asyncio
+import hashlib
 import logging
 import random
 import time
-from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -16,43 +16,46 @@ from standardwebhooks import Webhook
 from inkmill.api.outbound import Outbound, OutboundError
 from inkmill.api.replicate.views import is_prediction, view_prediction
 from inkmill.api.service import Service
-from inkmill.api.views import rfc3339
+from inkmill.api.views import rfc3339, view_group
+from inkmill.infra.groups import Group
 from inkmill.infra.job import Delivery, Job
 from inkmill.infra.outages import persist
-from inkmill.infra.outbox import Outbox
+from inkmill.infra.outbox import Outbox, OwedWebhook
 
 log = logging.getLogger(__name__)
 
 _IN_FLIGHT = 1024
-_PER_LANE = 64  # a lane is one owner's webhooks to one host, so a slow host holds up only itself
-_BATCH = 100
+_PER_RECEIVER = 64  # so that an owner's slow host leaves room for its others
+_BATCH = 8  # Starting one takes about a millisecond, in which no request is served.
 _LONGEST_BACKOFF_SECONDS = 3600
 _GONE = 410  # the specification's way for a receiver to say "stop"
 
 
 class WebhookSender:
+    """Takes due webhooks from the outbox, and records how each attempt went."""
+
     def __init__(self, service: Service, outbound: Outbound) -> None:
         self.due = asyncio.Event()
         self._service = service
         self._settings = service.settings
         self._outbound = outbound
         self._outbox = Outbox(service.database)
-        self._sending: dict[asyncio.Task[None], str] = {}  # each with its lane
+        self._sending: dict[asyncio.Task[None], OwedWebhook] = {}
 
     async def send_due(self) -> None:
-        while limit := min(_BATCH, _IN_FLIGHT - len(self._sending)):
-            taken = await self._outbox.take(
-                limit=limit,
-                per_lane=_PER_LANE,
-                sending=Counter(self._sending.values()),
+        more = True
+        while more and (room := _IN_FLIGHT - len(self._sending)):
+            taken, more = await self._outbox.take(
+                self._sending.values(),
+                limit=min(_BATCH, room),
+                room=room,
+                per_receiver=_PER_RECEIVER,
                 lease_seconds=self._settings.webhook_timeout_seconds + self._settings.lease_seconds,
             )
-            for lane, job in taken:
-                sending = asyncio.create_task(self._deliver(job))
-                self._sending[sending] = lane
+            for owed in taken:
+                sending = asyncio.create_task(self._deliver(owed))
+                self._sending[sending] = owed
                 sending.add_done_callback(self._done)
-            if len(taken) < limit:
-                return
 
     async def finish(self, seconds: float) -> None:
         """Let deliveries under way end, so that a restart repeats as few as it can."""
@@ -65,18 +68,23 @@ class WebhookSender:
         if not sending.cancelled() and (error := sending.exception()):  # its lease brings it back
             log.error("A webhook could not be made", exc_info=error)
 
-    async def _deliver(self, job: Job) -> None:
-        assert job.finished
-        status_code, problem, asked_seconds = None, None, 0.0
+    async def _deliver(self, owed: OwedWebhook) -> None:
+        subject = owed.subject
+        assert subject.finished
+        status_code = None
+        problem = None
+        asked_seconds = 0.0
         try:
-            status_code, asked_seconds = await self._post(job)
+            status_code, asked_seconds = await self._post(subject)
             if not 200 <= status_code < 300:
                 problem = f"The URL was answered with HTTP {status_code}."
         except OutboundError as error:
             problem = f"The URL {error}."
 
-        now, attempts = time.time(), (job.delivery.attempts if job.delivery else 0) + 1
-        seconds_left = job.finished + self._settings.webhook_retry_seconds - now
+        now = time.time()
+        attempts = (subject.delivery.attempts if subject.delivery else 0) + 1
+        owed_since = subject.resent if isinstance(subject, Job) and subject.resent else subject.finished
+        seconds_left = owed_since + self._settings.webhook_retry_seconds - now
         retry_seconds = None
         if problem and status_code != _GONE and seconds_left > asked_seconds:
             retry_seconds = min(max(backoff_seconds(attempts), asked_seconds), seconds_left)
@@ -88,21 +96,27 @@ class WebhookSender:
             last_attempt_at=now,
             next_attempt_at=now + retry_seconds if retry_seconds else None,
         )
-        await persist(partial(self._outbox.record, job, delivery, retry_seconds))
-        log.info(f"Webhook {delivery.status}", extra={"job": job.id, "attempt": attempts, "problem": problem})
+        await persist(partial(self._outbox.record, owed, delivery, retry_seconds))
+        about = {"job": subject.id} if isinstance(subject, Job) else {"owner": subject.owner}
+        log.info(f"Webhook {delivery.status}", extra={**about, "attempt": attempts, "problem": problem})
 
-    async def _post(self, job: Job) -> tuple[int, float]:
-        assert job.order.webhook
-        assert job.finished
-        secret = await persist(partial(self._service.authenticator.webhook_secret, job.owner))
-        if is_prediction(job):
-            event = view_prediction(self._service, job, job.order.base_url)
-        else:
-            view = self._service.view(job, job.order.base_url)
-            event = {"type": f"job.{job.status}", "timestamp": rfc3339(job.finished), "data": view}
-        body, now = pydantic_core.to_json(event), datetime.now(UTC)
-        # An idempotency key gives a job's id out again once it is erased, so the id alone is not unique.
-        message_id = f"msg_{job.id.removeprefix('job_')}{round(job.created * 1000):x}"
+    def _event(self, subject: Job | Group) -> object:
+        assert subject.finished
+        timestamp = rfc3339(subject.finished)
+        if isinstance(subject, Group):
+            return {"type": "group.ended", "timestamp": timestamp, "data": view_group(subject)}
+        if is_prediction(subject):
+            return view_prediction(self._service, subject, subject.order.base_url)
+        view = self._service.view(subject, subject.order.base_url)
+        return {"type": f"job.{subject.status}", "timestamp": timestamp, "data": view}
+
+    async def _post(self, subject: Job | Group) -> tuple[int, float]:
+        url = subject.order.webhook if isinstance(subject, Job) else subject.webhook
+        assert url
+        secret = await persist(partial(self._service.authenticator.webhook_secret, subject.owner))
+        body = pydantic_core.to_json(self._event(subject))
+        message_id = _message_id(subject)
+        now = datetime.now(UTC)
         headers = {
             "Content-Type": "application/json",
             "webhook-id": message_id,
@@ -110,8 +124,17 @@ class WebhookSender:
             "webhook-signature": Webhook(secret).sign(message_id, now, body),
         }
         seconds = self._settings.webhook_timeout_seconds
-        status_code, answer = await self._outbound.post(job.order.webhook, body, headers, seconds)
+        status_code, answer = await self._outbound.post(url, body, headers, seconds)
         return status_code, retry_after_seconds(answer.get("Retry-After", ""), time.time())
+
+
+def _message_id(subject: Job | Group) -> str:
+    """A job's id or a group's name can be used again once it is erased, so neither is unique alone."""
+    if isinstance(subject, Job):
+        name = subject.id.removeprefix("job_")
+    else:
+        name = hashlib.sha256(subject.scope.encode()).hexdigest()[:28]
+    return f"msg_{name}{round(subject.created * 1000):x}"
 
 
 def backoff_seconds(attempts: int) -> float:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from inkmill.cli.flags import Subparsers, add_settings, read_settings
 from inkmill.cli.remote import print_table
-from inkmill.infra.api_keys import ApiKey, Keyring, Quota
+from inkmill.infra.api_keys import USUAL_QUOTA, ApiKey, Keyring, Quota
 from inkmill.infra.database import Database
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
@@ -18,7 +18,12 @@ from inkmill.infra.job import Priority
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.service import RedisSection
 
-_USUAL = Quota(max_waiting=1000, per_minute=1200, max_priority=Priority.NORMAL)
+_LIMITS = {
+    "max_waiting": "Jobs that it may have queued",
+    "max_running": "Jobs that workers may hold for it at once",
+    "per_minute": "Jobs a minute",
+    "monthly_gpu_seconds": "GPU-seconds in a calendar month",
+}
 
 
 def register(subparsers: Subparsers) -> None:
@@ -27,8 +32,8 @@ def register(subparsers: Subparsers) -> None:
 
     create = actions.add_parser("create", help="make a key, and print it alone on standard output")
     create.add_argument("label", type=_label, help="Whom or what it is for.")
-    for name, meaning in (("max_waiting", "Jobs that it may have queued"), ("per_minute", "Jobs a minute")):
-        text = f"{meaning}; 0 is no limit. Default: {getattr(_USUAL, name)}."
+    for name, meaning in _LIMITS.items():
+        text = f"{meaning}; 0 is no limit. Default: {getattr(USUAL_QUOTA, name) or 0}."
         create.add_argument(f"--{name.replace('_', '-')}", type=_count, metavar="N", help=text)
     create.add_argument("--max-priority", choices=[p.value for p in Priority], help="Default: normal.")
     create.add_argument(
@@ -59,8 +64,9 @@ def run(args: argparse.Namespace) -> int:
         finally:
             await database.close()
 
-    with _redis_url(read_settings(args)) as url:
-        asyncio.run(act(Database(url)))
+    settings = read_settings(args)
+    with _redis_url(settings) as url:
+        asyncio.run(act(Database(url, settings.redis_replicas)))
     return 0
 
 
@@ -81,7 +87,7 @@ def _redis_url(settings: Settings) -> Iterator[str]:
 
 async def _create(keyring: Keyring, args: argparse.Namespace) -> None:
     given = {name: value or None for name in Quota.model_fields if (value := getattr(args, name)) is not None}
-    quota = Quota(**dict(Quota() if args.operator else _USUAL) | given)
+    quota = Quota(**dict(Quota() if args.operator else USUAL_QUOTA) | given)
     print(await keyring.create(args.label, quota, operator=args.operator))
 
 

@@ -6,10 +6,12 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from inkmill.cli.main import MISCONFIGURED
 from inkmill.cli.wiring import model_name
@@ -24,10 +26,11 @@ log = logging.getLogger(__name__)
 _STEADY_SECONDS = 60  # a process that lasted this long starts its backoff afresh
 _LONGEST_BACKOFF_SECONDS = 30
 _STOP_SECONDS = 8
+_MOST_FAILED_STARTS = 3
 
 
 @dataclass
-class _Post:
+class _Process:
     """A process that should be running."""
 
     name: str
@@ -35,6 +38,8 @@ class _Post:
     child: Child | None = None
     start_at: float = 0
     failures: int = 0
+    ready_file: Path | None = None  # which a worker makes once it takes jobs
+    failed_starts: int = 0  # in a row, each by a signal before it was ready
 
     def tend(self) -> int | None:
         """Start it if that is due. Returns its exit code if it has just ended."""
@@ -45,27 +50,32 @@ class _Post:
             return None
         self.failures = 0 if now - self.start_at > _STEADY_SECONDS else self.failures + 1
         self.child, self.start_at = None, now + min(0.25 * 2**self.failures, _LONGEST_BACKOFF_SECONDS)
+        if self.ready_file and self.ready_file.exists():
+            self.ready_file.unlink()
+            self.failed_starts = 0
+        elif self.ready_file and code < 0:
+            self.failed_starts += 1
         return code
 
 
 class Supervisor:
+    """It gives up on a fault that a restart would only repeat."""
+
     def __init__(self, settings: Settings, devices: Sequence[str | None]) -> None:
         """There is one worker for each of `devices`."""
         self._settings = settings
         self._stopping = False
         self._environment = os.environ | settings.as_environment()
-        self._redis: list[_Post] = []
+        self._redis: list[_Process] = []
         if settings.redis_url is None:
             embedded = EmbeddedRedis(settings.data)
             if not embedded.reserve():
                 raise Misconfigured(f"Another `inkmill up` is using {settings.data}. Give another --data.")
-            self._redis.append(_Post("redis", embedded.start))
+            self._redis.append(_Process("redis", embedded.start))
             self._environment[f"{ENV_PREFIX}REDIS_URL"] = embedded.url
-        self._api = _Post("api", partial(self._spawn, "api"))
-        self._workers = [
-            _Post("worker", partial(self._spawn, "worker", *self._worker_flags(index, device)))
-            for index, device in enumerate(devices)
-        ]
+        self._api = _Process("api", partial(self._spawn, "api"))
+        self._scratch = tempfile.TemporaryDirectory(prefix="inkmill-up-")
+        self._workers = [self._worker(index, device) for index, device in enumerate(devices)]
 
     def run(self, notes: Sequence[str]) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -88,11 +98,13 @@ class Supervisor:
                 print(self._banner(notes), flush=True)
                 announced = True
             # Workers come after the API, which may be about to point the fleet at a new store.
-            for post in (*self._redis, self._api, *(self._workers if announced else ())):
-                if (code := post.tend()) is not None:
+            for process in (*self._redis, self._api, *(self._workers if announced else ())):
+                if (code := process.tend()) is not None:
                     if code == MISCONFIGURED or not announced:
                         return max(code, 1)  # it has said why
-                    log.warning(f"The {post.name} ended, and will be restarted", extra={"exit_code": code})
+                    if process.failed_starts == _MOST_FAILED_STARTS:
+                        raise Misconfigured(_died_while_loading(signal.Signals(-code)))
+                    log.warning(f"The {process.name} ended, and will be restarted", extra={"exit_code": code})
             time.sleep(0.05)
         log.info("Stopping")
         return 0
@@ -102,12 +114,17 @@ class Supervisor:
             os._exit(130)  # a second Ctrl-C; the children's tethers end them
         self._stopping = True
 
-    def _stop(self, posts: Sequence[_Post], seconds: float) -> None:
-        children, end = [post.child for post in posts if post.child], time.monotonic() + seconds
+    def _stop(self, processes: Sequence[_Process], seconds: float) -> None:
+        children, end = [process.child for process in processes if process.child], time.monotonic() + seconds
         for child in children:
             child.terminate()
         for child in children:
             child.wait(max(0, end - time.monotonic()))
+
+    def _worker(self, index: int, device: str | None) -> _Process:
+        ready_file = Path(self._scratch.name, f"worker-{index}")
+        flags = [*self._worker_flags(index, device), f"--ready-file={ready_file}"]
+        return _Process("worker", partial(self._spawn, "worker", *flags), ready_file=ready_file)
 
     def _spawn(self, *words: str) -> Child:
         # -P: a folder named `inkmill` in the working directory must not stand in for the package.
@@ -146,3 +163,10 @@ class Supervisor:
             f"  curl {url}/v1/jobs{key} -H 'Prefer: wait=60' -d '{body}'",
         ]
         return "\n" + "\n".join(filter(None, lines)) + "\n"
+
+
+def _died_while_loading(cause: signal.Signals) -> str:
+    advice = "`inkmill doctor` checks the driver and the libraries."
+    if cause is signal.SIGKILL:
+        advice = "That is usually the system, when it runs out of memory."
+    return f"A worker died {_MOST_FAILED_STARTS} times before it was ready, last by {cause.name}. {advice}"

@@ -49,7 +49,7 @@ def open_worker_model(settings: Settings) -> Model:
     if settings.upstream and not settings.family:
         raise Misconfigured("--upstream needs --family, such as openai-image.")
     model = open_model(settings)
-    if isinstance(model, ForwardedModel) and not settings.upstream:
+    if isinstance(model, ForwardedModel) and not settings.upstream and not hasattr(model, "load"):
         raise Misconfigured(
             f"The family {model.family} runs on another server. Give its URL with --upstream."
         )
@@ -81,7 +81,7 @@ def engine_options(settings: Settings) -> EngineOptions:
 def open_database(settings: Settings) -> Database:
     """The Redis that was given, or else the one that a running `inkmill up` embeds."""
     if settings.redis_url:
-        return Database(settings.redis_url.get_secret_value())
+        return Database(settings.redis_url.get_secret_value(), settings.redis_replicas)
     if (embedded := EmbeddedRedis(settings.data)).running():
         return Database(embedded.url)
     raise Misconfigured(

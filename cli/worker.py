@@ -5,10 +5,11 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
-from inkmill.cli.main import complain
+from inkmill.cli.main import MISCONFIGURED, complain
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings.api import ApiSection, LimitSection, ScalingSection
 from inkmill.infra.settings.service import UpSection
@@ -24,12 +25,14 @@ def register(subparsers: Subparsers) -> None:
         description="Run one worker: on one device, or in front of --upstream.",
     )
     add_settings(parser, set(SECTIONS) - {ApiSection, LimitSection, ScalingSection, UpSection})
+    parser.add_argument("--ready-file", type=Path, metavar="FILE", help="A file to make once it takes jobs.")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> NoReturn:
     # Until the worker listens for it. A container's first process would otherwise never get the signal.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    import httpx
     import uvloop
 
     from inkmill.cli import wiring
@@ -42,12 +45,13 @@ def run(args: argparse.Namespace) -> NoReturn:
             database = wiring.open_database(settings)
             model, source = wiring.open_worker_model(settings), wiring.model_source(settings)
             worker = Worker(model, source, wiring.engine_options(settings), database, settings)
-            code = 0 if uvloop.new_event_loop().run_until_complete(worker.run()) else 1
+            code = 0 if uvloop.new_event_loop().run_until_complete(worker.run(args.ready_file)) else 1
     except (Misconfigured, SetupError) as error:
         code = complain(error)
     except Exception as error:  # in loading or warming up, so it cannot quote a request
         log.exception("The worker could not start", extra={"cause": str(error)[:500]})
-        code = 1
+        # Only the network may do better next time. Anything else would recur, so `up` must not restart it.
+        code = 1 if isinstance(error, ConnectionError | TimeoutError | httpx.HTTPError) else MISCONFIGURED
     sys.stdout.flush()
     # A thread may be deep in a load, an upload or a hung kernel, and an orderly exit would wait for it.
     os._exit(code)

@@ -94,19 +94,23 @@ class Cluster:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False, verify=False)
 
-    def create_key(self, **quota):
+    def create_key(self, label="test", **quota):
         async def create():
             database = Database(self.redis.url)
             try:
-                return await Keyring(database).create("test", Quota(**quota))
+                return await Keyring(database).create(label, Quota(**quota))
             finally:
                 await database.close()
 
         return asyncio.run(create())
 
+    def cancel(self, *jobs):
+        for job in jobs:
+            self.http.post(f"/v1/jobs/{job['id']}/cancel").raise_for_status()
+
     def post(self, http=None, headers=None, **fields):
         """POST a quick job. A field goes in `input` unless it belongs around it, and None leaves it out."""
-        around = ("model", "webhook", "priority", "deadline_seconds", "metadata")
+        around = ("model", "webhook", "priority", "deadline_seconds", "metadata", "group", "destination")
         body = {name: fields.pop(name) for name in around if name in fields}
         body["input"] = {name: value for name, value in (QUICK | fields).items() if value is not None}
         return (http or self.http).post("/v1/jobs", json=body, headers=headers)

@@ -6,11 +6,13 @@ import hmac
 import re
 import secrets
 import time
+from collections.abc import Mapping
 
 from inkmill.infra.database import Database
 from inkmill.infra.job import Priority, Record
 from inkmill.infra.keyspace import Key
 
+OPERATOR = "operator"  # owns the jobs of --api-key, and those of an open server
 _SPELLING = re.compile(r"ink_([0-9a-f]{10})_[0-9a-f]{48}")
 
 
@@ -20,6 +22,11 @@ class Quota(Record):
     max_waiting: int | None = None
     per_minute: int | None = None
     max_priority: Priority = Priority.HIGH
+    max_running: int | None = None
+    monthly_gpu_seconds: float | None = None
+
+
+USUAL_QUOTA = Quota(max_waiting=1000, per_minute=1200, max_priority=Priority.NORMAL)
 
 
 class ApiKey(Record):
@@ -34,12 +41,14 @@ class ApiKey(Record):
 
 
 class Keyring:
+    """The keys that have been created, revoked ones included."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def create(self, label: str, quota: Quota, *, operator: bool = False) -> str:
         key_id = secrets.token_hex(5)
-        secret = f"ink_{key_id}_{secrets.token_hex(24)}"
+        secret = _new_secret(key_id)
         await self._save(
             ApiKey(
                 id=key_id,
@@ -53,9 +62,26 @@ class Keyring:
         )
         return secret
 
-    async def revoke(self, key: ApiKey) -> None:
+    async def revoke(self, key: ApiKey) -> ApiKey:
         """The record stays: its jobs' webhooks are still signed, and the server does not fall open."""
-        await self._save(key.model_copy(update={"revoked": key.revoked or time.time()}))
+        return await self.change(key, revoked=key.revoked or time.time())
+
+    async def rotate(self, key: ApiKey) -> str:
+        """Replace the key's secret. The old one stops working at once."""
+        secret = _new_secret(key.id)
+        await self.change(key, digest=_digest(secret))
+        return secret
+
+    async def change(
+        self, key: ApiKey, limits: Mapping[str, object] | None = None, **fields: object
+    ) -> ApiKey:
+        """Set some of a key's limits and fields, and leave the others as they are now."""
+        while True:
+            earlier = await self._database.command("HGET", Key.API_KEYS(), key.id)
+            key = ApiKey.model_validate_json(earlier)
+            key = key.model_copy(update={"quota": key.quota.model_copy(update=limits), **fields})
+            if await self._save(key, earlier):
+                return key
 
     async def get(self, key_id: str) -> ApiKey | None:
         stored = await self._database.command("HGET", Key.API_KEYS(), key_id)
@@ -73,8 +99,18 @@ class Keyring:
     async def any(self) -> bool:
         return bool(await self._database.command("EXISTS", Key.API_KEYS()))
 
-    async def _save(self, key: ApiKey) -> None:
-        await self._database.script("save_key", id=key.id, record=key.model_dump_json())
+    async def was_wiped(self) -> bool:
+        """Whether Redis has lost all since this process opened it, and with that any keys."""
+        return await self._database.shared("format") is None
+
+    async def _save(self, key: ApiKey, earlier: str | None = None) -> bool:
+        return bool(
+            await self._database.script("save_key", id=key.id, record=key.model_dump_json(), earlier=earlier)
+        )
+
+
+def _new_secret(key_id: str) -> str:
+    return f"ink_{key_id}_{secrets.token_hex(24)}"
 
 
 def new_webhook_secret() -> str:

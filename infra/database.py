@@ -12,46 +12,33 @@ from importlib.resources import files
 from typing import Any, NoReturn
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+from redis.asyncio import Redis
 from rq.utils import utcformat
 
 from inkmill.infra import keyspace
-from inkmill.infra.errors import Misconfigured, Unavailable, Unreachable
+from inkmill.infra.errors import Unavailable, Unreachable
 from inkmill.infra.keyspace import Key
+from inkmill.infra.redis_checks import check_redis
+from inkmill.infra.redis_url import TIMEOUT_SECONDS, open_pool
 from inkmill.infra.round_trips import RoundTrips
 
 log = logging.getLogger(__name__)
 
-OLDEST_REDIS = 7  # scripts declare whether they may run when Redis is full
-_CONNECTIONS = 6  # a process uses two: one for commands, and one to listen
-_TIMEOUT_SECONDS = 5
-_SHARED_LUA = ("prelude", "transitions", "snapshot", "admission")
+_SHARED_LUA = ("prelude", "usage", "turns", "outbox", "groups", "transitions", "snapshot", "admission")
 _REFUSALS = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
 
 
 class Database:
-    def __init__(self, url: str) -> None:
-        try:
-            pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=_CONNECTIONS,
-                timeout=2 * _TIMEOUT_SECONDS,
-                socket_timeout=_TIMEOUT_SECONDS,
-                socket_connect_timeout=_TIMEOUT_SECONDS,
-                # Once, for a pooled connection that a restart closed. Callers decide how long to persist.
-                retry=Retry(NoBackoff(), 1, supported_errors=(exceptions.ConnectionError,)),
-                decode_responses=True,
-                protocol=2,
-            )
-            pool.make_connection()  # type: ignore[no-untyped-call]  # it checks the options, and opens nothing
-        except (ValueError, TypeError, exceptions.RedisError):
-            raise Misconfigured(
-                "--redis-url must be a redis://, rediss:// or unix:// URL, with only options of redis-py."
-            ) from None
-        self._redis = Redis.from_pool(pool)
-        self._trips = RoundTrips(self._redis)
+    """One process's way to Redis. Every change is a script, and every script is safe to send twice.
+
+    With `replicas`, a script that may write returns only once so many replicas have what it saw and did.
+    """
+
+    def __init__(self, url: str, replicas: int = 0) -> None:
+        self.replicas = replicas
+        self._redis = Redis.from_pool(open_pool(url))
+        self._reads = RoundTrips(self._redis)
+        self._writes = RoundTrips(self._redis, replicas) if replicas else self._reads
         self._digests: dict[str, str] = {}
 
     async def open(self, patience_seconds: float = 10) -> None:
@@ -59,41 +46,61 @@ class Database:
         give_up = asyncio.get_running_loop().time() + patience_seconds
         while True:
             try:
-                return await self._check()
+                warnings = await check_redis(self)
+                await self.lasting("format", str(keyspace.FORMAT))
+                break
             except Unavailable as outage:
-                loading = outage.cause.startswith(exceptions.BusyLoadingError.__name__)
+                loading = isinstance(outage.__cause__, exceptions.BusyLoadingError)
                 if not loading and asyncio.get_running_loop().time() > give_up:
                     raise Unreachable(f"Cannot use the Redis at --redis-url. {outage.cause}") from None
             await asyncio.sleep(0.1)
+        for warning in warnings:
+            log.warning(warning)
 
     async def close(self) -> None:
         await self._redis.aclose()
 
-    async def command(self, name: str, *words: str | float) -> Any:
-        with _outages():
-            return await self._trips.ask(name, *words)
+    def is_replicated(self, moment: float) -> bool:
+        """Whether what happened at that moment, on Redis's clock, is known to outlast a failover."""
+        return not self.replicas or moment < self._writes.replicated_until
 
-    async def script(self, name: str, /, **arguments: object) -> Any:
-        """Run `lua/NAME.lua`, which sees the arguments as the table `args`."""
+    async def command(self, name: str, *words: str | float) -> Any:
+        """Run a command that only reads."""
+        with _outages():
+            return await self._reads.ask(name, *words)
+
+    async def script(self, name: str, replicated: bool = False, /, **arguments: object) -> Any:
+        """Run `lua/NAME.lua`, which sees the arguments as the table `args`.
+
+        `replicated` makes a script that only reads wait for the replicas too.
+        """
+        source = _source(name)
+        only_reads = source.startswith("#!lua flags=no-writes")
+        trips = self._reads if only_reads and not replicated else self._writes
         given = {name: value for name, value in arguments.items() if value is not None}
-        words = (0, json.dumps(given), utcformat(datetime.now(UTC)))
+        words = (0, json.dumps(given), utcformat(datetime.now(UTC)), secrets.token_hex(8))
         with _outages():
             if name in self._digests:
-                with suppress(exceptions.NoScriptError):  # Redis forgets its scripts when it restarts
-                    return await self._trips.ask("EVALSHA", self._digests[name], *words)
-            self._digests[name] = await self._trips.ask("SCRIPT LOAD", _source(name))
-            return await self._trips.ask("EVALSHA", self._digests[name], *words)
+                with suppress(exceptions.NoScriptError):  # Redis forgets its scripts when it restarts.
+                    return await trips.ask("EVALSHA", self._digests[name], *words)
+            self._digests[name] = await trips.ask("SCRIPT LOAD", source)
+            return await trips.ask("EVALSHA", self._digests[name], *words)
+
+    async def shared(self, name: str) -> str | None:
+        """A value that the whole installation shares."""
+        value: str | None = await self.command("HGET", Key.INSTALLATION(), name)
+        return value
+
+    async def share(self, name: str, value: str) -> None:
+        await self.script("share", name=name, value=value, replace=True)
 
     async def lasting(self, name: str, first_value: str) -> str:
-        """A value that the whole installation shares, set by whoever asks first."""
-        if (value := await self.command("HGET", Key.INSTALLATION(), name)) is None:
-            await self.command("HSETNX", Key.INSTALLATION(), name, first_value)
-            value = await self.command("HGET", Key.INSTALLATION(), name)
-        return str(value)
+        """A shared value that is set by whoever asks first."""
+        return await self.shared(name) or str(await self.script("share", name=name, value=first_value))
 
-    async def take_turn(self, chore: str, seconds: float) -> bool:
+    async def take_chore(self, chore: str, seconds: float) -> bool:
         """True for one caller in each period of `seconds`."""
-        return bool(await self.script("turn", chore=chore, milliseconds=max(1, round(seconds * 1000))))
+        return bool(await self.script("take_chore", chore=chore, milliseconds=max(1, round(seconds * 1000))))
 
     async def listen(self, channels: Sequence[str], hear: Callable[[str, str | None], None]) -> NoReturn:
         """Call `hear(channel, message)` for ever. After a gap that may have lost some, it hears None."""
@@ -107,27 +114,18 @@ class Database:
     async def _listen(self, channels: Sequence[str], hear: Callable[[str, str | None], None]) -> None:
         async with self._redis.pubsub() as subscription:
             await subscription.subscribe(*channels)
-            pinged = False
-            while (message := await subscription.get_message(timeout=_TIMEOUT_SECONDS)) or not pinged:
-                if pinged := message is None:  # silence twice running means a dead connection
+            silences = 0
+            while silences < 2:  # The second follows a ping, so the connection is dead.
+                message = await subscription.get_message(timeout=TIMEOUT_SECONDS)
+                if message is None:
+                    silences += 1
                     await subscription.ping(secrets.token_hex(4))
-                elif message["type"] in ("message", "subscribe"):
-                    hear(message["channel"], message["data"] if message["type"] == "message" else None)
-
-    async def _check(self) -> None:
-        version = str((await self.command("INFO", "server"))["redis_version"])
-        if int(version.partition(".")[0]) < OLDEST_REDIS:
-            raise Misconfigured(f"Redis is version {version}, but inkmill needs {OLDEST_REDIS} or later.")
-        if (stored := await self.lasting("format", str(keyspace.FORMAT))) != str(keyspace.FORMAT):
-            raise Misconfigured(f"Redis holds format {stored}, but this release reads {keyspace.FORMAT}.")
-        # INFO has both, and hosted services allow it where they forbid CONFIG.
-        memory, disk = await self.command("INFO", "memory"), await self.command("INFO", "persistence")
-        if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy")) != "noeviction":
-            raise Misconfigured(
-                f"Redis's maxmemory-policy is {policy}, which drops jobs when full. Set it to noeviction."
-            )
-        if not disk.get("aof_enabled", True):
-            log.warning("Redis has appendonly off, so it loses recent jobs if it is killed. Set it to yes.")
+                    continue
+                silences = 0
+                if message["type"] == "message":
+                    hear(message["channel"], message["data"])
+                elif message["type"] == "subscribe":
+                    hear(message["channel"], None)
 
 
 @cache

@@ -37,6 +37,7 @@ class WorkerReport(Record):
     family: str | None = None
     source: str | None = None
     revision: str | None = None
+    capabilities: tuple[str, ...] = ()  # A job with needs waits for a worker that has them all.
 
 
 class ModelCard(Record):
@@ -76,6 +77,7 @@ class Fleet:
             report=worker.model_dump_json(),
             state=worker.state,
             ready=worker.state.ready,
+            capabilities=worker.capabilities,
             host=worker.host,
             pid=worker.pid,
             lease_seconds=self._settings.lease_seconds,

@@ -30,6 +30,14 @@ class Status(StrEnum):
 _FROM_RQ = {status.in_rq: status for status in Status}
 
 
+class Need(StrEnum):
+    """What the service itself may need of a worker. A model's input fields add needs of their own."""
+
+    DESTINATION = "destination"
+    GROUP = "group"
+    MODERATION = "moderation"
+
+
 class Priority(StrEnum):
     HIGH = "high"
     NORMAL = "normal"
@@ -45,8 +53,17 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
 
+class Source(Record):
+    """Where one of a job's files comes from."""
+
+    label: str  # the short reference that the job shows in its place
+    seed: int | None = None  # the seed that made it, if it is an earlier job's output
+    parent: str | None = None  # the unfinished job whose output it will be
+    index: int = 0  # of that output
+
+
 class Order(Record):
-    """What was asked for. It never changes."""
+    """What was asked for. It changes only once, for a blocked job: when its files are there to plan it."""
 
     input: dict[str, JsonValue]
     files: list[str] = []  # the store's keys of the input's attachments
@@ -56,6 +73,13 @@ class Order(Record):
     metadata: dict[str, JsonValue] = {}
     webhook: str | None = None
     base_url: str = ""  # where the owner reached the API, for the links in a webhook
+    destination: str | None = None  # for its first output, within the owner's folder
+    moderated: bool = False
+    sources: list[Source] = []  # one for each file, until the job has been planned
+
+    @property
+    def parents(self) -> list[str]:
+        return list(dict.fromkeys(source.parent for source in self.sources if source.parent))
 
 
 class Output(Record):
@@ -85,6 +109,8 @@ class Run(Record, extra="allow"):
     precision: str
     gpu_seconds: float
     largest_batch: int
+    files: dict[str, str] = {}  # the SHA-256 of each single file that replaces a part of the checkpoint
+    loras: dict[str, str] = {}  # the SHA-256 of each LoRA, by its name
 
 
 class Delivery(Record):
@@ -117,6 +143,12 @@ class Job(Record):
     status: Annotated[Status, BeforeValidator(_FROM_RQ.get)]
     call: Json[tuple[str, None, tuple[()], Order]] = Field(alias="data", repr=False)  # as RQ spells one
     cost: float
+    needs: Annotated[frozenset[str], BeforeValidator(lambda joined: joined.split("+"))] = frozenset()
+    group: str | None = None
+    blocked: Annotated[list[str], BeforeValidator(str.split)] = []  # the parents that it still waits for
+    parent_seeds: Json[dict[int, int]] = {}  # of the files that it has had from them, by position
+    retried_as: str | None = None  # the latest job that repeats it
+    gpu_seconds: float = 0  # of all its attempts
     attempts: int = 0
     alone: bool = False  # was in a crash, so it shares a worker with nothing
     token: str = ""  # the fence of the claim that holds it
@@ -128,6 +160,7 @@ class Job(Record):
     error: Json[Failure] | None = None
     run: Json[Run] | None = None
     delivery: Json[Delivery] | None = None
+    resent: float | None = None  # when its owner last asked for the webhook again
     created: float
     started: float | None = None
     finished: float | None = None

@@ -21,43 +21,75 @@ class Key(Enum):
     WORKERS = worker_registration.REDIS_WORKER_KEYS
     QUEUE_WORKERS = worker_registration.WORKERS_BY_QUEUE_KEY
 
-    # Sorted sets of job ids.
-    LINE = "inkmill:line:%s"  # a queue again, by running total of cost: places and waits in O(log n)
-    OWNED = "inkmill:owned:%s:%s"  # an owner's jobs of one status, or of `any`, by serial number
+    # Sorted sets of job ids. A level is MODEL:PRIORITY, and a scope is an owner or OWNER/GROUP.
+    LINE = "inkmill:line:%s"  # a queue again, oldest first, by running total of cost
+    OWNER_LINE = "inkmill:owner_line:%s:%s"  # one owner's part of a level, by running total of weight
+    OWNED = "inkmill:owned:%s:%s"  # a scope's jobs of one status, or `any` or `open`, by serial number
     LEASES = "inkmill:leases"  # by when the lease ends
+    UNBEGUN = "inkmill:unbegun:%s"  # a level's jobs that workers hold in reserve, by when they should begin
     DEADLINES = "inkmill:deadlines"
-    LANE = "inkmill:lane:%s"  # the webhooks owed to one receiver, by when they are due
-    RETAINED = "inkmill:retained:%s"  # ended jobs that still have their `records` or `files`, by their end
+    ENDED_PARENTS = "inkmill:ended_parents"  # that other jobs still wait for, by when an API should look
+    OWED = "inkmill:lane:%s"  # the webhooks owed to one receiver, by when they are due
+    RETAINED = "inkmill:retained:%s"  # `records`, `files`, `groups` or `uploads`, by when their time began
 
     # Other sorted sets.
-    LANES = "inkmill:lanes"  # by their next webhook
+    TURNS = "inkmill:turns:%s"  # the owners that wait at a level, by their next turn
+    SPENT = "inkmill:spent:%s"  # those that are ahead of its fair clock, by the weight that they have had
+    RECEIVERS = "inkmill:lanes"  # of jobs' webhooks, by their next one
+    GROUP_RECEIVERS = "inkmill:group_receivers"  # of groups' webhooks, likewise
     ALIVE = "inkmill:alive"  # "WORKER MODEL", by when its report goes stale
     READY = "inkmill:ready:%s"  # a model's workers that take jobs, likewise
+    CAPABLE = "inkmill:capable:%s:%s"  # those of them that have one capability, likewise
     WILLING = "inkmill:willing:%s"  # those of them that asked for a job in vain, by when they could begin one
+    STAGED = "inkmill:staged:%s"  # the files that may be moved to one destination, by when they were let
+    GAPS = "inkmill:gaps"  # the start of each span of time that this Redis did not see, by its end
+
+    # Sets.
+    SPECIAL_QUEUES = "inkmill:special_queues:%s"  # a level's queues of jobs with needs: LEVEL:NEED+NEED
+    CAPABILITIES = "inkmill:capabilities:%s"  # all that a model's workers have ever reported
+    DEPENDENTS = "inkmill:dependents:%s"  # the jobs that wait for one job
+    OWNED_GROUPS = "inkmill:owned_groups:%s"  # the names of an owner's groups
+    USAGE_OWNERS = "inkmill:usage_owners:%s"  # those with usage in a month
 
     # Hashes.
     LOAD = "inkmill:load:%s"  # a model's backlog, arrivals and measured pace
+    OWNER_WEIGHTS = "inkmill:owner_weights:%s"  # owner -> the weight that it has waiting at a level
+    FAIR_CLOCKS = "inkmill:fair_clocks"  # level -> the turn at which its latest job began
+    CLAIM = "inkmill:claim:%s"  # a token's job and GPU time, for a while after its last use
+    GROUP = "inkmill:group:%s"
+    AWAITED = "inkmill:awaited"  # open job -> the scope of its group, or nothing if only jobs wait for it
+    CAUGHT_UP = "inkmill:caught_up"  # queue -> how far its line has been checked for jobs without a turn
+    UPLOADS = "inkmill:uploads:%s"  # an owner's uploaded files, by id
+    USAGE = "inkmill:usage:%s:%s"  # an owner's month: "DATE MEASURE MODEL" -> the amount
     TOTALS = "inkmill:totals:%s"  # a model's counters, for metrics
     CARDS = "inkmill:cards"  # model name -> what its latest worker measured
     API_KEYS = "inkmill:keys"
     RATE = "inkmill:rate:%s"  # an owner's token bucket
-    INSTALLATION = "inkmill:installation"  # the format, secrets, serial number and the store's probe
+    INSTALLATION = "inkmill:installation"  # its id, the format, secrets and the serial number
 
     # Lists.
     AUDIO = "inkmill:audio:%s:%s"  # the chunks that one claim on a job has made, while that claim stands
 
     # Strings that expire.
     PREVIEW = "inkmill:preview:%s"
-    TURN = "inkmill:turn:%s"  # held by the process whose turn it is to do a chore
+    CHORE = "inkmill:turn:%s"  # held by the process that does a chore this time
+    RECEIPT = "inkmill:receipt:%s"  # what one call of a script did, in case it is sent again
 
     # Channels.
     CHANGES = "inkmill:changes"  # ids of jobs that started, ended, or moved while watched
     WEBHOOKS = "inkmill:webhooks"  # one is due
+    BARRIER = "inkmill:barrier"  # nobody listens: it gives the replicas something to acknowledge
+    PARENT_NEWS = "inkmill:news:parents"  # a job has ended that others wait for
     MODEL_NEWS = "inkmill:news:model:%s"  # "queued"
     WORKER_NEWS = "inkmill:news:worker:%s"  # "queued", "watched", or the id of a job that it must drop
 
     def __call__(self, *parts: str) -> str:
         return str(self.value % parts)
+
+
+def scope(owner: str, group: str | None) -> str:
+    """What an index of jobs is of: an owner, or one of its groups."""
+    return owner if group is None else f"{owner}/{group}"
 
 
 def as_lua() -> str:

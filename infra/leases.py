@@ -2,7 +2,7 @@
 
 import base64
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
@@ -18,6 +18,16 @@ class Progress:
     step: int
     cost_left: float
     cost_ahead: float  # what its worker will spend on other jobs before it ends
+    gpu_seconds: float = 0  # that this claim has had so far
+
+
+@dataclass(frozen=True)
+class GuestRoom:
+    """A busy worker's room for a job that would take turns with those that it holds."""
+
+    priorities: Sequence[Priority]
+    cost_below: float
+    other_than: Sequence[str]  # the owners whose jobs it holds
 
 
 class Standing(StrEnum):
@@ -28,25 +38,48 @@ class Standing(StrEnum):
 
 
 class Leases:
-    """Each method that ends a claim returns whether the claim still stood."""
+    """One worker's claims. Each method that ends a claim returns whether the claim still stood."""
 
-    def __init__(self, database: Database, worker: str, model: str, lease_seconds: float) -> None:
+    def __init__(
+        self,
+        database: Database,
+        worker: str,
+        model: str,
+        lease_seconds: float,
+        capabilities: Collection[str] = (),
+        *,
+        moderates_all: bool = False,
+    ) -> None:
+        self._moderates_all = moderates_all
         self._database = database
         self._worker = worker
         self._model = model
         self._lease_seconds = lease_seconds
+        self._capabilities = list(capabilities)
+        self._unanswered_token: str | None = None
 
-    async def claim(self, priorities: Sequence[Priority], *, empty: bool) -> Job | None:
+    @property
+    def claim_in_doubt(self) -> bool:
+        """The last claim got no reply, so it may have taken a job. The next one finds out."""
+        return self._unanswered_token is not None
+
+    async def claim(
+        self, priorities: Sequence[Priority], *, empty: bool, guest: GuestRoom | None = None
+    ) -> Job | None:
         """Take the next job. One that must run alone goes only to a worker that is `empty`."""
+        self._unanswered_token = self._unanswered_token or secrets.token_hex(6)
         job = await self._database.script(
             "claim",
             worker=self._worker,
             model=self._model,
+            capabilities=self._capabilities,
             priorities=list(priorities),
+            guest=asdict(guest) if guest else None,
             empty=empty,
-            token=secrets.token_hex(6),
+            token=self._unanswered_token,
             lease_seconds=self._lease_seconds,
         )
+        self._unanswered_token = None
         return Job.model_validate_json(job) if job else None
 
     async def renew(self, jobs: Sequence[Progress]) -> list[Standing]:
@@ -55,15 +88,21 @@ class Leases:
         )
         return [Standing(standing) for standing in standings]
 
+    def is_moderated(self, job: Job) -> bool:
+        """Nothing of such a job is shown until it has passed, so it has no previews and no live audio."""
+        return job.order.moderated or self._moderates_all
+
     async def show(self, job: Job, preview: Preview) -> None:
-        await self._fenced("show", job, preview=preview.model_dump_json())
+        if not self.is_moderated(job):
+            await self._fenced("show", job, preview=preview.model_dump_json())
 
     async def write(self, job: Job, text: str) -> None:
         await self._fenced("write", job, text=text)
 
     async def play(self, job: Job, content_type: str, index: int, chunk: bytes) -> None:
-        encoded = base64.b64encode(chunk).decode()
-        await self._fenced("play", job, content_type=content_type, index=index, chunk=encoded)
+        if not self.is_moderated(job):
+            encoded = base64.b64encode(chunk).decode()
+            await self._fenced("play", job, content_type=content_type, index=index, chunk=encoded)
 
     async def keep(self, job: Job, output: Output, run: Run) -> bool:
         return await self._fenced(

@@ -1,9 +1,18 @@
-"""The webhooks that are owed. Settling a job adds one, in the same atomic step."""
+"""The webhooks that are owed. The end of a job or a group adds one, in the same atomic step."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from inkmill.infra.database import Database
+from inkmill.infra.groups import Group
 from inkmill.infra.job import Delivery, Job
+
+
+@dataclass(frozen=True)
+class OwedWebhook:
+    receiver: str  # stands for one owner's webhooks to one host
+    subject: Job | Group
 
 
 class Outbox:
@@ -11,18 +20,42 @@ class Outbox:
         self._database = database
 
     async def take(
-        self, *, limit: int, per_lane: int, sending: Mapping[str, int], lease_seconds: float
-    ) -> list[tuple[str, Job]]:
-        """Due webhooks with their lanes. Each falls due again after the lease, unless it is recorded."""
-        taken = await self._database.script(
-            "take_webhooks", limit=limit, per_lane=per_lane, sending=sending, lease_seconds=lease_seconds
-        )
-        return [(lane, Job.model_validate_json(job)) for lane, job in taken]
+        self,
+        sending: Collection[OwedWebhook],
+        *,
+        limit: int,
+        room: int,
+        per_receiver: int,
+        lease_seconds: float,
+    ) -> tuple[list[OwedWebhook], bool]:
+        """Up to `limit` due webhooks, and whether it is worth asking again at once.
 
-    async def record(self, job: Job, delivery: Delivery, retry_seconds: float | None) -> None:
+        The sender is `sending` some already, and has `room` for so many more. Each webhook falls due
+        again after the lease, unless its attempt is recorded.
+        """
+        more, taken = await self._database.script(
+            "take_webhooks",
+            receivers=Counter(owed.receiver for owed in sending),
+            owners=Counter(owed.subject.owner for owed in sending),
+            limit=limit,
+            room=room,
+            per_receiver=per_receiver,
+            lease_seconds=lease_seconds,
+        )
+        types: dict[str, type[Job | Group]] = {"job": Job, "group": Group}
+        webhooks = [
+            OwedWebhook(receiver, types[kind].model_validate_json(subject))
+            for kind, receiver, subject in taken
+        ]
+        return webhooks, bool(more)
+
+    async def record(self, owed: OwedWebhook, delivery: Delivery, retry_seconds: float | None) -> None:
+        subject = owed.subject
         await self._database.script(
             "record_webhook",
-            id=job.id,
+            kind="job" if isinstance(subject, Job) else "group",
+            subject=subject.id if isinstance(subject, Job) else subject.scope,
+            receiver=owed.receiver,
             delivery=delivery.model_dump_json(),
             status=delivery.status,
             retry_seconds=retry_seconds,

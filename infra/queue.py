@@ -1,12 +1,15 @@
 """The queue as the API sees it: add jobs, read them, end them early, and remove them."""
 
+import asyncio
 import base64
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from inkmill.infra.api_keys import Quota
+from inkmill.infra import keyspace
+from inkmill.infra.api_keys import OPERATOR, Quota
 from inkmill.infra.database import Database
 from inkmill.infra.errors import Conflict, TooMany
 from inkmill.infra.job import Job, Order, Preview, Priority, Status
@@ -18,6 +21,8 @@ log = logging.getLogger(__name__)
 _LEAST_COST = 1e-6  # a job's place in line is a running total of cost, which must grow
 _REAPED = {"lease": "Job taken from a worker that stopped answering", "deadline": "Job missed its deadline"}
 
+Page = tuple[list[Job], int | None]
+
 
 @dataclass(frozen=True)
 class Application:
@@ -28,9 +33,12 @@ class Application:
     model: str
     fingerprint: str  # of the request, to tell a repeat from a conflict
     quota: Quota
+    group: str | None = None
 
 
 class JobQueue:
+    """The jobs of every model and owner. It does not check who is asking."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
         self._settings = settings
@@ -47,20 +55,24 @@ class JobQueue:
         cost: float,
         priority: Priority = Priority.NORMAL,
         deadline_seconds: float | None = None,
-        lane: str | None = None,
+        needs: Collection[str] = (),
+        receiver: str | None = None,
+        retry_of: str | None = None,
     ) -> Job:
-        """Enqueue a job, or return the one that has its id. `lane` groups the webhooks of one receiver."""
+        """Add a job, or return the one that has its id. One whose order names parents is blocked.
+
+        Only a worker that has all of `needs` may claim it. `receiver` stands for its webhook's host.
+        """
         job = await self._apply(
             "submit",
             application,
-            data=f'["inkmill.job",null,[],{order.model_dump_json()}]',
-            outputs=order.outputs,
-            cost=max(cost, _LEAST_COST),
+            **describe_work(order, cost, needs, self._settings),
             priority=priority,
             deadline_seconds=deadline_seconds,
-            lane=lane,
+            receiver=receiver,
+            parents=order.parents or None,
+            retry_of=retry_of,
             max_attempts=self._settings.max_attempts,
-            window_seconds=self._settings.arrival_window_seconds,
         )
         assert job
         return job
@@ -68,21 +80,38 @@ class JobQueue:
     async def get(self, job_id: str) -> Job | None:
         return (await self.get_many([job_id]))[0]
 
-    async def get_many(self, ids: Sequence[str]) -> list[Job | None]:
-        found = await self._database.script("get", ids=list(ids))
-        return [Job.model_validate_json(job) if job else None for job in found]
+    async def get_many(self, ids: Sequence[str], *, replicated: bool = False) -> list[Job | None]:
+        found = await self._database.script("get", replicated, ids=list(ids))
+        jobs = [Job.model_validate_json(job) if job else None for job in found]
+        last_end = max((job.finished for job in jobs if job and job.finished), default=None)
+        if last_end and not replicated and not self._database.is_replicated(last_end):
+            return await self.get_many(ids, replicated=True)  # An end is told only once it is final.
+        return jobs
 
-    async def page(
-        self, owner: str, status: Status | None, before: int | None, limit: int
-    ) -> tuple[list[Job], int | None]:
-        """An owner's jobs, newest first, and the `before` of the next page if there is one."""
-        index, start = Key.OWNED(owner, status.in_rq if status else "any"), f"({before or '+inf'}"
-        flat = await self._database.command(
-            "ZREVRANGEBYSCORE", index, start, "-inf", "WITHSCORES", "LIMIT", 0, limit + 1
+    async def page(self, scope: str, status: Status | None, before: int | None, limit: int) -> Page:
+        """An owner's or a group's jobs, newest first, and the `before` of the next page if there is one."""
+        return await self._load_page(await self._newest(scope, status, before, limit + 1), status, limit)
+
+    async def page_of_all(
+        self, status: Status | None, before: int | None, limit: int, group: str | None = None
+    ) -> Page:
+        """Like `page`, for every owner. Only those whose newest job is on the page are read further."""
+        owners = [OPERATOR, *await self._database.command("HKEYS", Key.API_KEYS())]
+        scopes = [keyspace.scope(owner, group) for owner in owners]
+        firsts = await asyncio.gather(*(self._newest(scope, status, before, 1) for scope in scopes))
+        leading = sorted(
+            ((first[0], scope) for first, scope in zip(firsts, scopes, strict=True) if first), reverse=True
         )
-        ids, serials = flat[::2], flat[1::2]
-        jobs = [job for job in await self.get_many(ids[:limit]) if job and status in (None, job.status)]
-        return jobs, int(serials[limit - 1]) if len(ids) > limit else None
+        reads = (
+            self._newest(scope, status, before, limit + 1 - rank)
+            for rank, (_, scope) in enumerate(leading[: limit + 1])
+        )
+        entries = sorted((entry for part in await asyncio.gather(*reads) for entry in part), reverse=True)
+        return await self._load_page(entries, status, limit)
+
+    async def resend_webhook(self, job_id: str) -> Job | None:
+        job = await self._database.script("resend_webhook", id=job_id)
+        return Job.model_validate_json(job) if job else None
 
     async def cancel(self, job_id: str) -> Job | None:
         job = await self._database.script("cancel", id=job_id)
@@ -117,31 +146,91 @@ class JobQueue:
             for job_id, reason in reaped:
                 log.warning(_REAPED[reason], extra={"job": job_id})
 
+    async def catch_up(self) -> None:
+        """Give turns to the jobs that the first release enqueued, and count those that it ended."""
+        while await self._database.script("catch_up"):
+            pass
+
+    async def _newest(
+        self, scope: str, status: Status | None, before: int | None, limit: int
+    ) -> list[tuple[int, str]]:
+        """Serial numbers and ids."""
+        index = Key.OWNED(scope, status.in_rq if status else "any")
+        flat = await self._database.command(
+            "ZREVRANGEBYSCORE", index, f"({before or '+inf'}", "-inf", "WITHSCORES", "LIMIT", 0, limit
+        )
+        return list(zip(map(int, flat[1::2]), flat[::2], strict=True))
+
+    async def _load_page(self, entries: list[tuple[int, str]], status: Status | None, limit: int) -> Page:
+        found = await self.get_many([job_id for _, job_id in entries[:limit]])
+        jobs = [job for job in found if job and status in (None, job.status)]
+        return jobs, entries[limit - 1][0] if len(entries) > limit else None
+
     async def _apply(self, script: str, application: Application, **more: object) -> Job | None:
-        quota, max_queued = application.quota, self._settings.max_queued
+        quota = application.quota
         outcome, detail = await self._database.script(
             script,
             id=application.id,
             owner=application.owner,
             model=application.model,
+            group=application.group,
             fingerprint=application.fingerprint,
-            max_queued=max_queued,
+            max_queued=self._settings.max_queued,
             max_waiting=quota.max_waiting,
             per_minute=quota.per_minute,
+            monthly_gpu_seconds=quota.monthly_gpu_seconds,
             **more,
         )
+        if outcome == "admitted":
+            return None
+        if outcome in ("accepted", "repeated"):
+            return Job.model_validate_json(detail)
+        raise self._refusal(outcome, detail, quota)
+
+    def _refusal(self, outcome: str, wait_seconds: str, quota: Quota) -> Conflict | TooMany:
+        code = "quota_exceeded"
         match outcome:
-            case "admitted":
-                return None
-            case "accepted" | "repeated":
-                return Job.model_validate_json(detail)
             case "conflict":
                 message = "This Idempotency-Key was used with another body. Use a new key for a new request."
-                raise Conflict(message, param="Idempotency-Key")
-            case "queue_full":
-                message = f"The queue is full, with {max_queued:,} jobs waiting. Try again later."
+                return Conflict(message, param="Idempotency-Key")
+            case "group_closed":
+                message = "This group is closed, so no more jobs may join it. Use another name."
+                return Conflict(message, param="group", code="group_closed")
+            case "month_spent":
+                message = f"This key has used its {quota.monthly_gpu_seconds:,g} GPU-seconds for this month."
+                refusal = TooMany(message, code=code, retry_seconds=_seconds_left_in_month())
+                refusal.headers["x-should-retry"] = "false"
+                return refusal
+            case "month_booked":
+                message = (
+                    f"This key's waiting jobs may use all that is left of its {quota.monthly_gpu_seconds:,g} "
+                    "GPU-seconds for this month. Let some end first."
+                )
             case "quota_exceeded":
                 message = f"This key may have {quota.max_waiting:,} jobs waiting. Let some start first."
+            case "queue_full":
+                message = (
+                    f"The queue is full, with {self._settings.max_queued:,} jobs waiting. Try again later."
+                )
+                code = outcome
             case _:
                 message = f"This key may submit {quota.per_minute:,} jobs a minute. Slow down."
-        raise TooMany(message, code=outcome, retry_seconds=min(float(detail), 60))
+                code = outcome
+        return TooMany(message, code=code, retry_seconds=min(float(wait_seconds), 60))
+
+
+def describe_work(order: Order, cost: float, needs: Collection[str], settings: Settings) -> dict[str, object]:
+    """The arguments with which a script puts a job in its queue."""
+    return {
+        "data": f'["inkmill.job",null,[],{order.model_dump_json(exclude_defaults=True)}]',
+        "outputs": order.outputs,
+        "cost": max(cost, _LEAST_COST),
+        "needs": "+".join(sorted(needs)) or None,
+        "window_seconds": settings.arrival_window_seconds,
+    }
+
+
+def _seconds_left_in_month() -> float:
+    now = datetime.now(UTC)
+    in_next_month = now.replace(day=1) + timedelta(days=32)
+    return (datetime(in_next_month.year, in_next_month.month, 1, tzinfo=UTC) - now).total_seconds()

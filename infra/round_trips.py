@@ -4,15 +4,28 @@ import asyncio
 from typing import Any
 
 from redis.asyncio import Redis
-from redis.exceptions import ReadOnlyError
+from redis.exceptions import ReadOnlyError, RedisError
+
+from inkmill.infra.keyspace import Key
 
 Command = tuple[str | bytes | memoryview | bytearray, ...]
 
+_REPLICA_MILLISECONDS = 1000
+
+
+class TooFewReplicas(RedisError):
+    """The primary has run the commands, but a failover now could undo them."""
+
 
 class RoundTrips:
-    """One trip is under way at a time. The next takes all that was asked meanwhile, in order."""
+    """One trip is under way at a time. The next takes all that was asked meanwhile, in order.
 
-    def __init__(self, redis: Redis) -> None:
+    With `replicas`, each trip ends by waiting until so many have caught up with the primary.
+    """
+
+    def __init__(self, redis: Redis, replicas: int = 0) -> None:
+        self.replicated_until = 0.0  # on Redis's clock
+        self._replicas = replicas
         self._redis = redis
         self._encoder = redis.connection_pool.get_encoder()  # type: ignore[no-untyped-call]
         self._waiting: dict[asyncio.Future[Any], Command] = {}
@@ -42,11 +55,31 @@ class RoundTrips:
         pipeline = self._redis.pipeline(transaction=False)
         for command in commands:
             pipeline.pipeline_execute_command(*command)  # type: ignore[no-untyped-call]
+        if self._replicas:
+            pipeline.time()
+            # WAIT covers only this connection's last write, and a command that was resent writes nothing.
+            pipeline.publish(Key.BARRIER(), "")
+            pipeline.wait(self._replicas, _REPLICA_MILLISECONDS)
         try:
             answers = await pipeline.execute(raise_on_error=False)
             if any(isinstance(answer, ReadOnlyError) for answer in answers):
-                # A failover, so look the name up again.
-                await self._redis.connection_pool.disconnect(inuse_connections=False)
+                await self._look_up_again()
+            if self._replicas:
+                await self._confirm(*answers[len(commands) :])
         except Exception as error:
             return [error] * len(commands)
-        return answers
+        return answers[: len(commands)]
+
+    async def _confirm(self, clock: Any, barrier: Any, replicas: Any) -> None:
+        for answer in (clock, barrier, replicas):
+            if isinstance(answer, Exception):
+                raise answer
+        if replicas < self._replicas:
+            await self._look_up_again()
+            raise TooFewReplicas(f"{replicas} of the {self._replicas} in --redis-replicas have caught up.")
+        seconds, microseconds = clock
+        self.replicated_until = seconds + microseconds / 1e6
+
+    async def _look_up_again(self) -> None:
+        """There may have been a failover, after which the name leads to another server."""
+        await self._redis.connection_pool.disconnect(inuse_connections=False)

@@ -28,6 +28,14 @@ def service(tmp_path_factory, s3):
         yield cluster
 
 
+@pytest.fixture
+def customer(service):
+    """A client of `service` with a new key of its own, whose id is `customer.owner`."""
+    with service.client(service.create_key()) as http:
+        http.owner = http.get("/v1/me").json()["id"]
+        yield http
+
+
 @pytest.fixture(scope="session")
 def writer(tmp_path_factory):
     """Like `service`, on a small random checkpoint that can write, with two adapters."""

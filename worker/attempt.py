@@ -5,22 +5,24 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TypeVar
 
+from inkmill.infra.destinations import Destinations
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.job import Failure, Job, Output, Priority, Run
 from inkmill.infra.leases import Leases, Progress, Standing
 from inkmill.infra.outages import persist
 from inkmill.infra.settings import Settings
-from inkmill.infra.store import Store, StoreAway
+from inkmill.infra.store import NameTaken, Store, StoreAway
 from inkmill.infra.store.layout import output_key
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError, UpstreamFault
 from inkmill.worker.backend import Backend, Work
 from inkmill.worker.estimates import Remainder
 from inkmill.worker.live import showing_text
+from inkmill.worker.moderation import Moderator
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -30,16 +32,32 @@ class _Abandoned(Exception):
     """There is no reason to go on with this attempt."""
 
 
+@dataclass(frozen=True)
+class Services:
+    """What a worker's attempts share."""
+
+    backend: Backend
+    leases: Leases
+    store: Store
+    destinations: Destinations
+    moderator: Moderator
+    settings: Settings
+
+
 class Attempt:
     """Sees one claimed job through to its end, or gives it back to the queue."""
 
-    def __init__(self, job: Job, backend: Backend, leases: Leases, store: Store, settings: Settings) -> None:
+    def __init__(self, job: Job, services: Services) -> None:
         self.job = job
         self.standing = Standing.HELD
-        self._backend = backend
-        self._leases = leases
-        self._store = store
-        self._store_patience_seconds = settings.store_patience_seconds
+        self._backend = services.backend
+        self._leases = services.leases
+        self._store = services.store
+        self._destinations = services.destinations
+        self._moderator = services.moderator if services.leases.is_moderated(job) else None
+        self._store_patience_seconds = services.settings.store_patience_seconds
+        self._kept = list(job.outputs)
+        self._passed_text = ""  # what the model has written, as far as moderation has seen it
         self._work: Work | None = None
         self._missing = sorted(set(range(job.order.outputs)) - {output.index for output in job.outputs})
         self._winding_up = False
@@ -61,14 +79,17 @@ class Attempt:
 
     @property
     def gpu_seconds(self) -> float:
-        return self._work.gpu_seconds if self._work else 0
+        return round(self._work.gpu_seconds, 4) if self._work else 0
 
     @property
     def remainder(self) -> Remainder:
-        if self._work is None:
-            return Remainder(self.job.cost, self.job.order.steps, False, self.urgent)
+        job = self.job
         work = self._work
-        return Remainder(work.cost_left, work.steps_left, self.begun, self.urgent, work.step_cost)
+        if work is None:
+            return Remainder(job.cost, job.order.steps, False, self.urgent, owner=job.owner)
+        return Remainder(
+            work.cost_left, work.steps_left, self.begun, self.urgent, work.step_cost, job.owner, work.guest
+        )
 
     def may_deliver_within(self, seconds: float) -> bool:
         return self._work is not None and self._work.begun and self._work.may_deliver_within(seconds)
@@ -77,13 +98,19 @@ class Attempt:
         job, order = self.job, self.job.order
         steps_done = len(job.outputs) * order.steps + (self._work.steps_done if self._work else 0)
         return Progress(
-            job.id, job.token, self.begun, steps_done // order.outputs, self.remainder.cost, cost_ahead
+            id=job.id,
+            token=job.token,
+            begun=self.begun or not self._missing,
+            step=steps_done // order.outputs,
+            cost_left=self.remainder.cost_left,
+            cost_ahead=cost_ahead,
+            gpu_seconds=self.gpu_seconds,
         )
 
     def hear(self, standing: Standing) -> None:
         if self.standing is not Standing.LOST:
             self.standing = standing
-        if self.standing is Standing.PREVIEWED:
+        if self.standing is Standing.PREVIEWED and not self._moderator:
             self._previews_wanted.set()
         else:
             self._previews_wanted.clear()
@@ -100,6 +127,8 @@ class Attempt:
         log.info("Job claimed", extra={"job": self.job.id, "attempt": self.job.attempts})
         try:
             await self._make_outputs()
+            if self.job.order.destination and not self._missing:
+                await self._place_outputs()
         except _Abandoned:
             await self.release()
         except DeviceFault:
@@ -122,6 +151,8 @@ class Attempt:
             return
         job = self.job
         files = await asyncio.gather(*map(self._fetch, job.order.files))
+        if self._moderator:
+            await self._moderator.check_input(job, files)
         prepare = partial(self._backend.prepare, job, files, tuple(self._missing))
         work = await self._use_store(prepare)  # it may read adapters
         del files, prepare
@@ -130,7 +161,7 @@ class Attempt:
         self._work = work
         async with (
             aclosing(work.artifacts(self._previews_wanted)) as artifacts,
-            showing_text(self._leases, job, lambda: work.text),
+            showing_text(self._leases, job, lambda: self._passed_text if self._moderator else work.text),
         ):
             async for index, artifact in artifacts:
                 await self._deliver(index, artifact, work)
@@ -143,7 +174,12 @@ class Attempt:
         return data
 
     async def _deliver(self, index: int, artifact: Artifact, work: Work) -> None:
-        store, key = self._store, output_key(self.job.id, self.job.token, index, artifact.extension)
+        if self._moderator:
+            written = work.text
+            await self._moderator.check_output(artifact, written)
+            self._passed_text = written
+        store = self._store
+        key = output_key(self.job.id, self.job.token, index, artifact.extension)
 
         def upload() -> str:
             store.put(key, artifact.data, artifact.content_type)
@@ -160,11 +196,27 @@ class Attempt:
             sha256=await self._use_store(upload),
             details=dict(artifact.details),
         )
-        if not await persist(partial(self._leases.keep, self.job, output, self._describe(work))):
+        if not await persist(partial(self._leases.keep, self.job, output, await self._describe(work))):
             with suppress(Unavailable):  # if this fails, the sweep finds it
                 await asyncio.to_thread(store.delete, [key])
             raise _Abandoned
         self._missing.remove(index)
+        self._kept.append(output)
+
+    async def _place_outputs(self) -> None:
+        """Only once all are made, so that a job that fails leaves its destination as it was."""
+        for output in self._kept:
+            try:
+                placed = await persist(
+                    partial(self._destinations.place, self.job, output), self._store_patience_seconds
+                )
+            except NameTaken:
+                message = (
+                    "destination uses one name for both a file and a folder, which this store cannot hold."
+                )
+                raise InputError(message, param="destination", code="destination_taken") from None
+            if not placed:
+                raise _Abandoned
 
     async def _use_store(self, call: Callable[[], Result]) -> Result:
         async def once() -> Result:
@@ -174,16 +226,21 @@ class Attempt:
 
         return await persist(once, self._store_patience_seconds)
 
-    def _describe(self, work: Work) -> Run:
+    async def _describe(self, work: Work) -> Run:
         earlier = self.job.run
+        provenance = self._backend.provenance
+        # A single file's digest may still be being worked out, and reading it waits for that.
+        made_by = await asyncio.to_thread(asdict, provenance) if len(provenance.files) else asdict(provenance)
         return Run(
-            **asdict(self._backend.provenance),
+            **made_by,
+            loras=dict(work.lora_digests),
             gpu_seconds=round(work.gpu_seconds + (earlier.gpu_seconds if earlier else 0), 4),
             largest_batch=max(work.largest_batch, earlier.largest_batch if earlier else 0),
         )
 
     async def _succeed(self) -> None:
-        run, cost = (self._describe(self._work), self._work.cost) if self._work else (None, 0)
+        run = await self._describe(self._work) if self._work else self.job.run
+        cost = self._work.cost if self._work else 0
         await self._settle("Job succeeded", partial(self._leases.succeed, self.job, run, cost=cost))
 
     async def _retry(self, fault: UpstreamFault) -> None:

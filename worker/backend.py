@@ -1,7 +1,7 @@
 """What makes a worker's outputs: a model on its own device, or an upstream server."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Protocol
 
 from inkmill.infra.job import Job, Priority
@@ -18,6 +18,13 @@ class Work(Protocol):
     @property
     def computed(self) -> bool:
         """The model has done its part, and only uploads remain."""
+
+    @property
+    def guest(self) -> bool:
+        """It takes turns with the jobs that came before it."""
+
+    @property
+    def lora_digests(self) -> Mapping[str, str]: ...
 
     @property
     def text(self) -> str: ...
@@ -68,6 +75,10 @@ class Backend(Protocol):
     @property
     def ready(self) -> bool:
         """Whether the model can be reached."""
+
+    @property
+    def takes_guests(self) -> bool:
+        """Whether a short job can take turns with those that it is running."""
 
     @property
     def hung(self) -> bool: ...

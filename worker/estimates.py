@@ -6,27 +6,49 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Remainder:
-    cost: float
+    """What is left of one job."""
+
+    cost_left: float
     steps: int  # of its slowest output
     begun: bool
     urgent: bool
-    step_cost: float = 0  # `cost` also has the decoding, which comes after the last step
+    step_cost: float = 0  # `cost_left` also has the decoding, which comes after the last step.
+    owner: str = ""
+    guest: bool = False  # It takes turns with the others: see turns.py.
 
 
 def costs_ahead(jobs: Sequence[Remainder]) -> list[float]:
-    """`jobs` are in order of arrival. Urgent ones go first, and those that have begun step together."""
-    ahead, done = [0.0] * len(jobs), 0.0
+    """`jobs` are in order of arrival. Urgent ones go first, and guests share equally with the hosts."""
+    ahead = [0.0] * len(jobs)
+    done = 0.0
     for urgent in (True, False):
-        group = [index for index, job in enumerate(jobs) if job.urgent == urgent]
-        stepping = sorted(
-            (index for index in group if jobs[index].begun), key=lambda index: jobs[index].steps
-        )
-        step_cost = sum(jobs[index].step_cost for index in stepping)
-        for index in [*stepping, *(index for index in group if not jobs[index].begun)]:
-            job = jobs[index]
-            ahead[index] = done
-            if job.begun:  # those that outlast it take each of its steps with it
-                step_cost -= job.step_cost
-                ahead[index] += job.steps * step_cost
-            done += job.cost
+        parties: dict[str | None, list[int]] = {}
+        for index, job in enumerate(jobs):
+            if job.urgent == urgent:
+                parties.setdefault(job.owner if job.guest else None, []).append(index)
+        totals = {
+            party: sum(jobs[index].cost_left for index in members) for party, members in parties.items()
+        }
+        for party, members in parties.items():
+            for index, within in _ahead_within_party(jobs, members).items():
+                own = within + jobs[index].cost_left
+                others = sum(min(own, total) for other, total in totals.items() if other != party)
+                ahead[index] = done + within + others
+        done += sum(totals.values())
+    return ahead
+
+
+def _ahead_within_party(jobs: Sequence[Remainder], members: Sequence[int]) -> dict[int, float]:
+    """Those that have begun step together, and the rest follow."""
+    stepping = sorted((index for index in members if jobs[index].begun), key=lambda index: jobs[index].steps)
+    step_cost = sum(jobs[index].step_cost for index in stepping)
+    ahead = {}
+    done = 0.0
+    for index in [*stepping, *(index for index in members if not jobs[index].begun)]:
+        job = jobs[index]
+        ahead[index] = done
+        if job.begun:  # Those that outlast it take each of its steps with it.
+            step_cost -= job.step_cost
+            ahead[index] += job.steps * step_cost
+        done += job.cost_left
     return ahead

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from inkmill.infra.job import Job, Priority
@@ -26,6 +27,9 @@ _LEAST_SHARE_LEFT = 0.05  # of a call that has outlasted its estimate
 
 
 class ForwardingBackend:
+    """Sends jobs to an upstream server, and pauses while that is away or failing."""
+
+    takes_guests = False  # It cannot interrupt a call.
     hung = False  # every call has a timeout
     fault = None  # it outlasts its upstream
 
@@ -112,6 +116,9 @@ class ForwardingBackend:
 
 class ForwardedWork:
     """One call for each output, in turn, so that output i has `seed + i` and is kept once it is made."""
+
+    guest = False
+    lora_digests: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self,

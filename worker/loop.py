@@ -3,39 +3,42 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
+from inkmill.infra.errors import Unavailable
 from inkmill.infra.fleet import WorkerState
 from inkmill.infra.job import Priority
-from inkmill.infra.leases import Leases, Standing
+from inkmill.infra.leases import GuestRoom, Standing
 from inkmill.infra.outages import repeat, wait_for
-from inkmill.infra.settings import Settings
-from inkmill.infra.store import Store
-from inkmill.worker.attempt import Attempt
-from inkmill.worker.backend import Backend
-from inkmill.worker.estimates import costs_ahead
+from inkmill.worker.attempt import Attempt, Services
+from inkmill.worker.estimates import Remainder, costs_ahead
+from inkmill.worker.turns import guest_cost_limit
 
 log = logging.getLogger(__name__)
 
 _MOST_UPLOADING = 8  # with the store away, stop here and leave the rest to workers that can reach it
+_MOST_WAITING = 2  # with more jobs that have not begun, a worker is short of memory, and takes no guest
 _HAND_BACK_SECONDS = 1.5  # the end of the grace period, kept for giving jobs back and exiting
 
 
 class WorkLoop:
     """Holds a worker's attempts, and claims another whenever its backend has room."""
 
-    def __init__(self, backend: Backend, leases: Leases, store: Store, settings: Settings) -> None:
-        self.backend = backend
-        self._leases = leases
-        self._store = store
-        self._settings = settings
+    def __init__(self, services: Services) -> None:
+        self.backend = services.backend
+        self._services = services
+        self._leases = services.leases
+        self._settings = services.settings
         self._attempts: dict[Attempt, asyncio.Task[None]] = {}  # in the order that they were claimed
         self._claim_now = asyncio.Event()
         self._renew_now = asyncio.Event()
         self._claiming = asyncio.Lock()
         self._found_empty: set[Priority] = set()  # no use asking for these again until there is news
+        self._found_no_guest = False
         self._draining = False
+        self._cannot_renew = False
 
     @property
     def jobs(self) -> int:
@@ -66,13 +69,13 @@ class WorkLoop:
                 attempt.hear(Standing.LOST)
 
     async def work(self, stop: asyncio.Event) -> bool:
-        """Work until `stop` is set or the device fails. Returns whether the device is still sound."""
+        """Work until `stop` is set or something breaks. Returns whether all is still sound."""
         beat = self._settings.beat_seconds
         chores = [
             asyncio.create_task(repeat(self._claim, 1, self._claim_now)),
             asyncio.create_task(repeat(self._renew, beat, self._renew_now)),
         ]
-        while not (stop.is_set() or self._broken):
+        while not (stop.is_set() or self._broken or self._cannot_renew):
             await wait_for(stop, beat / 4)
         await self._drain()
         for chore in chores:
@@ -80,7 +83,9 @@ class WorkLoop:
         if self._broken:
             reason = self.backend.fault or f"An operation took over {self._settings.hang_seconds:g} s."
             log.error("The device failed, so this worker exits", extra={"cause": str(reason)[:300]})
-        return not self._broken
+        elif self._cannot_renew:
+            log.error("The leases cannot be renewed, so this worker exits")
+        return not (self._broken or self._cannot_renew)
 
     @property
     def _broken(self) -> bool:
@@ -88,31 +93,41 @@ class WorkLoop:
 
     def _on_change(self) -> None:
         self._renew_now.set()
-        if not self._found_empty.issuperset(self._room()):
+        room, guest = self._room()
+        if not self._found_empty.issuperset(room) or (guest and not self._found_no_guest):
             self._claim_now.set()
 
-    def _room(self) -> list[Priority]:
-        """What this worker may claim now."""
+    def _room(self) -> tuple[list[Priority], GuestRoom | None]:
+        """The priorities that this worker may claim now, and what it may claim beyond those as a guest."""
         held = [attempt for attempt in self._attempts if attempt.standing is not Standing.LOST]
         uploading = sum(attempt.computed for attempt in held)
         if (
             self._draining
             or self._broken
+            or self._cannot_renew
             or any(attempt.job.alone for attempt in held)
             or uploading >= _MOST_UPLOADING
         ):
-            return []
+            return [], None
         waiting = [attempt.job.priority for attempt in held if not attempt.begun]
-        return self.backend.room(len(held) - uploading, waiting)
+        room = self.backend.room(len(held) - uploading, waiting)
+        if len(room) == len(Priority) or not self.backend.takes_guests:
+            return room, None
+        return room, _guest_room([attempt for attempt in held if not attempt.computed])
 
     async def _claim(self) -> None:
         async with self._claiming:
-            while room := self._room():
-                if not (job := await self._leases.claim(room, empty=not self._attempts)):
+            while True:
+                room, guest = self._room()
+                if not (room or guest or self._leases.claim_in_doubt):
                     break
-                attempt = Attempt(job, self.backend, self._leases, self._store, self._settings)
+                job = await self._leases.claim(room, empty=not self._attempts, guest=guest)
+                if job is None:
+                    break
+                attempt = Attempt(job, self._services)
                 self._attempts[attempt] = asyncio.create_task(self._see_through(attempt))
             self._found_empty = set(room)
+            self._found_no_guest = guest is not None
         self._on_change()
 
     async def _see_through(self, attempt: Attempt) -> None:
@@ -125,22 +140,30 @@ class WorkLoop:
     async def _renew(self) -> None:
         if not (attempts := list(self._attempts)):
             return
-        ahead = costs_ahead([attempt.remainder for attempt in attempts])
-        standings = await self._leases.renew(list(map(Attempt.progress, attempts, ahead)))
-        for attempt, standing in zip(attempts, standings, strict=True):
-            attempt.hear(standing)
+        try:
+            ahead = costs_ahead([attempt.remainder for attempt in attempts])
+            standings = await self._leases.renew(list(map(Attempt.progress, attempts, ahead)))
+            for attempt, standing in zip(attempts, standings, strict=True):
+                attempt.hear(standing)
+        except Unavailable:
+            raise
+        except Exception:  # Each job that it went on to claim would lapse, and be charged for a crash.
+            self._cannot_renew = True
+            raise
         # Every step asks for a report. This is how often one is worth a write to Redis's disk.
         watched = Standing.WATCHED in standings or Standing.PREVIEWED in standings
         await asyncio.sleep(min(0.05 if watched else 0.2, self._settings.beat_seconds / 2))
 
     async def _drain(self) -> None:
         self._draining = True
+        self._claim_now.set()  # A claim whose reply was lost may hold a job that must be given back.
         grace = self._settings.grace_seconds
         reserve = min(_HAND_BACK_SECONDS, grace / 3)
         end = time.monotonic() + grace - reserve
         log.info("Draining", extra={"jobs": self.jobs})
-        while (self._attempts or self._claiming.locked()) and (seconds_left := end - time.monotonic()) > 0:
-            if self.state is WorkerState.HUNG:
+        while self._attempts or self._claiming.locked() or self._leases.claim_in_doubt:
+            seconds_left = end - time.monotonic()
+            if seconds_left <= 0 or self.state is WorkerState.HUNG or self._cannot_renew:
                 break
             for attempt in self._attempts:
                 if not attempt.may_deliver_within(seconds_left):
@@ -156,3 +179,30 @@ class WorkLoop:
                 running.cancel()
                 attempt.wind_up()
                 await (attempt.crash() if self._broken else attempt.release())
+
+
+def _guest_room(attempts: Sequence[Attempt]) -> GuestRoom | None:
+    """Room for one more job that is short enough to take turns with these unfinished ones."""
+    if not attempts:
+        return None
+    highest = next(
+        priority for priority in Priority if any(each.job.priority is priority for each in attempts)
+    )
+    rivals = [each.remainder for each in attempts if each.urgent == (highest is Priority.HIGH)]
+    waiting = sum(not each.begun for each in rivals)
+    if waiting > _MOST_WAITING:
+        return None
+    return GuestRoom(
+        priorities=[priority for priority in Priority if not highest.outranks(priority)],
+        cost_below=guest_cost_limit(_with_likely_guests(rivals)),
+        other_than=list({each.job.owner for each in attempts}),
+    )
+
+
+def _with_likely_guests(jobs: Sequence[Remainder]) -> list[Remainder]:
+    """The device's thread decides which jobs are guests, but has yet to see those that are being prepared."""
+    marked: list[Remainder] = []
+    for job in jobs:
+        is_short = not job.begun and job.cost_left < guest_cost_limit(marked, job.owner)
+        marked.append(replace(job, guest=job.guest or is_short))
+    return marked

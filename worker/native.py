@@ -11,6 +11,7 @@ from inkmill.infra.job import Job, Preview, Priority
 from inkmill.infra.leases import Leases
 from inkmill.pipeline.engine import Artifact, Engine, Frame, Provenance, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError
+from inkmill.worker.live import playing_audio
 from inkmill.worker.runner import Runner
 from inkmill.worker.ticket import Ticket
 
@@ -19,7 +20,10 @@ _PREVIEW_SECONDS = 0.2
 
 
 class NativeBackend:
+    """Runs jobs on this worker's own device, a step at a time."""
+
     ready = True
+    takes_guests = True
 
     def __init__(self, engine: Engine, leases: Leases, hang_seconds: float) -> None:
         self.runner = Runner(engine)
@@ -77,7 +81,7 @@ class NativeWork(Ticket):
     """A ticket that also knows its job, so that it can deliver files and show previews."""
 
     def __init__(self, backend: NativeBackend, job: Job, task: Task) -> None:
-        super().__init__(task, urgent=job.priority is Priority.HIGH, alone=job.alone)
+        super().__init__(task, owner=job.owner, priority=job.priority, alone=job.alone)
         self._backend = backend
         self._job = job
 
@@ -86,11 +90,12 @@ class NativeWork(Ticket):
         return min(costs, default=0) * self._backend.pace <= seconds
 
     async def artifacts(self, previews_wanted: asyncio.Event) -> AsyncGenerator[tuple[int, Artifact], None]:
-        self._backend.runner.submit(self)
         previews = asyncio.create_task(self._show_previews(previews_wanted))
         try:
-            async for index, frame in self.frames():
-                yield index, await asyncio.to_thread(self._backend.collect, frame, self.cost)
+            async with playing_audio(self._backend.leases, self._job, self.task):
+                self._backend.runner.submit(self)
+                async for index, frame in self.frames():
+                    yield index, await asyncio.to_thread(self._backend.collect, frame, self.cost)
         finally:
             previews.cancel()
             self.cancel()

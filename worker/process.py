@@ -11,25 +11,30 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import cast
 
 from inkmill.infra.database import Database
+from inkmill.infra.destinations import Destinations
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.fleet import Fleet, ModelCard, WorkerReport, WorkerState
+from inkmill.infra.installation import Installation, refusal_of_store
+from inkmill.infra.job import Need
 from inkmill.infra.keyspace import Key
 from inkmill.infra.leases import Leases
 from inkmill.infra.outages import persist, repeat
 from inkmill.infra.queue import JobQueue
 from inkmill.infra.settings import Settings
-from inkmill.infra.store import open_store
-from inkmill.infra.store.probe import find_probe
+from inkmill.infra.store import StoreAway, open_store
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.family import Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel
+from inkmill.worker.attempt import Services
 from inkmill.worker.backend import Backend
 from inkmill.worker.forwarding import ForwardingBackend
 from inkmill.worker.host_memory import RETURN_SECONDS, bound_kernel_caches, return_freed_memory
 from inkmill.worker.loop import WorkLoop
+from inkmill.worker.moderation import Moderator
 from inkmill.worker.native import NativeBackend
 from inkmill.worker.probes import Probes
 
@@ -39,6 +44,8 @@ _THREADS = 24  # uploads that wait on the store must leave room for preparing an
 
 
 class Worker:
+    """One worker process, which serves one model."""
+
     def __init__(
         self, model: Model, source: str, options: EngineOptions, database: Database, settings: Settings
     ) -> None:
@@ -50,6 +57,8 @@ class Worker:
         self._options = options
         self._database = database
         self._settings = settings
+        declared = getattr(model, "capabilities", None)  # The first release's plug-ins may lack it.
+        self._capabilities = (*Need, *sorted(declared(bool(settings.upstream)) if declared else ()))
         self._store = open_store(settings)
         self._fleet = Fleet(database, settings)
         self._born = time.monotonic()
@@ -57,7 +66,7 @@ class Worker:
         self._provenance: Provenance | None = None
         self._work_loop: WorkLoop | None = None
 
-    async def run(self) -> bool:
+    async def run(self, ready_file: Path | None = None) -> bool:
         """Returns whether it ended because it was asked to. Raises Misconfigured and SetupError."""
         loop, stop, settings = asyncio.get_running_loop(), asyncio.Event(), self._settings
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
@@ -75,6 +84,8 @@ class Worker:
         starting, stopped = asyncio.create_task(self._start()), asyncio.create_task(stop.wait())
         try:
             await asyncio.wait([starting, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if ready_file and self._work_loop:
+                await asyncio.to_thread(ready_file.touch)
             if self._provenance and self._provenance.device == "cpu":
                 chores.append(asyncio.create_task(repeat(return_freed_memory, RETURN_SECONDS)))
             return await starting.result().work(stop) if starting.done() else True
@@ -86,11 +97,26 @@ class Worker:
                     await self._fleet.leave(self._id, self._name)
 
     async def _start(self) -> WorkLoop:
-        find = partial(find_probe, self._database, self._store)
-        shares_store = await persist(find)  # before the load, which may take minutes
+        is_paired = await persist(self._join_installation)  # before the load, which may take minutes
         log.info("Loading", extra={"worker": self._id, "model": self._name})
-        leases = Leases(self._database, self._id, self._name, self._settings.lease_seconds)
-        work_loop = WorkLoop(await self._load(leases), leases, self._store, self._settings)
+        settings = self._settings
+        leases = Leases(
+            self._database,
+            self._id,
+            self._name,
+            settings.lease_seconds,
+            self._capabilities,
+            moderates_all=settings.moderation_url is not None,
+        )
+        services = Services(
+            backend=await self._load(leases),
+            leases=leases,
+            store=self._store,
+            destinations=Destinations(self._database, self._store),
+            moderator=Moderator(self._database, settings),
+            settings=settings,
+        )
+        work_loop = WorkLoop(services)
         await work_loop.start()
 
         self._provenance = made = work_loop.backend.provenance
@@ -102,17 +128,27 @@ class Worker:
             start_seconds=round(time.monotonic() - self._born, 1),
         )
         await persist(partial(self._fleet.publish_card, self._name, card))
-        if not shares_store:
+        if not is_paired:
             log.info("Waiting for an API to start on this Redis")
-        while not shares_store and not await persist(find):  # noqa: ASYNC110
+        while not is_paired and not await persist(self._join_installation):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
         self._work_loop = work_loop
         await persist(self._report)
         log.info("Ready", extra={"worker": self._id, "device": card.device, "seconds": card.start_seconds})
         return work_loop
 
+    async def _join_installation(self) -> bool:
+        """False if no API has started yet. Raises Misconfigured if the store is not the API's."""
+        installation = Installation(self._database, self._store, JobQueue(self._database, self._settings))
+        try:
+            return await installation.join(may_found=False)
+        except StoreAway as outage:
+            if outage.lasting:
+                raise refusal_of_store(outage) from None
+            raise
+
     async def _load(self, leases: Leases) -> Backend:
-        if isinstance(self._model, ForwardedModel):
+        if self._settings.upstream and isinstance(self._model, ForwardedModel):
             return ForwardingBackend(self._model, leases, self._settings)
         bound_kernel_caches()
         engine = await asyncio.to_thread(cast(NativeModel, self._model).load, self._options)
@@ -135,6 +171,7 @@ class Worker:
                 family=self._settings.family or self._model.family,
                 source=self._source,
                 revision=self._settings.revision,
+                capabilities=self._capabilities,
                 state=self._state,
                 jobs=self._work_loop.jobs if self._work_loop else 0,
                 device=made.device if made else None,

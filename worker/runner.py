@@ -12,6 +12,7 @@ from inkmill.pipeline.engine import Engine, Sample
 from inkmill.pipeline.errors import DeviceFault, GenerationError
 from inkmill.worker.scheduler import Batch, next_batch
 from inkmill.worker.ticket import Ticket
+from inkmill.worker.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Runner:
         self._warm: asyncio.Future[None] = self._loop.create_future()
         self._wake = threading.Condition()
         self._tickets: tuple[Ticket, ...] = ()  # replaced under `_wake`, so that a reader needs no lock
+        self._turns = Turns()
         self._operation: tuple[float, float] | None = None  # when it began, and the seconds predicted
         self.fault: DeviceFault | None = None
 
@@ -77,7 +79,9 @@ class Runner:
         for ticket in self._tickets:
             if ticket.canceled:
                 self._remove(ticket)
-        batch = next_batch(self._tickets, self._engine.token_budget, self._engine.memory_bytes)
+        tickets = self._turns.order(self._tickets)
+        batch = next_batch(tickets, self._engine.token_budget, self._engine.memory_bytes)
+        self._turns.charge(tickets, batch)
         for ticket, _ in batch:
             if not ticket.begun:
                 ticket.begun = True

@@ -9,7 +9,7 @@ Batch = list[tuple[Ticket, Sample]]
 
 
 def next_batch(tickets: Sequence[Ticket], token_budget: int, memory_bytes: int) -> Batch:
-    """Fill one step from `tickets`, which are in order of arrival.
+    """Fill one step from `tickets`, which are in the order in which they are due.
 
     A batch grows while it stays within the budget, and always takes one sample. Nothing overtakes a ticket
     that is waiting, except those already started, which must finish to make room for it. One ticket

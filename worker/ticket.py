@@ -1,9 +1,10 @@
 """A job's place on the device, from its arrival at the runner to its last frame."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
+from inkmill.infra.job import Priority
 from inkmill.pipeline.engine import Frame, Sample, Task
 
 
@@ -12,7 +13,9 @@ class Ticket:
     """The event loop sets `watched` and `canceled`, and the device's thread writes the rest."""
 
     task: Task
-    urgent: bool = False  # It takes over from the others at the next step.
+    owner: str = ""
+    priority: Priority = Priority.NORMAL
+    guest: bool = False  # It takes turns with the jobs that came before it: see turns.py.
     alone: bool = False  # It was in a crash, so it shares the device with nothing.
     begun: bool = False
     watched: bool = False  # Someone wants previews.
@@ -20,6 +23,11 @@ class Ticket:
     preview: Frame | None = None
     largest_batch: int = 0
     results: asyncio.Queue[tuple[int, Frame] | Exception | None] = field(default_factory=asyncio.Queue)
+
+    @property
+    def urgent(self) -> bool:
+        """It takes over from the others at the next step."""
+        return self.priority is Priority.HIGH
 
     @property
     def unfinished(self) -> list[Sample]:
@@ -63,6 +71,10 @@ class Ticket:
     @property
     def gpu_seconds(self) -> float:
         return self.task.gpu_seconds
+
+    @property
+    def lora_digests(self) -> Mapping[str, str]:
+        return getattr(self.task, "lora_digests", {})  # The first release's plug-ins have none.
 
     def cancel(self) -> None:
         """Have the runner take it off the device before the next step."""

@@ -6,20 +6,33 @@ local function refusal()
     return { 'repeated', snapshot(earlier) }
   end
 
-  local depth, cost = 0, 0
+  if args.group and redis.call('HEXISTS', key.group(scope_of(args)), 'closed') == 1 then
+    return { 'group_closed', '' }
+  end
+
+  local depth, cost, own_weight = 0, 0, 0
   for _, priority in ipairs(PRIORITIES) do
-    depth = depth + redis.call('ZCARD', key.line(args.model .. ':' .. priority))
-    cost = cost + number(key.load(args.model), priority)
+    local jobs, their_cost = waiting(args.model, priority)
+    depth = depth + jobs
+    cost = cost + their_cost
+    own_weight = own_weight + number(key.owner_weights(args.model .. ':' .. priority), args.owner)
   end
   local function until_one_leaves()
     return tostring(cost / math.max(depth, 1) * pace(args.model) / math.max(ready_workers(args.model), 1))
   end
-  if depth >= args.max_queued then return { 'queue_full', until_one_leaves() } end
+  if args.monthly_gpu_seconds then
+    local left = args.monthly_gpu_seconds - number(key.usage(args.owner, stamp:sub(1, 7)), 'gpu_seconds')
+    if left <= 0 then return { 'month_spent', '' } end
+    if left <= own_weight / WEIGHT_PER_COST * pace(args.model) then return { 'month_booked', until_one_leaves() } end
+  end
+  if depth + number(key.load(args.model), 'blocked') >= args.max_queued then
+    return { 'queue_full', until_one_leaves() }
+  end
   if args.max_waiting and redis.call('ZCARD', key.owned(args.owner, 'queued')) >= args.max_waiting then
     return { 'quota_exceeded', until_one_leaves() }
   end
 
-  if args.per_minute then
+  if args.per_minute and redis.call('EXISTS', key.receipt(CALL)) == 0 then
     local bucket, per_second = key.rate(args.owner), args.per_minute / 60
     local tokens, at = unpack(redis.call('HMGET', bucket, 'tokens', 'at'))
     tokens = math.min(args.per_minute, tokens and tokens + (now - at) * per_second or args.per_minute)

@@ -2,6 +2,7 @@
 
 local args = cjson.decode(ARGV[1])
 local stamp = ARGV[2] -- the time as RQ writes it, for RQ's own fields
+local CALL = ARGV[3] -- the same when a call is resent because its reply was lost
 local clock = redis.call('TIME')
 local now = clock[1] + math.floor(clock[2] / 100) / 1e4 -- 14 digits, which is all that cjson writes
 local PRIORITIES = { 'high', 'normal', 'low' }
@@ -24,6 +25,10 @@ end
 
 local function due_by(set, time, limit)
   return redis.call('ZRANGEBYSCORE', set, '-inf', time, 'LIMIT', 0, limit)
+end
+
+local function score_of(set, member)
+  return tonumber(redis.call('ZSCORE', set, member))
 end
 
 local function load(id)
@@ -65,8 +70,51 @@ local function arrivals(model, window)
   return rate and rate * math.exp(math.min(0, at - now) / window) or 0
 end
 
-local function ready_workers(model)
-  return redis.call('ZCOUNT', key.ready(model), now, '+inf')
+-- The capabilities in a job's `needs`, one by one.
+local function each_need(needs)
+  return string.gmatch(needs or '', '[^+]+')
+end
+
+local function ready_workers(model, needs)
+  local workers = redis.call('ZCOUNT', key.ready(model), now, '+inf')
+  for need in each_need(needs) do
+    workers = math.min(workers, redis.call('ZCOUNT', key.capable(model, need), now, '+inf'))
+  end
+  return workers
+end
+
+-- A level is one priority of one model. It has a queue for plain jobs, and one for each set of needs.
+local function level_of(job)
+  return job.model .. ':' .. job.priority
+end
+
+local function queues_of(level)
+  local queues = redis.call('SMEMBERS', key.special_queues(level))
+  queues[#queues + 1] = level
+  return queues
+end
+
+-- How many jobs of one priority could run now, and their cost.
+local function waiting(model, priority)
+  local jobs = 0
+  for _, queue in ipairs(queues_of(model .. ':' .. priority)) do
+    jobs = jobs + redis.call('ZCARD', key.line(queue))
+  end
+  return jobs, math.max(0, number(key.load(model), priority))
+end
+
+local function count(job, counter, amount)
+  redis.call('HINCRBYFLOAT', key.totals(job.model), counter, amount or 1)
+end
+
+-- The limit is read from the key's record each time, so that a change applies to jobs that already wait.
+local function max_running(owner)
+  local record = redis.call('HGET', key.api_keys(), owner)
+  return record and tonumber(cjson.decode(record).quota.max_running) or math.huge
+end
+
+local function running_jobs(owner)
+  return redis.call('ZCARD', key.owned(owner, 'started'))
 end
 
 -- When a worker will have done all that it holds. It is kept in the worker's entry, and lapses with it.
@@ -78,6 +126,14 @@ local function set_free_at(worker, time)
   if redis.call('EXISTS', key.worker(worker)) == 1 then redis.call('HSET', key.worker(worker), 'free_at', time) end
 end
 
+local function mark_unready(id, model)
+  redis.call('ZREM', key.ready(model), id)
+  redis.call('ZREM', key.willing(model), id)
+  for _, capability in ipairs(redis.call('SMEMBERS', key.capabilities(model))) do
+    redis.call('ZREM', key.capable(model, capability), id)
+  end
+end
+
 local function forget_worker(id, model)
   redis.call('DEL', key.worker(id))
   redis.call('SREM', key.workers(), key.worker(id))
@@ -85,6 +141,5 @@ local function forget_worker(id, model)
     redis.call('SREM', key.queue_workers(model .. ':' .. priority), key.worker(id))
   end
   redis.call('ZREM', key.alive(), id .. ' ' .. model)
-  redis.call('ZREM', key.ready(model), id)
-  redis.call('ZREM', key.willing(model), id)
+  mark_unready(id, model)
 end

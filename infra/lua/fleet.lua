@@ -7,8 +7,9 @@ end
 for i, model in ipairs(args.models) do
   local queued, cost = 0, number(key.load(model), 'running')
   for _, priority in ipairs(PRIORITIES) do
-    queued = queued + redis.call('ZCARD', key.line(model .. ':' .. priority))
-    cost = cost + number(key.load(model), priority)
+    local jobs, their_cost = waiting(model, priority)
+    queued = queued + jobs
+    cost = cost + their_cost
   end
   loads[i] = cjson.encode({
     queued = queued,

@@ -1,8 +1,15 @@
 #!lua flags=allow-oom
 -- Record one attempt at a webhook. With no `args.retry_seconds`, it was the last.
-local job = load(args.id)
-if not job or not job.lane or not redis.call('ZSCORE', key.lane(job.lane), job.id) then return end
-save(job, { delivery = args.delivery })
-schedule_webhook(job.id, job.lane, args.retry_seconds and now + args.retry_seconds)
-count(job, 'webhooks:' .. args.status)
-if not args.retry_seconds then retain(job) end
+local record = key[args.kind](args.subject)
+local is_owed = score_of(key.owed(args.receiver), args.subject)
+if not is_owed or redis.call('HGET', record, 'delivery') == args.delivery then return end
+redis.call('HSET', record, 'delivery', args.delivery)
+schedule_webhook(args.kind, args.subject, args.receiver, args.retry_seconds and now + args.retry_seconds)
+
+if args.kind == 'job' then
+  local job = load(args.subject)
+  count(job, 'webhooks:' .. args.status)
+  if not args.retry_seconds then retain(job) end
+elseif not args.retry_seconds then
+  redis.call('ZADD', key.retained('groups'), now, args.subject)
+end

@@ -2,6 +2,7 @@
 -- Extend each lease and record its job's progress. The reply says how each job stands.
 local standings, cost_left, held = {}, 0, nil
 for i, progress in ipairs(args.jobs) do
+  meter(progress.token, progress.gpu_seconds)
   local job = load_held(progress)
   standings[i] = 'lost'
   if job then
@@ -14,7 +15,14 @@ for i, progress in ipairs(args.jobs) do
       due = now + (progress.cost_ahead + progress.cost_left) * pace(job.model),
       begun = job.begun or progress.begun and 1, last_heartbeat = stamp,
     })
-    held, cost_left = job, cost_left + progress.cost_left
+    redis.call('EXPIRE', key.claim(job.token), CLAIM_RECORD_SECONDS)
+    if job.begun then
+      redis.call('ZREM', key.unbegun(level_of(job)), job.id)
+    else
+      redis.call('ZADD', key.unbegun(level_of(job)), now + progress.cost_ahead * pace(job.model), job.id)
+    end
+    held = job
+    cost_left = cost_left + progress.cost_left
     if moved and watched then redis.call('PUBLISH', key.changes(), job.id) end
     standings[i] = tonumber(job.previewed_until or 0) > now and 'previewed' or watched and 'watched' or 'held'
   end

@@ -15,7 +15,10 @@ redis.call('EXPIRE', worker, math.ceil(args.lease_seconds))
 redis.call('ZADD', key.alive(), stale, args.id .. ' ' .. args.model)
 if args.ready then
   redis.call('ZADD', key.ready(args.model), stale, args.id)
+  for _, capability in ipairs(args.capabilities) do
+    redis.call('SADD', key.capabilities(args.model), capability)
+    redis.call('ZADD', key.capable(args.model, capability), stale, args.id)
+  end
 else
-  redis.call('ZREM', key.ready(args.model), args.id)
-  redis.call('ZREM', key.willing(args.model), args.id)
+  mark_unready(args.id, args.model)
 end

@@ -1,3 +1,7 @@
 #!lua flags=allow-oom
--- A script, so that the key that has filled Redis can still be revoked.
+-- Replace a key's record if it is still `args.earlier`, so that no change undoes another, such as revoking.
+-- It is a script also so that the key that has filled Redis can still be revoked.
+local stored = redis.call('HGET', key.api_keys(), args.id)
+if stored ~= args.record and stored ~= (args.earlier or false) then return 0 end
 redis.call('HSET', key.api_keys(), args.id, args.record)
+return 1

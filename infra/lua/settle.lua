@@ -1,7 +1,11 @@
 #!lua flags=allow-oom
 -- End a worker's claim, one way or another.
+local claim = key.claim(args.token)
+meter(args.token, args.gpu_seconds)
 local job = load_held(args)
-if not job then return 0 end
+if not job then return redis.call('HEXISTS', claim, 'settled') end
+redis.call('HSET', claim, 'settled', 1)
+redis.call('EXPIRE', claim, 300) -- long enough to recognise a repeat
 
 if args.cost and args.cost > 0 then
   local load, memory = key.load(job.model), 0.95 -- the pace follows about the last twenty jobs
@@ -9,7 +13,6 @@ if args.cost and args.cost > 0 then
     'seconds', number(load, 'seconds') * memory + args.gpu_seconds,
     'cost', number(load, 'cost') * memory + args.cost)
 end
-count(job, 'gpu_seconds', args.gpu_seconds)
 
 if args.outcome == 'released' then
   give_back(job, false)

@@ -5,18 +5,18 @@ if refused then return refused end
 
 local job = { id = args.id }
 save(job, {
-  format = FORMAT, data = args.data, origin = args.model .. ':' .. args.priority, created_at = stamp,
+  format = FORMAT, data = args.data, created_at = stamp,
   description = args.model, owner = args.owner, model = args.model, priority = args.priority,
   cost = args.cost, output_count = args.outputs, max_attempts = args.max_attempts,
-  fingerprint = args.fingerprint, lane = args.lane, created = now,
+  fingerprint = args.fingerprint, lane = args.receiver, group = args.group, created = now,
   deadline = args.deadline_seconds and now + args.deadline_seconds,
   serial = redis.call('HINCRBY', key.installation(), 'serial', 1),
 })
-redis.call('SADD', key.queues(), key.queue(job.origin))
+assign_queue(job, args.needs)
 redis.call('ZADD', key.owned(job.owner, 'any'), job.serial, job.id)
 if job.deadline then redis.call('ZADD', key.deadlines(), job.deadline, job.id) end
-local rate = arrivals(job.model, args.window_seconds) + job.cost / args.window_seconds
-redis.call('HSET', key.load(job.model), 'arrivals', rate, 'arrivals_at', now)
+if job.group then join_group(job) end
+if args.retry_of and load(args.retry_of) then redis.call('HSET', key.job(args.retry_of), 'retried_as', job.id) end
 count(job, 'submitted')
-enqueue(job)
+if args.parents then block(job, args.parents) else arrive(job, args.window_seconds) end
 return { 'accepted', snapshot(job) }

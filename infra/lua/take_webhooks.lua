@@ -1,15 +1,52 @@
 #!lua flags=allow-oom
--- Lease due webhooks to a sender. No lane gets more than its share, less those in `args.sending`.
-local taken, full = {}, 0
-for _, sending in pairs(args.sending) do
-  if sending >= args.per_lane then full = full + 1 end
+-- Lease due webhooks to a sender. `args.receivers` and `args.owners` count those that it has under way.
+local POSTPONE_SECONDS = 2
+local MOST_LOOKED_AT = 500
+
+local function describe(kind, subject)
+  if kind == 'group' then return group_snapshot(subject) end
+  local job = load(subject)
+  return job and snapshot(job)
 end
-for _, lane in ipairs(due_by(key.lanes(), now, args.limit + full)) do
-  local room = math.min(args.per_lane - (args.sending[lane] or 0), args.limit - #taken)
-  for _, id in ipairs(room > 0 and due_by(key.lane(lane), now, room) or {}) do
-    local job = load(id)
-    schedule_webhook(id, lane, job and now + args.lease_seconds)
-    if job then taken[#taken + 1] = { lane, snapshot(job) } end
+
+local function with_subjects(entries)
+  local reply = {}
+  for _, entry in ipairs(entries) do
+    local subject = describe(entry[1], entry[3])
+    if subject then reply[#reply + 1] = { entry[1], entry[2], subject } end
+  end
+  return reply
+end
+
+local earlier = redis.call('GET', key.receipt(CALL))
+if earlier then return { 1, with_subjects(cjson.decode(earlier)) } end
+
+local taken, postponed = {}, 0
+
+-- An owner may use a quarter of the room that is left, so that some is left however many receivers hang.
+local function owner_has_room(owner)
+  return (args.owners[owner] or 0) < (args.room - #taken) / 4
+end
+
+local function take_from(kind, receiver)
+  local room = math.min(args.per_receiver - (args.receivers[receiver] or 0), args.limit - #taken)
+  for _, subject in ipairs(room > 0 and due_by(key.owed(receiver), now, room) or {}) do
+    local owner = redis.call('HGET', key[kind](subject), 'owner')
+    if owner and not owner_has_room(owner) then
+      redis.call('ZADD', RECEIVERS[kind], now + POSTPONE_SECONDS, receiver) -- out of other owners' way
+      postponed = postponed + 1
+      return
+    end
+    schedule_webhook(kind, subject, receiver, owner and now + args.lease_seconds)
+    if owner then
+      args.owners[owner] = (args.owners[owner] or 0) + 1
+      taken[#taken + 1] = { kind, receiver, subject }
+    end
   end
 end
-return taken
+
+for _, kind in ipairs({ 'group', 'job' }) do
+  for _, receiver in ipairs(due_by(RECEIVERS[kind], now, MOST_LOOKED_AT)) do take_from(kind, receiver) end
+end
+if taken[1] then redis.call('SET', key.receipt(CALL), cjson.encode(taken), 'EX', 30) end
+return { (postponed > 0 or #taken == args.limit) and 1 or 0, with_subjects(taken) }

@@ -9,6 +9,7 @@ from inkmill.infra.settings.api import ApiSection, LimitSection, ScalingSection
 from inkmill.infra.settings.model import EngineSection, ModelSection
 from inkmill.infra.settings.section import ENV_PREFIX
 from inkmill.infra.settings.service import (
+    ModerationSection,
     ProcessSection,
     RedisSection,
     StoreSection,
@@ -25,6 +26,7 @@ class Settings(
     StoreSection,
     ApiSection,
     LimitSection,
+    ModerationSection,
     ScalingSection,
     EngineSection,
     UpstreamSection,

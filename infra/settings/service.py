@@ -23,7 +23,9 @@ class RedisSection(Section):
     )
     """Where `up` keeps Redis's files and the images. Default: the user's data folder."""
     redis_url: Secret | None = Field(None, validation_alias=AliasChoices("inkmill_redis_url", "redis_url"))
-    """A redis://, rediss:// or unix:// URL; plain REDIS_URL works too. Default: the one that `up` embeds."""
+    """A redis://, rediss://, unix:// or redis+sentinel://HOST:PORT[,HOST:PORT]/NAME[/DB] URL; plain REDIS_URL works too. Default: the one that `up` embeds."""  # noqa: E501
+    redis_replicas: Annotated[int, Field(ge=0)] = 0
+    """How many of Redis's replicas must have a change before it counts."""
 
 
 class StoreSection(Section):
@@ -37,6 +39,21 @@ class StoreSection(Section):
     """A base for plain, unsigned links, to which each output's `key` is added."""
     url_seconds: Annotated[int, Field(ge=1, le=7 * DAY_SECONDS)] = 3600
     """How long a signed link lasts."""
+    adopt_store: bool = False
+    """Pair this store with this Redis although they do not know each other. Give it to one API, once."""
+
+
+class ModerationSection(Section):
+    """Moderation"""
+
+    moderation_url: WebAddress | None = None
+    """The whole URL of a service in OpenAI's moderations format, which checks each input and output."""
+    moderation_api_key: Secret | None = None
+    """The bearer key for that service."""
+    moderation_model: str | None = None
+    """The `model` to ask it for. Default: the service's own."""
+    moderation_patience_seconds: PositiveFloat = 30
+    """How long a worker holds a job while that service is away, before it fails the job."""
 
 
 class WorkerSection(Section):

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Protocol
 
 from inkmill.infra.errors import Misconfigured, Unavailable
+from inkmill.infra.links import LinkSigner
 from inkmill.infra.settings import Settings
+
+LINK_ROUTE = "/v1/files/"  # where the API serves the links that it signs itself
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,19 @@ class Store(Protocol):
 
     def get(self, key: str) -> bytes | None: ...
 
+    def exists(self, key: str) -> bool: ...
+
     def delete(self, keys: Sequence[str]) -> None:
-        """Keys that are not there are no error."""
+        """Keys that are not there are no error. One that is refused raises after the rest have gone."""
+
+    def move(self, source: str, target: str) -> bool:
+        """Replace `target` in one step. False if there is no `source`. Raises NameTaken."""
+
+    def bind(self, installation_id: str) -> None:
+        """From now on, count the store as away while it is plainly not this installation's."""
+
+    def refresh(self) -> None:
+        """Learn what `link` needs to know. Call it at the start, and every few seconds."""
 
     def scan(self, folder: str) -> Iterator[Stored]:
         """Everything under `folder`, which ends in a slash."""
@@ -42,14 +56,19 @@ class StoreAway(Unavailable):
         self.lasting = lasting
 
 
+class NameTaken(Exception):
+    """A folder cannot hold a file and a folder of the same name."""
+
+
 def open_store(settings: Settings, link_secret: str = "") -> Store:
-    """`link_secret` signs a folder's links, so only the API needs one."""
+    """`link_secret` signs the links that the API serves, so only the API needs one."""
     place = settings.store or str(settings.data / "store")
+    signer = LinkSigner(link_secret, settings.url_seconds)
     if place.lower().startswith("s3://"):
         from inkmill.infra.store.s3 import S3Store
 
         bucket, _, prefix = place[len("s3://") :].partition("/")
-        return S3Store(bucket, prefix, settings.url_seconds, settings.store_public_url)
+        return S3Store(bucket, prefix, signer, settings.url_seconds, settings.store_public_url)
     if "://" in place:
         raise Misconfigured(
             "--store must be a folder or s3://BUCKET/PREFIX. An S3 server's address goes in AWS_ENDPOINT_URL."
@@ -57,4 +76,4 @@ def open_store(settings: Settings, link_secret: str = "") -> Store:
     from inkmill.infra.store.folder import FolderStore
 
     root = Path(place).expanduser().absolute()
-    return FolderStore(root, link_secret, settings.url_seconds, settings.store_public_url)
+    return FolderStore(root, signer, settings.store_public_url)

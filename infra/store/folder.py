@@ -6,45 +6,81 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from inkmill.infra.links import LinkSigner
-from inkmill.infra.store import StoreAway, Stored
-
-ROUTE = "/v1/files/"
+from inkmill.infra.store import LINK_ROUTE, NameTaken, StoreAway, Stored, layout
 
 
 class FolderStore:
-    def __init__(self, root: Path, secret: str, url_seconds: int, public_url: str | None) -> None:
+    """Once it is bound, it looks for its marker, because an unmounted folder looks just like an empty one."""
+
+    def __init__(self, root: Path, signer: LinkSigner, public_url: str | None) -> None:
         self.root = root
-        self._signer = LinkSigner(secret, url_seconds)
+        self._signer = signer
         self._public_url = public_url
+        self._installation_id: str | None = None
+
+    def bind(self, installation_id: str) -> None:
+        self._installation_id = installation_id
+
+    def refresh(self) -> None:
+        pass
 
     def put(self, key: str, data: bytes, content_type: str) -> None:
         path = self.root / key
         partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
         with _outages():
+            if key != layout.MARKER:
+                self._require_marker()
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("wb") as file:
                     file.write(data)
                     file.flush()
-                    os.fsync(file.fileno())  # Redis is about to say that it exists
+                    os.fsync(file.fileno())  # Redis is about to say that it exists.
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+            if key != layout.MARKER:
+                self._require_marker()
 
     def get(self, key: str) -> bytes | None:
-        with _outages(), suppress(FileNotFoundError):
-            return (self.root / key).read_bytes()
+        with _outages():
+            with suppress(FileNotFoundError):
+                return (self.root / key).read_bytes()
+            if key != layout.MARKER:
+                self._require_marker()
         return None
 
-    def delete(self, keys: Sequence[str]) -> None:
+    def exists(self, key: str) -> bool:
         with _outages():
+            return (self.root / key).is_file()
+
+    def move(self, source: str, target: str) -> bool:
+        with _outages():
+            self._require_marker()
+            try:
+                (self.root / target).parent.mkdir(parents=True, exist_ok=True)
+                (self.root / source).replace(self.root / target)
+            except FileNotFoundError:
+                return False
+            except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+                raise NameTaken from error
+        return True
+
+    def delete(self, keys: Sequence[str]) -> None:
+        refusal = None
+        with _outages():
+            self._require_marker()
             for key in keys:
-                (self.root / key).unlink(missing_ok=True)
-        for folder in {(self.root / key).parent for key in keys}:
-            with suppress(OSError):  # it still holds something
-                folder.rmdir()
+                try:
+                    (self.root / key).unlink(missing_ok=True)
+                except OSError as error:
+                    refusal = error
+                self._remove_empty_folders(key)
+            if refusal:
+                raise refusal
 
     def scan(self, folder: str) -> Iterator[Stored]:
         with _outages():
@@ -57,10 +93,18 @@ class FolderStore:
         return key
 
     def link(self, key: str, api_url: str) -> str:
-        return f"{self._public_url or api_url}{ROUTE}{key}?{self._signer.query(key)}"
+        return f"{self._public_url or api_url}{LINK_ROUTE}{quote(key)}?{self._signer.query(key)}"
 
-    def honours(self, key: str, expires: str, signature: str) -> bool:
-        return self._signer.honours(key, expires, signature)
+    def _remove_empty_folders(self, key: str) -> None:
+        """The store's own top folders stay, since another process may be about to write in one."""
+        with suppress(OSError):  # It still holds something.
+            for folder in Path(key).parents[:-2]:
+                (self.root / folder).rmdir()
+
+    def _require_marker(self) -> None:
+        if self._installation_id and layout.id_in_marker(self.get(layout.MARKER)) != self._installation_id:
+            cause = f"{self.root} does not hold this installation's {layout.MARKER}. Is it still mounted?"
+            raise StoreAway(cause, lasting=False)
 
 
 @contextmanager

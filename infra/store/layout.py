@@ -1,14 +1,25 @@
-"""The name of everything in the store. No name holds a user's words."""
+"""The name of everything in the store. Only a destination's name holds a user's words."""
 
+import json
 import re
-import secrets
 
 from inkmill.infra.job import ID_PATTERN
 
+MARKER = "installation.json"
+OLD_MARKERS = "probes/"  # The first release's markers, and the files of write tests.
 INPUTS = "inputs/"
 OUTPUTS = "outputs/"
-PROBES = "probes/"
-_OURS = re.compile(rf"({INPUTS}|{OUTPUTS}){ID_PATTERN.pattern}/|{PROBES}[0-9a-f]{{16}}\.json")
+UPLOADS = "uploads/"
+DESTINATIONS = "destinations/"
+OWNERS = "owners/"
+
+_OWNER = "(operator|[0-9a-f]{10})"
+_OURS = re.compile(
+    rf"({INPUTS}|{OUTPUTS}){ID_PATTERN.pattern}/"
+    rf"|{OLD_MARKERS}[0-9a-f]{{16}}\.json"
+    rf"|{UPLOADS}{_OWNER}/file_[0-9a-f]{{28}}"
+    rf"|{OWNERS}{_OWNER}/{ID_PATTERN.pattern}"
+)
 
 
 def input_key(job_id: str, nonce: str, index: int) -> str:
@@ -21,8 +32,32 @@ def output_key(job_id: str, token: str, index: int, extension: str) -> str:
     return f"{OUTPUTS}{job_id}/{token}-{index}.{extension}"
 
 
-def probe_key() -> str:
-    return f"{PROBES}{secrets.token_hex(8)}.json"
+def upload_key(owner: str, upload_id: str) -> str:
+    return f"{UPLOADS}{owner}/{upload_id}"
+
+
+def destination_key(owner: str, destination: str, index: int) -> str:
+    """Output 0 of `a/b.png` goes to `a/b.png`, and output 1 to `a/b-2.png`."""
+    stem, _, extension = destination.rpartition(".")
+    name = f"{stem}-{index + 1}.{extension}" if index else destination
+    return f"{DESTINATIONS}{owner}/{name}"
+
+
+def owner_note_key(owner: str, job_id: str) -> str:
+    """An empty file that says whose outputs these were, once they have outlived the job's record."""
+    return f"{OWNERS}{owner}/{job_id}"
+
+
+def old_marker_key(nonce: str) -> str:
+    return f"{OLD_MARKERS}{nonce}.json"
+
+
+def id_in_marker(marker: bytes | None) -> str | None:
+    """The installation's id. A marker that was cut short counts as missing."""
+    try:
+        return str(json.loads(marker or b"")["id"])
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def is_ours(key: str) -> bool:

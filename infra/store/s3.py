@@ -2,13 +2,18 @@
 
 import base64
 import hashlib
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import boto3
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
+from botocore.credentials import ReadOnlyCredentials
 from botocore.exceptions import (
     BotoCoreError,
     ClientError,
@@ -19,7 +24,9 @@ from botocore.exceptions import (
 from urllib3.exceptions import HTTPError
 
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.store import StoreAway, Stored
+from inkmill.infra.links import LinkSigner
+from inkmill.infra.store import LINK_ROUTE, StoreAway, Stored
+from inkmill.infra.store.s3_links import LinkPresigner
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -37,17 +44,32 @@ _CONFIG = Config(
 
 
 class S3Store:
-    def __init__(self, bucket: str, prefix: str, url_seconds: int, public_url: str | None) -> None:
+    def __init__(
+        self, bucket: str, prefix: str, api_signer: LinkSigner, url_seconds: int, public_url: str | None
+    ) -> None:
         self._bucket = bucket
         self._prefix = f"{prefix.strip('/')}/" if prefix.strip("/") else ""
+        self._api_signer = api_signer
         self._url_seconds = url_seconds
+        self._public_url = public_url
+        self._region_is_checked = False
+        self._refreshing = threading.Lock()
         try:
-            self._client = _connect(None)
-            self._client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
-            # The host is part of what is signed, so links need a client that has the public one.
-            self._signer = _connect(public_url) if public_url else self._client
+            self._use_region(os.environ.get("AWS_REGION") or None)  # botocore reads only AWS_DEFAULT_REGION.
         except (BotoCoreError, ValueError) as error:
             raise Misconfigured(f"Cannot use the store at --store. {error}") from None
+
+    def bind(self, installation_id: str) -> None:
+        pass  # A bucket cannot be unmounted.
+
+    def refresh(self) -> None:
+        with self._refreshing, _outages():
+            if not self._region_is_checked:
+                region = self._bucket_region()
+                if region and region != self._client.meta.region_name:
+                    self._use_region(region)
+                self._region_is_checked = True
+            self._presigner.refresh()
 
     def put(self, key: str, data: bytes, content_type: str) -> None:
         md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
@@ -80,11 +102,44 @@ class S3Store:
                     raise
                 return None
 
+    def exists(self, key: str) -> bool:
+        with _outages():
+            try:
+                self._client.head_object(Bucket=self._bucket, Key=self.full_key(key))
+            except ClientError as error:
+                if not _is_missing_key(error):
+                    raise
+                return False
+        return True
+
+    def move(self, source: str, target: str) -> bool:
+        with _outages():
+            try:
+                self._client.copy_object(
+                    Bucket=self._bucket,
+                    Key=self.full_key(target),
+                    CopySource={"Bucket": self._bucket, "Key": self.full_key(source)},
+                )
+            except ClientError as error:
+                # Servers disagree about the error for a missing source.
+                if _is_missing_key(error) or not self.exists(source):
+                    return False
+                raise
+        self.delete([source])
+        return True
+
     def delete(self, keys: Sequence[str]) -> None:
         # One at a time: the bulk call needs a checksum that servers disagree about, and a job has few files.
+        refusal = None
         with _outages():
             for key in keys:
-                self._client.delete_object(Bucket=self._bucket, Key=self.full_key(key))
+                try:
+                    self._client.delete_object(Bucket=self._bucket, Key=self.full_key(key))
+                except ClientError as error:
+                    if not _is_missing_key(error):  # Google answers 404 where AWS answers 204.
+                        refusal = error
+            if refusal:
+                raise refusal
 
     def scan(self, folder: str) -> Iterator[Stored]:
         pages = self._client.get_paginator("list_objects_v2")
@@ -98,19 +153,49 @@ class S3Store:
 
     def link(self, key: str, api_url: str) -> str:
         with _outages():
-            return self._signer.generate_presigned_url(
-                "get_object", {"Bucket": self._bucket, "Key": self.full_key(key)}, self._url_seconds
-            )
+            direct = self._presigner.link(self._bucket, self.full_key(key))
+        return direct or f"{api_url}{LINK_ROUTE}{quote(key)}?{self._api_signer.query(key)}"
+
+    def _use_region(self, region: str | None) -> None:
+        client = _connect(None, region, boto3.Session())
+        client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
+        self._client = client
+        # The host is part of what is signed, so links need a client that has the public one.
+        self._presigner = LinkPresigner(partial(_connect, self._public_url, region), self._url_seconds)
+
+    def _bucket_region(self) -> str | None:
+        """botocore follows a bucket to its region for each request, but cannot do so for a link."""
+        try:
+            headers = self._client.head_bucket(Bucket=self._bucket)["ResponseMetadata"]["HTTPHeaders"]
+        except ClientError as error:  # A refusal names the region too.
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500:
+                raise
+            headers = error.response["ResponseMetadata"]["HTTPHeaders"]
+        return headers.get("x-amz-bucket-region")
 
 
-def _connect(endpoint_url: str | None) -> "S3Client":
-    session = boto3.Session()
-    client = session.client("s3", endpoint_url=endpoint_url, config=_CONFIG)
+def _connect(
+    endpoint_url: str | None,
+    region: str | None,
+    session: boto3.Session,
+    credentials: ReadOnlyCredentials | None = None,
+) -> "S3Client":
+    options: dict[str, Any] = {"endpoint_url": endpoint_url, "region_name": region}
+    if credentials:
+        options["aws_access_key_id"] = credentials.access_key
+        options["aws_secret_access_key"] = credentials.secret_key
+        options["aws_session_token"] = credentials.token
+    client = session.client("s3", config=_CONFIG, **options)
     # Other servers seldom have a DNS name for each bucket, unless the AWS config file says that they do.
     chosen = (getattr(client.meta.config, "s3", None) or {}).get("addressing_style")
     style = chosen or ("virtual" if client.meta.endpoint_url.endswith(".amazonaws.com") else "path")
     config = _CONFIG.merge(Config(s3={"addressing_style": style}))  # type: ignore[arg-type]
-    return session.client("s3", endpoint_url=endpoint_url, config=config)
+    return session.client("s3", config=config, **options)
+
+
+def _is_missing_key(error: ClientError) -> bool:
+    is_404 = error.response["ResponseMetadata"]["HTTPStatusCode"] == 404
+    return is_404 and error.response["Error"].get("Code") != "NoSuchBucket"
 
 
 def _send_at_once(request: AWSRequest, **_: object) -> None:

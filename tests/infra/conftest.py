@@ -27,8 +27,8 @@ class Desk:
         self.fleet = Fleet(self.database, self.settings)
         self.leases = Leases(self.database, "worker_a", MODEL, self.settings.lease_seconds)
 
-    async def submit(self, cost=1.0, owner="owner", quota=None, outputs=1, **more):
-        application = Application(new_id(owner, None), owner, MODEL, "", quota or Quota())
+    async def submit(self, cost=1.0, owner="owner", quota=None, outputs=1, group=None, **more):
+        application = Application(new_id(owner, None), owner, MODEL, "", quota or Quota(), group)
         order = Order(input={"prompt": "a kite"}, outputs=outputs, steps=4)
         return await self.queue.submit(application, order, cost=cost, **more)
 

@@ -1,6 +1,7 @@
 import random
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 
@@ -126,6 +127,7 @@ async def test_a_new_job_wakes_the_worker_that_can_begin_soonest_and_is_estimate
             for index, cost in enumerate(costs):
                 await desk.submit(cost)
                 held = await leases.claim(list(Priority), empty=not index)
+                await leases.renew([progress(held, cost_left=sum(costs[: index + 1]))])
         await leases.renew([progress(held, cost_left=50)])
         workers[50] = workers.pop(200)
         for seconds_left, (leases, _) in workers.items():
@@ -152,7 +154,7 @@ async def test_canceled_jobs_do_not_count_towards_an_estimate(desk):
 async def test_a_quota_counts_only_the_owners_waiting_jobs(desk):
     quota = Quota(max_waiting=1)
     await desk.submit(quota=quota)
-    await desk.submit(quota=quota, owner="another")
+    await desk.submit(2, quota=quota, owner="another")
     with pytest.raises(TooMany) as refusal:
         await desk.submit(quota=quota)
     assert refusal.value.code == "quota_exceeded"
@@ -161,7 +163,7 @@ async def test_a_quota_counts_only_the_owners_waiting_jobs(desk):
 
 
 async def test_a_full_redis_refuses_new_jobs_and_finishes_the_rest(desk):
-    job = await desk.submit(lane="lane")
+    job = await desk.submit(receiver="host")
     desk.redis.config_set("maxmemory", 1)
     try:
         with pytest.raises(Unavailable) as refusal:
@@ -170,7 +172,7 @@ async def test_a_full_redis_refuses_new_jobs_and_finishes_the_rest(desk):
         assert await desk.leases.renew([progress(claimed)]) == [Standing.HELD]
         assert await desk.keep(claimed)
         assert await desk.succeed(claimed)
-        assert await Outbox(desk.database).take(limit=1, per_lane=1, sending={}, lease_seconds=1)
+        assert (await Outbox(desk.database).take([], limit=1, room=9, per_receiver=1, lease_seconds=1))[0]
         assert (await desk.queue.get(job.id)).status is Status.SUCCEEDED
         assert (await desk.queue.page("owner", None, None, 5))[0]
         await desk.queue.erase(job.id)
@@ -190,11 +192,13 @@ async def test_a_key_can_be_revoked_while_redis_is_full(desk):
     assert (await keyring.identify(secret)).revoked
 
 
-async def test_a_lane_that_is_full_does_not_hold_up_the_others(desk):
-    for lane in ["slow"] * 5 + ["quick"]:
-        await desk.queue.cancel((await desk.submit(lane=lane)).id)
-    taken = await Outbox(desk.database).take(limit=1, per_lane=2, sending={"slow": 2}, lease_seconds=60)
-    assert [lane for lane, _ in taken] == ["quick"]
+async def test_a_receiver_that_is_full_does_not_hold_up_the_others(desk):
+    for receiver in ["slow"] * 5 + ["quick"]:
+        await desk.queue.cancel((await desk.submit(receiver=receiver)).id)
+    take = partial(Outbox(desk.database).take, room=100, per_receiver=2, lease_seconds=60)
+    sending, _ = await take([], limit=2)
+    taken, _ = await take(sending, limit=5)
+    assert [owed.receiver for owed in sending + taken] == ["slow", "slow", "quick"]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -212,7 +216,7 @@ async def test_any_history_keeps_the_books_straight_and_leaves_nothing_behind(de
     ]
     for _ in range(200):
         if (roll := chance.random()) < 0.25:
-            more = {"priority": chance.choice(list(Priority)), "lane": chance.choice([None, "lane"])}
+            more = {"priority": chance.choice(list(Priority)), "receiver": chance.choice([None, "host"])}
             ids.append((await desk.submit(chance.uniform(0.1, 9), deadline_seconds=999, **more)).id)
         elif roll < 0.5:
             claims += filter(None, [await desk.claim(empty=chance.random() < 0.7)])
@@ -233,4 +237,4 @@ async def test_any_history_keeps_the_books_straight_and_leaves_nothing_behind(de
         await desk.queue.cancel(job_id)
         await desk.queue.erase(job_id)
     kinds = {key.decode().split(":")[1] for key in desk.redis.scan_iter()}
-    assert kinds <= {"installation", "load", "totals", "queues", "idle"}
+    assert kinds <= {"installation", "load", "totals", "queues", "claim", "usage", "usage_owners"}

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inkmill.infra.job import Priority
 from inkmill.worker.scheduler import next_batch
 from inkmill.worker.ticket import Ticket
 
@@ -22,7 +23,8 @@ class Task:
     memory_bytes: int
 
 
-def entry(*tokens, memory=1, started=False, **marks):
+def entry(*tokens, memory=1, started=False, urgent=False, **marks):
+    marks["priority"] = Priority.HIGH if urgent else Priority.NORMAL
     made = Ticket(Task([Sample(count) for count in tokens], memory), **marks)
     made.begun = started
     return made

@@ -1,0 +1,122 @@
+"""Passes an ended job's outputs on to the jobs that wait for them, and plans those that then have all."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+
+from inkmill.api.intake import Intake, needs_of
+from inkmill.infra.dependencies import Dependencies
+from inkmill.infra.errors import BadRequest
+from inkmill.infra.job import Failure, Job, Status
+from inkmill.infra.queue import JobQueue
+from inkmill.infra.store import Store
+from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.family import Attachment, Model
+
+log = logging.getLogger(__name__)
+
+
+class _ParentUnusable(Exception):
+    """The message completes "It waited for job ID, which ..."."""
+
+
+class _ModelUnknown(Exception):
+    """This API does not serve the job's model, so another must plan it."""
+
+
+class Dependents:
+    """Every step may be repeated, by this API or another, so a crash between two loses nothing."""
+
+    def __init__(
+        self,
+        dependencies: Dependencies,
+        queue: JobQueue,
+        store: Store,
+        intake: Intake,
+        models: Callable[[], Mapping[str, Model]],
+    ) -> None:
+        self.due = asyncio.Event()
+        self._dependencies = dependencies
+        self._queue = queue
+        self._store = store
+        self._intake = intake
+        self._models = models
+
+    async def pass_on_due(self) -> None:
+        while parent_ids := await self._dependencies.take_ended_parents():
+            await asyncio.gather(*map(self.pass_on, parent_ids))
+
+    async def pass_on(self, parent_id: str) -> None:
+        """Serve all that wait for this ended job. Call it before removing the job or its outputs."""
+        while jobs := await self._dependencies.dependents(parent_id):
+            parent = await self._queue.get(parent_id)
+            served = await asyncio.gather(*(self._serve(job, parent_id, parent) for job in jobs))
+            if not any(served):
+                return
+
+    async def _serve(self, job: Job, parent_id: str, parent: Job | None) -> bool:
+        """Returns whether the job has stopped waiting for this parent."""
+        try:
+            seeds = await self._copy_outputs(job, parent_id, parent)
+            complete = await self._dependencies.supply(job, parent_id, seeds)
+            if complete:
+                await self._plan(complete)
+        except _ModelUnknown:
+            return False
+        except _ParentUnusable as reason:
+            await self._fail(job, f"It waited for {parent_id}, which {reason}.", None, "dependency_failed")
+        except InputError as error:
+            await self._fail(job, str(error), error.param, error.code)
+        return True
+
+    async def _copy_outputs(self, job: Job, parent_id: str, parent: Job | None) -> dict[int, int]:
+        """Returns each copy's seed, by its position among the job's files."""
+        if parent is None:
+            raise _ParentUnusable("was erased")
+        if parent.status is not Status.SUCCEEDED:
+            raise _ParentUnusable("was canceled" if parent.status is Status.CANCELED else "failed")
+        seeds = {}
+        for position, source in enumerate(job.order.sources):
+            if source.parent != parent_id:
+                continue
+            if source.index >= len(parent.outputs):
+                raise _ParentUnusable(f"has no output {source.index}")
+            output = parent.outputs[source.index]
+            data = await asyncio.to_thread(self._store.get, output.key)
+            if data is None:
+                raise _ParentUnusable("has lost its outputs")
+            await asyncio.to_thread(self._store.put, job.order.files[position], data, output.content_type)
+            seeds[position] = output.seed
+        if await self._queue.get(job.id) is None:  # It was erased while its copies were being made.
+            await asyncio.to_thread(self._store.delete, job.order.files)
+        return seeds
+
+    async def _plan(self, job: Job) -> None:
+        model = self._models().get(job.model)
+        if model is None:
+            raise _ModelUnknown
+        order = job.order
+        attachments = []
+        for position, (key, source) in enumerate(zip(order.files, order.sources, strict=True)):
+            data = await asyncio.to_thread(self._store.get, key)
+            if data is None:
+                raise InputError("One of the job's input files is gone from the store.", code="input_missing")
+            attachments.append(Attachment(data, source.label, job.parent_seeds.get(position, source.seed)))
+        plan = await self._intake.plan(model, order.input, attachments)
+        planned = order.model_copy(
+            update={
+                "input": plan.input,
+                "outputs": plan.outputs,
+                "steps": plan.steps,
+                "warnings": [*order.warnings, *plan.warnings],
+                "sources": [],
+            }
+        )
+        await self._dependencies.unblock(
+            job, planned, plan.cost, needs_of(planned, job.group, getattr(plan, "needs", ()))
+        )
+
+    async def _fail(self, job: Job, message: str, param: str | None, code: str) -> None:
+        failure = Failure(message=message, type=BadRequest.type, param=param, code=code)
+        await self._dependencies.fail(job, failure)
+        log.info(f"Job failed: {code}", extra={"job": job.id})

@@ -1,0 +1,192 @@
+"""The routes for API keys and their usage."""
+
+import logging
+from datetime import UTC, date, datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from inkmill.api.auth import authenticate
+from inkmill.api.bodies import json_body, read_json
+from inkmill.api.names import Label
+from inkmill.api.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
+from inkmill.api.service import service_of
+from inkmill.api.views import Moment, as_response
+from inkmill.infra.api_keys import OPERATOR, USUAL_QUOTA, ApiKey, Quota
+from inkmill.infra.errors import BadRequest, Conflict, Forbidden, NotFound
+from inkmill.infra.job import Priority
+from inkmill.infra.usage import DailyUsage, read_usage
+from inkmill.pipeline.validation import shown, validate
+
+log = logging.getLogger(__name__)
+router = APIRouter(prefix="/v1", tags=["Keys"])
+
+_MOST_USAGE_DAYS = 3700
+_Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
+_Seconds = Annotated[float, Field(ge=0, le=10**12, strict=True)]
+
+
+class KeyChange(BaseModel, extra="forbid"):
+    """A limit that is left out stays as it is. 0 or null lifts it."""
+
+    label: Label | None = None
+    max_waiting: _Count | None = Field(None, description="Jobs that it may have queued.")
+    max_running: _Count | None = Field(None, description="Jobs that workers may hold for it at once.")
+    per_minute: _Count | None = Field(None, description="Jobs that it may submit in a minute.")
+    monthly_gpu_seconds: _Seconds | None = Field(None, description="For each calendar month, in UTC.")
+    max_priority: Priority | None = None
+
+    def limits(self) -> dict[str, object]:
+        given = self.model_dump(include=set(Quota.model_fields), exclude_unset=True)
+        return {name: value or getattr(Quota(), name) for name, value in given.items()}
+
+
+class KeyRequest(KeyChange):
+    """A limit that is left out gets its usual value. 0 or null lifts it."""
+
+    label: Label
+    operator: bool = Field(
+        False, description="It may reach anyone's jobs, and has no limits but those given."
+    )
+
+
+class KeyView(Quota):
+    id: str = Field(description="The `owner` of its jobs.")
+    label: str
+    operator: bool
+    created_at: Moment | None
+    revoked_at: Moment | None
+
+
+class NewKeyView(KeyView):
+    key: str = Field(description="The secret. It is shown only this once.")
+
+
+class KeyList(BaseModel):
+    data: list[KeyView]
+
+
+class UsageList(BaseModel):
+    data: list[DailyUsage]
+
+
+@router.post("/keys", status_code=201, response_model=NewKeyView, openapi_extra=json_body(KeyRequest))
+async def create_key(request: Request) -> Response:
+    await _require_operator(request)
+    keyring = service_of(request).keyring
+    asked = validate(KeyRequest, await read_json(request))
+    quota = (Quota() if asked.operator else USUAL_QUOTA).model_copy(update=asked.limits())
+    secret = await keyring.create(asked.label, quota, operator=asked.operator)
+    key = await keyring.identify(secret)
+    assert key
+    log.info("Key created", extra={"owner": key.id})
+    return as_response(NewKeyView(**dict(_view(key)), key=secret), 201)
+
+
+@router.get("/keys", response_model=KeyList)
+async def list_keys(request: Request) -> Response:
+    """Oldest first, with those that were revoked."""
+    await _require_operator(request)
+    return as_response(KeyList(data=[_view(key) for key in await service_of(request).keyring.all()]))
+
+
+@router.get("/keys/{key_id}", response_model=KeyView)
+async def get_key(request: Request, key_id: str) -> Response:
+    return as_response(_view(await _find(request, key_id)))
+
+
+@router.patch("/keys/{key_id}", response_model=KeyView, openapi_extra=json_body(KeyChange))
+async def change_key(request: Request, key_id: str) -> Response:
+    key = await _find(request, key_id)
+    asked = validate(KeyChange, await read_json(request))
+    fields = {"label": asked.label} if asked.label else {}
+    return as_response(_view(await service_of(request).keyring.change(key, asked.limits(), **fields)))
+
+
+@router.post("/keys/{key_id}/rotate", response_model=NewKeyView)
+async def rotate_key(request: Request, key_id: str) -> Response:
+    """A new secret for the same id, jobs and usage. The old one stops working at once."""
+    key = await _find(request, key_id)
+    if key.revoked:
+        raise Conflict("This key has been revoked. Create another.", code="key_revoked")
+    secret = await service_of(request).keyring.rotate(key)
+    log.info("Key rotated", extra={"owner": key.id})
+    return as_response(NewKeyView(**dict(_view(key)), key=secret))
+
+
+@router.delete("/keys/{key_id}", status_code=204)
+async def revoke_key(
+    request: Request,
+    key_id: str,
+    erase: Annotated[bool, Query(description="Also erase all its jobs, groups and files.")] = False,
+) -> Response:
+    service = service_of(request)
+    key = await _find(request, key_id)
+    await service.keyring.revoke(key)
+    log.info("Key revoked", extra={"owner": key.id})
+    if erase:
+        await service.erase_owner(key.id)
+    return Response(status_code=204)
+
+
+@router.get("/me", response_model=KeyView)
+async def get_own_key(request: Request) -> Response:
+    """The calling key and its limits."""
+    caller = await authenticate(request)
+    key = await service_of(request).keyring.get(caller.owner)
+    if key is None:
+        return as_response(
+            KeyView(id=OPERATOR, label=OPERATOR, operator=True, created_at=None, revoked_at=None)
+        )
+    return as_response(_view(key))
+
+
+@router.get("/usage", response_model=UsageList)
+async def get_usage(
+    request: Request,
+    first: Annotated[date | None, Query(alias="from", description="Default: the first of the month.")] = None,
+    last: Annotated[date | None, Query(alias="to", description="It is included. Default: today.")] = None,
+    owner: Annotated[str | None, Query(description="For operators: one key's id or label.")] = None,
+) -> Response:
+    """By UTC day, key and model. A key sees its own, and an operator all."""
+    caller = await authenticate(request)
+    refuse_unknown_parameters(request)
+    today = datetime.now(UTC).date()
+    first = first or min(last or today, today).replace(day=1)
+    last = last or max(first, today)
+    if first > last:
+        raise BadRequest(f"from is {first}, but should not be after to, which is {last}.", param="from")
+    last = min(last, today)
+    if (last - first).days > _MOST_USAGE_DAYS:
+        first = date.fromordinal(last.toordinal() - _MOST_USAGE_DAYS)
+    is_all = caller.operator and owner in (None, EVERYONE)
+    owner = None if is_all else await chosen_owner(request, caller, owner)
+    return as_response(UsageList(data=await read_usage(service_of(request).database, owner, first, last)))
+
+
+async def _require_operator(request: Request) -> None:
+    if not (await authenticate(request)).operator:
+        raise Forbidden("Keys are managed by operators. GET /v1/me shows this key.")
+    refuse_unknown_parameters(request)
+
+
+async def _find(request: Request, key_id: str) -> ApiKey:
+    await _require_operator(request)
+    key = await service_of(request).keyring.get(key_id)
+    if key is None:
+        # What was sent is not quoted if it is a key's secret.
+        named = "by that id" if key_id.startswith("ink_") else shown(key_id)
+        raise NotFound(f"There is no key {named}. GET /v1/keys lists their ids.", code="key_not_found")
+    return key
+
+
+def _view(key: ApiKey) -> KeyView:
+    return KeyView(
+        **dict(key.quota),
+        id=key.id,
+        label=key.label,
+        operator=key.operator,
+        created_at=key.created,
+        revoked_at=key.revoked,
+    )

@@ -1,0 +1,228 @@
+"""Takes a job in: check it, copy its files to the store, and add it to the queue."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+
+from pydantic import JsonValue
+
+from inkmill.api.auth import Caller
+from inkmill.api.intake import Intake, JobRequest, needs_of
+from inkmill.api.names import destination_for, with_format_of
+from inkmill.api.outbound import parse_url
+from inkmill.infra.errors import Conflict, NotFound, TooMany, Unavailable
+from inkmill.infra.groups import Groups
+from inkmill.infra.job import Job, Need, Order, Priority, Source, new_id
+from inkmill.infra.queue import Application, JobQueue
+from inkmill.infra.settings import Settings
+from inkmill.infra.store import Store, layout
+from inkmill.pipeline.family import Model
+
+log = logging.getLogger(__name__)
+
+_MOST_RETRIES_FOLLOWED = 100
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A job that has passed its checks, and is not yet stored."""
+
+    order: Order
+    files: Sequence[bytes | None]  # None for an output that an unfinished job has yet to make
+    cost: float = 0
+    model_needs: Collection[str] = ()
+    priority: Priority = Priority.NORMAL
+    deadline_seconds: float | None = None
+
+
+class Submissions:
+    def __init__(
+        self, intake: Intake, queue: JobQueue, groups: Groups, store: Store, settings: Settings
+    ) -> None:
+        self._intake = intake
+        self._queue = queue
+        self._groups = groups
+        self._store = store
+        self._moderated = settings.moderation_url is not None
+
+    async def check(self, caller: Caller, request: JobRequest, model: Model) -> Order:
+        """The order that `submit` would make. Nothing is stored, queued or charged."""
+        request, warnings = await self._check_before_files(caller, request, model)
+        async with self._intake.slot(caller):
+            return (await self._draft(caller, request, model, {}, warnings)).order
+
+    async def submit(
+        self,
+        caller: Caller,
+        application: Application,
+        request: JobRequest,
+        model: Model,
+        uploads: Mapping[str, bytes],
+        warnings: Sequence[str],
+    ) -> Job:
+        request, more_warnings = await self._check_before_files(caller, request, model)
+        has_files = bool(model.links(request.input))
+        if has_files:  # Ask before the work of fetching them, and do not count the request twice.
+            if earlier := await self._queue.admit(application):
+                return earlier
+            application = replace(application, quota=caller.quota.model_copy(update={"per_minute": None}))
+        async with self._intake.slot(caller) if has_files else nullcontext():
+            draft = await self._draft(caller, request, model, uploads, [*warnings, *more_warnings])
+            return await self._enqueue(application, draft)
+
+    async def retry(self, caller: Caller, job: Job, idempotency_key: str | None) -> Job:
+        """A new job with an ended one's order and files, and the same owner."""
+        if not job.status.ended:
+            message = f"This job's status is {job.status}. Only one that has ended can be retried."
+            raise Conflict(message, code="job_not_ended")
+        self._intake.check_priority(caller, job.priority)
+        order = job.order
+        update: dict[str, object] = {"moderated": self._moderated}
+        update["sources"] = [await self._latest(source) for source in order.sources]
+        group = await self._groups.get(job.owner, job.group) if job.group else None
+        is_closed = bool(group and group.closed)
+        if is_closed:
+            update["warnings"] = [*order.warnings, "Its group is closed, so this retry belongs to none."]
+        order = order.model_copy(update=update)
+        application = Application(
+            id=new_id(job.owner, idempotency_key),
+            owner=job.owner,
+            model=job.model,
+            fingerprint=f"retry of {job.id}",
+            quota=caller.quota,
+            group=None if is_closed else job.group,
+        )
+        async with self._intake.slot(caller):
+            draft = Draft(
+                order,
+                await self._files_of(order),
+                cost=job.cost,
+                model_needs=job.needs - set(Need),
+                priority=job.priority,
+                deadline_seconds=job.deadline - job.created if job.deadline else None,
+            )
+            return await self._enqueue(application, draft, retry_of=job.id)
+
+    async def _check_before_files(
+        self, caller: Caller, request: JobRequest, model: Model
+    ) -> tuple[JobRequest, list[str]]:
+        if request.destination and "output_format" in model.input_type.model_fields:
+            request = request.model_copy(update={"input": with_format_of(request.destination, request.input)})
+        warnings = await self._intake.check_webhook(request.webhook) if request.webhook is not None else []
+        return request, warnings
+
+    async def _draft(
+        self,
+        caller: Caller,
+        request: JobRequest,
+        model: Model,
+        uploads: Mapping[str, bytes],
+        warnings: Sequence[str],
+    ) -> Draft:
+        links = model.links(request.input)
+        self._intake.check_loras(caller, request.input)
+        files = await self._intake.attach(caller, links, uploads) if links else []
+        attachments = [file for file in files if not isinstance(file, Source)]
+        sources = []
+        if len(attachments) == len(files):
+            plan = await self._intake.plan(model, request.input, attachments)
+        else:
+            sources = [
+                file if isinstance(file, Source) else Source(label=file.label, seed=file.seed)
+                for file in files
+            ]
+            plan = self._intake.outline(model, request.input, links, sources)
+        order = Order(
+            input=plan.input,
+            outputs=plan.outputs,
+            steps=plan.steps,
+            warnings=[*warnings, *plan.warnings],
+            metadata=request.metadata or {},
+            webhook=request.webhook,
+            base_url=caller.base_url if request.webhook else "",
+            destination=destination_for(request.destination, plan.input) if request.destination else None,
+            moderated=self._moderated,
+            sources=sources,
+        )
+        return Draft(
+            order,
+            [None if isinstance(file, Source) else file.data for file in files],
+            cost=plan.cost,
+            model_needs=getattr(plan, "needs", ()),
+            priority=request.priority or _usual_priority(caller),
+            deadline_seconds=request.deadline_seconds,
+        )
+
+    async def _enqueue(self, application: Application, draft: Draft, retry_of: str | None = None) -> Job:
+        nonce = secrets.token_hex(6)
+        keys = [layout.input_key(application.id, nonce, index) for index in range(len(draft.files))]
+        for key, data in zip(keys, draft.files, strict=True):
+            if data is not None:
+                await asyncio.to_thread(self._store.put, key, data, "application/octet-stream")
+        order = draft.order.model_copy(update={"files": keys})
+        try:
+            job = await self._queue.submit(
+                application,
+                order,
+                cost=draft.cost,
+                needs=needs_of(order, application.group, draft.model_needs),
+                priority=draft.priority,
+                deadline_seconds=draft.deadline_seconds,
+                receiver=receiver_of(application.owner, order.webhook) if order.webhook else None,
+                retry_of=retry_of,
+            )
+        except (Conflict, TooMany):  # Not Unavailable, after which the job may exist and need its files.
+            await self._discard(keys)
+            raise
+        if job.order.files != keys:  # A twin with the same idempotency key got there first.
+            await self._discard(keys)
+        log.info("Job accepted", extra={"job": job.id, "owner": job.owner})
+        return job
+
+    async def _discard(self, keys: Sequence[str]) -> None:
+        if keys:
+            with suppress(Unavailable):  # If this fails, the sweep finds them.
+                await asyncio.to_thread(self._store.delete, keys)
+
+    async def _latest(self, source: Source) -> Source:
+        """A job that waited in vain for its parent now waits for that parent's latest retry."""
+        parent = await self._queue.get(source.parent) if source.parent else None
+        for _ in range(_MOST_RETRIES_FOLLOWED):
+            if not parent or parent.status == "succeeded" or not parent.retried_as:
+                break
+            label = f"job:{parent.retried_as}/{source.index}"
+            source = source.model_copy(update={"parent": parent.retried_as, "label": label})
+            parent = await self._queue.get(parent.retried_as)
+        return source
+
+    async def _files_of(self, order: Order) -> list[bytes | None]:
+        files = []
+        for position, key in enumerate(order.files):
+            is_awaited = bool(order.sources and order.sources[position].parent)
+            data = None if is_awaited else await asyncio.to_thread(self._store.get, key)
+            if data is None and not is_awaited:
+                raise NotFound("One of the job's input files is gone from the store.", code="input_missing")
+            files.append(data)
+        return files
+
+
+def fingerprint(body: JsonValue, uploads: Mapping[str, bytes]) -> str:
+    """The same for the same request, however its JSON was spaced or ordered."""
+    digest = hashlib.sha256(json.dumps(body, sort_keys=True).encode())
+    for name in sorted(uploads):
+        digest.update(hashlib.sha256(uploads[name]).digest())
+    return digest.hexdigest()[:32]
+
+
+def receiver_of(owner: str, webhook: str) -> str:
+    """A name for one owner's webhooks to one host."""
+    return hashlib.sha256(f"{owner} {parse_url(webhook).netloc!r}".encode()).hexdigest()[:16]
+
+
+def _usual_priority(caller: Caller) -> Priority:
+    return Priority.LOW if caller.quota.max_priority is Priority.LOW else Priority.NORMAL

@@ -1,0 +1,84 @@
+-- Fair turns: within a level, owners share the workers equally by cost.
+--
+-- Each owner's waiting jobs stand in a line of its own. An owner's `spent` is the cost that it has been
+-- served, and its turn is what it will have spent after its first job. The earliest turn goes next. The
+-- level's clock is where the latest job began; an owner that was idle starts from there, and saves nothing up.
+
+-- Turns count cost in whole millionths, so that sums are exact and equal turns compare as equal.
+local WEIGHT_PER_COST = 1e6
+
+local function weight(cost)
+  return math.max(1, math.floor((cost or 0) * WEIGHT_PER_COST + 0.5))
+end
+
+local function fair_clock(level)
+  return number(key.fair_clocks(), level)
+end
+
+local function spent_by(level, owner)
+  return math.max(fair_clock(level), score_of(key.spent(level), owner) or 0)
+end
+
+-- Call it whenever the owner's first job changes. A job that was given back has been paid for, and goes first.
+local function schedule_turn(level, owner)
+  local first = at_rank(key.owner_line(level, owner), 0)
+  if not first then
+    redis.call('ZREM', key.turns(level), owner)
+    redis.call('HDEL', key.owner_weights(level), owner)
+    return
+  end
+  local cost, was_claimed = unpack(redis.call('HMGET', key.job(first), 'cost', 'started'))
+  local turn = was_claimed and fair_clock(level) or spent_by(level, owner) + weight(cost)
+  redis.call('ZADD', key.turns(level), turn, owner)
+end
+
+-- Add a job to its owner's line, unless it is there already.
+local function join_turns(job, at_front)
+  local level = level_of(job)
+  local line = key.owner_line(level, job.owner)
+  if score_of(line, job.id) then return end
+  local neighbour, score = at_rank(line, at_front and 0 or -1)
+  if neighbour and at_front then
+    score = score - weight(redis.call('HGET', key.job(neighbour), 'cost'))
+  else
+    score = (score or 0) + weight(job.cost)
+  end
+  redis.call('ZADD', line, score, job.id)
+  redis.call('HINCRBYFLOAT', key.owner_weights(level), job.owner, weight(job.cost))
+  if at_front or not neighbour then schedule_turn(level, job.owner) end
+end
+
+local function leave_turns(level, owner, id, cost)
+  local line = key.owner_line(level, owner)
+  local rank = redis.call('ZRANK', line, id)
+  if not rank then return end
+  redis.call('ZREM', line, id)
+  redis.call('HINCRBYFLOAT', key.owner_weights(level), owner, -weight(cost))
+  if rank == 0 then schedule_turn(level, owner) end
+end
+
+-- Charge an owner for a job that is about to be claimed. One that goes out of turn leaves the clock alone.
+local function pay_for_turn(job, out_of_turn)
+  if job.started then return end
+  local level = level_of(job)
+  local from = spent_by(level, job.owner)
+  if at_rank(key.owner_line(level, job.owner), 0) == job.id then
+    from = score_of(key.turns(level), job.owner) - weight(job.cost)
+  end
+  redis.call('ZADD', key.spent(level), from + weight(job.cost), job.owner)
+  if not out_of_turn and from > fair_clock(level) then
+    redis.call('HSET', key.fair_clocks(), level, from)
+    redis.call('ZREMRANGEBYSCORE', key.spent(level), '-inf', from)
+  end
+end
+
+-- Once a model has nothing to do, nobody owes anybody a turn.
+local function reset_idle_turns(model)
+  for _, priority in ipairs(PRIORITIES) do
+    local level = model .. ':' .. priority
+    if redis.call('EXISTS', key.turns(level)) == 0 then
+      redis.call('DEL', key.spent(level))
+      redis.call('HDEL', key.fair_clocks(), level)
+    end
+  end
+end

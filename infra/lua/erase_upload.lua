@@ -1,0 +1,3 @@
+#!lua flags=allow-oom
+redis.call('HDEL', key.uploads(args.owner), args.id)
+redis.call('ZREM', key.retained('uploads'), args.owner .. '/' .. args.id)

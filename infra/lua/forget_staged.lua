@@ -1,0 +1,2 @@
+#!lua flags=allow-oom
+redis.call('ZREM', key.staged(args.destination), unpack(args.staged))

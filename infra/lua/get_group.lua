@@ -1,0 +1,2 @@
+#!lua flags=no-writes
+return group_snapshot(args.scope)

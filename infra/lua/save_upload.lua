@@ -1,0 +1,3 @@
+#!lua
+redis.call('HSET', key.uploads(args.owner), args.id, args.record)
+redis.call('ZADD', key.retained('uploads'), now, args.owner .. '/' .. args.id)

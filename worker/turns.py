@@ -1,0 +1,84 @@
+"""Lets other owners' short jobs take turns with a long one. Plain Python: no device, no Redis, no clock.
+
+A worker runs its jobs in order of arrival: these are the hosts. A job that would otherwise wait longer than
+it runs becomes a guest, and its owner then gets as much of the device as the hosts have together.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+from inkmill.worker.scheduler import Batch
+from inkmill.worker.ticket import Ticket
+
+_SHORTER_PER_GUEST = 4  # Each further owner's job must be so much shorter, which keeps their number small.
+
+
+class HeldJob(Protocol):
+    @property
+    def owner(self) -> str: ...
+
+    @property
+    def guest(self) -> bool: ...
+
+    @property
+    def cost_left(self) -> float: ...
+
+
+def guest_cost_limit(ahead: Sequence[HeldJob], owner: str | None = None) -> float:
+    """The cost below which a job of `owner`, or of a newcomer, becomes a guest of the jobs `ahead`."""
+    hosts = [job for job in ahead if not job.guest]
+    if any(job.owner == owner for job in hosts):
+        return 0  # One owner's jobs keep their order.
+    other_guests = {job.owner for job in ahead if job.guest} - {owner}
+    return float(sum(job.cost_left for job in hosts) / _SHORTER_PER_GUEST ** len(other_guests))
+
+
+class Turns:
+    """Orders a runner's tickets before each step, so that `next_batch` serves whoever is due."""
+
+    def __init__(self) -> None:
+        self._leads: dict[str, float] = {}  # how much more each guest owner has had than the hosts
+
+    def order(self, tickets: Sequence[Ticket]) -> list[Ticket]:
+        """`tickets` are in order of arrival. Whoever would be least ahead after its step goes first."""
+        for place, ticket in enumerate(tickets):
+            if not (ticket.begun or ticket.guest or ticket.alone):
+                ahead = [other for other in tickets[:place] if other.urgent == ticket.urgent]
+                outranked = any(other.priority.outranks(ticket.priority) for other in ahead)
+                ticket.guest = not outranked and ticket.cost < guest_cost_limit(ahead, ticket.owner)
+        if not any(ticket.guest for ticket in tickets):
+            return list(tickets)
+
+        after_step: dict[str | None, float] = {}
+        for ticket in tickets:
+            party = _party(ticket)
+            lead = self._leads.get(party, 0) if party else 0
+            after_step.setdefault(party, lead + _step_cost(ticket))
+        return sorted(tickets, key=lambda ticket: after_step[_party(ticket)])
+
+    def charge(self, tickets: Sequence[Ticket], batch: Batch) -> None:
+        """Count the step that `batch` is about to take."""
+        costs: defaultdict[str | None, float] = defaultdict(float)
+        for ticket, sample in batch:
+            costs[_party(ticket)] += sample.step_cost
+        if all(
+            ticket.guest for ticket in tickets
+        ):  # With no host to compare with, the least served stands in.
+            costs[None] = min((self._leads.get(ticket.owner, 0) for ticket in tickets), default=0)
+        # A guest saves up no more than one step, and one that has left only pays off its lead.
+        floors = {ticket.owner: -_step_cost(ticket) for ticket in tickets if ticket.guest}
+        leads = {
+            owner: max(self._leads.get(owner, 0) + costs[owner] - costs[None], floors.get(owner, 0))
+            for owner in {*self._leads, *floors}
+        }
+        self._leads = {owner: lead for owner, lead in leads.items() if lead}
+
+
+def _party(ticket: Ticket) -> str | None:
+    """A guest's owner, or None for a host."""
+    return ticket.owner if ticket.guest else None
+
+
+def _step_cost(ticket: Ticket) -> float:
+    return next((sample.step_cost for sample in ticket.unfinished), 0)
