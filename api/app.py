@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
-from inkmill.api import about, console, events, files, groups, jobs, keys, openai, replicate
+from inkmill.api import about, console, events, files, groups, jobs, keys, openai, outputs, replicate
 from inkmill.api.description import Description
 from inkmill.api.middleware import EXPECTED, RequestMiddleware, answer_error
 from inkmill.api.service import Service
@@ -43,6 +43,7 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(events.router)
     app.include_router(groups.router)
     app.include_router(keys.router)
+    app.include_router(outputs.router)
     app.include_router(openai.router)
     app.include_router(replicate.router)
     app.include_router(console.router)

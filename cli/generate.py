@@ -78,7 +78,8 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
     if job.revised_prompt:
         say(f"Revised prompt: {job.revised_prompt}")
     for output in job.output:
-        say(f"{_facts(output)}, {job.timings.get('total_seconds', 0):.1f} s")
+        kept = f", kept in the store as {output.key}" if job.destination else ""
+        say(f"{_facts(output)}, {job.timings.get('total_seconds', 0):.1f} s{kept}")
     if paths and not args.json:
         print(*paths, sep="\n")
     return 0

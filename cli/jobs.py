@@ -1,4 +1,4 @@
-"""`inkmill jobs list|show|cancel|delete`."""
+"""`inkmill jobs list|show|cancel|delete|retry|webhook`."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from typing import get_args
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.remote import add_address, connect, local_path, print_json, print_table, printable, reporting
 from inkmill.client import Job
+from inkmill.client.flows import Filters
 from inkmill.client.records import Status
 
 _USUAL_LIMIT = 20
@@ -15,23 +16,44 @@ _PAGE = 200
 
 
 def register(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser("jobs", help="list, show, cancel and delete jobs")
+    parser = subparsers.add_parser("jobs", help="list, show, cancel, delete and retry jobs")
     actions = parser.add_subparsers(title="actions", metavar="ACTION")
     listing = actions.add_parser("list", help="the newest jobs (the default)")
     show = actions.add_parser("show", help="one job in full")
     cancel = actions.add_parser("cancel", help="stop jobs")
     delete = actions.add_parser("delete", help="erase jobs, with their inputs and outputs")
+    retry = actions.add_parser("retry", help="queue new jobs with the requests and files of ended ones")
+    webhook = actions.add_parser("webhook", help="send ended jobs' webhooks again")
 
     for each in (parser, listing):
         each.add_argument("--status", choices=get_args(Status), default=argparse.SUPPRESS)
+        each.add_argument("--group", metavar="NAME", default=argparse.SUPPRESS)
+        each.add_argument(
+            "--created-after",
+            metavar="TIME",
+            default=argparse.SUPPRESS,
+            help="Such as 2026-12-01T09:00, in UTC.",
+        )
+        each.add_argument(
+            "--owner", metavar="KEY", default=argparse.SUPPRESS, help="For operators: an id, a label or `*`."
+        )
         each.add_argument("--limit", type=int, default=argparse.SUPPRESS, help=f"Default: {_USUAL_LIMIT}.")
     show.add_argument("id")
     show.add_argument(
         "-o", "--output", type=local_path, metavar="FILE", help="Wait for it, and save its outputs."
     )
-    for each in (cancel, delete):
+    for each in (cancel, delete, retry, webhook):
         each.add_argument("ids", nargs="+", metavar="ID")
-    for each, run in ((parser, _list), (listing, _list), (show, _show), (cancel, _cancel), (delete, _delete)):
+    runs = {
+        parser: _list,
+        listing: _list,
+        show: _show,
+        cancel: _cancel,
+        delete: _delete,
+        retry: _retry,
+        webhook: _resend_webhook,
+    }
+    for each, run in runs.items():
         add_address(each)
         each.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="Print JSON.")
         each.set_defaults(run=reporting(run))
@@ -39,11 +61,13 @@ def register(subparsers: Subparsers) -> None:
 
 def _list(args: argparse.Namespace) -> int:
     jobs: list[Job] = []
-    limit, cursor = getattr(args, "limit", _USUAL_LIMIT), None
+    limit = getattr(args, "limit", _USUAL_LIMIT)
+    filters = {name: getattr(args, name) for name in Filters.__annotations__ if name in args}
+    cursor = None
     with connect(args) as client:
         while True:
             count = min(limit - len(jobs), _PAGE)
-            page = client.jobs(status=getattr(args, "status", None), limit=count, cursor=cursor)
+            page = client.jobs(limit=count, cursor=cursor, **filters)
             jobs += page.data
             if not (cursor := page.next) or len(jobs) >= limit:
                 break
@@ -61,6 +85,7 @@ def _show(args: argparse.Namespace) -> int:
         ("id", job.id),
         ("status", _state(job)),
         ("model", job.model),
+        *((name, job.raw[name]) for name in ("owner", "group", "destination") if job.raw.get(name)),
         ("created", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
         *((name, json.dumps(value, ensure_ascii=False)) for name, value in job.input.items()),
         *((name, f"{seconds:.2f}") for name, seconds in job.timings.items()),
@@ -79,6 +104,16 @@ def _show(args: argparse.Namespace) -> int:
 def _cancel(args: argparse.Namespace) -> int:
     with connect(args) as client:
         return _print_jobs(args, [client.cancel(job_id) for job_id in args.ids])
+
+
+def _retry(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        return _print_jobs(args, [client.retry(job_id) for job_id in args.ids])
+
+
+def _resend_webhook(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        return _print_jobs(args, [client.resend_webhook(job_id) for job_id in args.ids])
 
 
 def _delete(args: argparse.Namespace) -> int:
@@ -108,4 +143,6 @@ def _gist(job: Job) -> str:
 def _state(job: Job) -> str:
     if job.status == "running":
         return f"running {job.progress.step}/{job.progress.steps}"
+    if job.raw.get("waiting_for_jobs"):
+        return "queued, after another job"
     return f"queued, {job.progress.queue_position} ahead" if job.progress.queue_position else job.status

@@ -9,7 +9,21 @@ from importlib.metadata import version
 from inkmill.infra.errors import Misconfigured, Unavailable, Unreachable
 from inkmill.pipeline.errors import SetupError
 
-COMMANDS = ("up", "api", "worker", "generate", "batch", "jobs", "status", "keys", "compare")
+COMMANDS = (
+    "up",
+    "api",
+    "worker",
+    "generate",
+    "batch",
+    "jobs",
+    "groups",
+    "files",
+    "status",
+    "usage",
+    "me",
+    "keys",
+    "compare",
+)
 MISCONFIGURED = 2  # the exit code for what a restart cannot cure
 
 

@@ -50,6 +50,12 @@ def add_command(
         parser.add_argument(
             "--deadline-seconds", type=float, metavar="N", help="A job fails if it takes longer."
         )
+        parser.add_argument("--group", metavar="NAME", help="A name of yours, for jobs that belong together.")
+        parser.add_argument(
+            "--destination",
+            metavar="PATH",
+            help="Where the service's store keeps the outputs for good. For a batch, it is a folder.",
+        )
         declare(parser)
         try:
             with connect(early) as client:
@@ -78,7 +84,12 @@ def add_command(
 
 def job_options(args: argparse.Namespace) -> Options:
     return Options(
-        model=args.model, priority=args.priority, webhook=args.webhook, deadline_seconds=args.deadline_seconds
+        model=args.model,
+        priority=args.priority,
+        webhook=args.webhook,
+        deadline_seconds=args.deadline_seconds,
+        group=args.group,
+        destination=args.destination,
     )
 
 

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
+from inkmill.cli.flags import Subparsers
 from inkmill.client import Client, InkmillError
 from inkmill.client.files import is_url
-from inkmill.client.flows import DEFAULT_URL
+from inkmill.client.transport import DEFAULT_URL
 
 Handler = Callable[[argparse.Namespace], int]
 RETRY_SECONDS = 2  # someone is waiting at a terminal, and a wrong --url should fail at once
@@ -33,12 +34,21 @@ def add_address(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, default=argparse.SUPPRESS, help=meaning)
 
 
+def add_action(subparsers: Subparsers, name: str, summary: str, run: Handler) -> argparse.ArgumentParser:
+    """A command that calls the service, and can print its answer as JSON."""
+    parser = subparsers.add_parser(name, help=summary)
+    add_address(parser)
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.set_defaults(run=reporting(run))
+    return parser
+
+
 def local_path(text: str) -> str:
     """The type of `-o`. Left to itself, `s3://bucket/x` would become a local folder named `s3:`."""
     if is_url(text):
         raise argparse.ArgumentTypeError(
             f"it is {text[:200]!r}, but should be a path on this machine. "
-            "To have outputs kept in the service's store under your own names, give each job a destination"
+            "To have outputs kept in the service's store under your own names, use --destination"
         )
     return text
 

@@ -11,7 +11,7 @@ from inkmill.client.schema import Field
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _SAME_AS = {"jpg": "jpeg"}
-_LINK = re.compile(r"(?i)(https?://|data:|job:)|[a-z0-9+/_=\s-]{200,}\Z")
+_LINK = re.compile(r"(?i)(https?://|data:|job:|file:file_)|[a-z0-9+/_=\s-]{200,}\Z")
 _NUMBER = re.compile(r"(?P<sign>[+-]?)(?P<digits>[0-9.,]*[0-9][.,]?)(?:[eE](?P<exponent>[+-]?[0-9]{1,3}))?")
 _GROUPING_MARK = re.compile("(?<=[0-9])[ _'\N{RIGHT SINGLE QUOTATION MARK}](?=[0-9]{3}(?![0-9]))")
 

@@ -9,15 +9,35 @@ from inkmill.client.errors import (
     Unreachable,
     WaitTimeout,
 )
-from inkmill.client.records import Event, Job, Model, Output, Page, Plan, Preview, Progress, Text, Webhook
+from inkmill.client.records import (
+    ApiKey,
+    Event,
+    File,
+    Group,
+    GroupWebhook,
+    Job,
+    Model,
+    Output,
+    Page,
+    Plan,
+    Preview,
+    Progress,
+    Text,
+    Usage,
+    Webhook,
+)
 from inkmill.client.synchronous import Client
 from inkmill.client.webhooks import verify_webhook
 
 __all__ = [
     "APIError",
+    "ApiKey",
     "AsyncClient",
     "Client",
     "Event",
+    "File",
+    "Group",
+    "GroupWebhook",
     "InkmillError",
     "InvalidWebhook",
     "Job",
@@ -30,6 +50,7 @@ __all__ = [
     "Progress",
     "Text",
     "Unreachable",
+    "Usage",
     "WaitTimeout",
     "Webhook",
     "verify_webhook",

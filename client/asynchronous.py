@@ -4,16 +4,31 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import date
 from pathlib import Path
 from typing import Self, Unpack
 
 import httpx
 
+from inkmill.client.accounts import Limits
 from inkmill.client.errors import APIError
 from inkmill.client.events import EventReader
-from inkmill.client.flows import Done, Flow, Flows, Input, Options, Outcome, Result, advance
-from inkmill.client.records import Event, Job, Json, Model, Output, Page, Plan, Status
+from inkmill.client.flows import Filters, Flows, Input, Options
+from inkmill.client.records import (
+    ApiKey,
+    Event,
+    File,
+    Group,
+    Job,
+    Json,
+    Model,
+    Output,
+    Page,
+    Plan,
+    Usage,
+)
 from inkmill.client.retries import Retries
+from inkmill.client.transport import Done, Flow, Outcome, Result, advance
 
 
 class AsyncClient:
@@ -84,9 +99,9 @@ class AsyncClient:
         return await self._run(self._flows.save(job, target))
 
     async def jobs(
-        self, *, status: Status | None = None, limit: int | None = None, cursor: str | None = None
+        self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> Page:
-        return await self._run(self._flows.jobs(status, limit, cursor))
+        return await self._run(self._flows.jobs(filters, limit, cursor))
 
     async def models(self) -> list[Model]:
         return await self._run(self._flows.models())
@@ -96,6 +111,55 @@ class AsyncClient:
 
     async def fleet(self) -> Json:
         return await self._run(self._flows.fleet())
+
+    async def retry(self, job: Job | str, *, idempotency_key: str | None = None) -> Job:
+        return await self._run(self._flows.retry(job, idempotency_key))
+
+    async def resend_webhook(self, job: Job | str) -> Job:
+        return await self._run(self._flows.resend_webhook(job))
+
+    async def group(self, name: str) -> Group:
+        return await self._run(self._flows.group(name))
+
+    async def wait_for_group(self, name: str, *, timeout_seconds: float | None = None) -> Group:
+        return await self._run(self._flows.wait_for_group(name, timeout_seconds))
+
+    async def close_group(self, name: str, *, webhook: str | None = None) -> Group:
+        return await self._run(self._flows.close_group(name, webhook))
+
+    async def cancel_group(self, name: str) -> Group:
+        return await self._run(self._flows.cancel_group(name))
+
+    async def upload(self, file: object) -> File:
+        return await self._run(self._flows.upload(file))
+
+    async def delete_file(self, file: File | str) -> None:
+        await self._run(self._flows.delete_file(file))
+
+    async def usage(
+        self, first: date | str | None = None, last: date | str | None = None, *, owner: str | None = None
+    ) -> list[Usage]:
+        return await self._run(self._flows.usage(first, last, owner))
+
+    async def me(self) -> ApiKey:
+        return await self._run(self._flows.me())
+
+    async def keys(self) -> list[ApiKey]:
+        return await self._run(self._flows.keys())
+
+    async def create_key(self, label: str, *, operator: bool = False, **limits: Unpack[Limits]) -> ApiKey:
+        return await self._run(self._flows.create_key(label, operator, limits))
+
+    async def change_key(
+        self, key: ApiKey | str, *, label: str | None = None, **limits: Unpack[Limits]
+    ) -> ApiKey:
+        return await self._run(self._flows.change_key(key, label, limits))
+
+    async def rotate_key(self, key: ApiKey | str) -> ApiKey:
+        return await self._run(self._flows.rotate_key(key))
+
+    async def revoke_key(self, key: ApiKey | str, *, erase: bool = False) -> None:
+        await self._run(self._flows.revoke_key(key, erase))
 
     async def aclose(self) -> None:
         await self._http.aclose()

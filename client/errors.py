@@ -13,6 +13,7 @@ class APIError(InkmillError):
     def __init__(self, message: str, status: int, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message, status, code, param)
         self.retry_seconds: float | None = None  # its Retry-After
+        self.final = False  # The service says that no retry will help, as at a monthly cap.
         self.message = message
         self.status = status
         self.code = code

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from inkmill.client.records import Job, Output
+from inkmill.client.records import File, Job, Output
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -25,11 +25,13 @@ def to_json(value: object) -> object:
         return [to_json(item) for item in value]
     if isinstance(value, Job):
         return f"job:{value.id}"
+    if isinstance(value, File):
+        return value.link
     if isinstance(value, Output):
         return f"job:{value.job_id}/{value.index}"
     if isinstance(value, numbers.Real) and not isinstance(value, int | float):  # numpy's, from a data frame
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    data = _content(value)
+    data = content(value)
     # The service goes by the bytes, so there is no need to guess a type here.
     return (
         value if data is None else f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
@@ -85,7 +87,8 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _content(value: Any) -> bytes | None:
+def content(value: Any) -> bytes | None:
+    """The bytes of anything that stands for a local file, or None."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, os.PathLike):

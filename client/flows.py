@@ -1,34 +1,27 @@
-"""What the client does, with no I/O, so that the sync and async clients share all of it.
-
-A flow is a generator. It yields a request and is sent the outcome, or yields the seconds to pause for.
-"""
+"""What the client does with jobs, groups and files, as flows."""
 
 import hashlib
 import json
 import os
 import time
 import uuid
-from collections.abc import Generator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Generic, TypedDict, TypeVar
-from urllib.parse import quote
+from typing import TypedDict
 
 import httpx
 
 from inkmill.client import files
+from inkmill.client.accounts import AccountFlows
 from inkmill.client.errors import APIError, InkmillError, JobFailed, Unreachable, WaitTimeout
-from inkmill.client.records import Job, Json, Model, Output, Page, Plan, Priority, Status, build
-from inkmill.client.retries import Retries
+from inkmill.client.records import File, Group, Job, Json, Model, Output, Page, Plan, Priority, Status, build
 from inkmill.client.schema import read_fields
+from inkmill.client.transport import Flow, path_to
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 _HOLD_SECONDS = 25  # under the 30 s at which the strictest routers cut a silent request
+_GROUP_POLL_SECONDS = 1.0
 
-Result = TypeVar("Result")
-Outcome = httpx.Response | httpx.RequestError | None
-Flow = Generator[httpx.Request | float, Outcome, Result]
 Input = str | Mapping[str, object]
 
 
@@ -40,30 +33,21 @@ class Options(TypedDict, total=False):
     webhook: str | None
     deadline_seconds: float | None
     metadata: Mapping[str, object] | None
+    group: str | None
+    destination: str | None
 
 
-@dataclass(frozen=True)
-class Done(Generic[Result]):
-    result: Result
+class Filters(TypedDict, total=False):
+    """Which jobs to list. `owner` is for operators: a key's id or label, or `*` for all."""
+
+    status: Status | None
+    group: str | None
+    created_after: datetime | str | None
+    owner: str | None
 
 
-def advance(flow: Flow[Result], outcome: Outcome) -> httpx.Request | float | Done[Result]:
-    try:
-        return flow.send(outcome)
-    except StopIteration as stop:
-        return Done(stop.value)
-
-
-class Flows:
-    def __init__(self, url: str | None, api_key: str | None, timeout_seconds: float, retry_seconds: float):
-        self.url = _base_url((url or os.environ.get("INKMILL_URL") or DEFAULT_URL).strip())
-        self.retry_seconds = retry_seconds
-        self._timeout_seconds = timeout_seconds
-        self._models: list[Model] = []
-        key = (os.environ.get("INKMILL_API_KEY", "") if api_key is None else api_key).strip()
-        if not (key.isascii() and key.isprintable()):
-            raise InkmillError("The API key holds characters that no key has. Copy it again.")
-        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+class Flows(AccountFlows):
+    _models: Sequence[Model] = ()  # as they were last listed
 
     def submit(self, input: Input, options: Options, idempotency_key: str | None) -> Flow[Job]:
         body = yield from self._body(input, options)
@@ -85,7 +69,7 @@ class Flows:
 
     def get(self, job: Job | str, hold_seconds: float = 0) -> Flow[Job]:
         query = {"wait": f"{hold_seconds:.3f}" if hold_seconds > 0 else None}
-        request = self._request("GET", _path(job), query=query, hold_seconds=hold_seconds)
+        request = self._request("GET", path_to("jobs", job), query=query, hold_seconds=hold_seconds)
         return Job.parse((yield from self._json(request)))
 
     def wait(self, job: Job | str, timeout_seconds: float | None) -> Flow[Job]:
@@ -97,20 +81,64 @@ class Flows:
         return job
 
     def cancel(self, job: Job | str) -> Flow[Job]:
-        return Job.parse((yield from self._json(self._request("POST", f"{_path(job)}/cancel"))))
+        return Job.parse((yield from self._json(self._request("POST", f"{path_to('jobs', job)}/cancel"))))
 
     def delete(self, job: Job | str) -> Flow[None]:
-        yield from self._send(self._request("DELETE", _path(job)))
+        yield from self._send(self._request("DELETE", path_to("jobs", job)))
 
-    def jobs(self, status: Status | None, limit: int | None, cursor: str | None) -> Flow[Page]:
-        query = {"status": status, "limit": limit, "cursor": cursor}
+    def retry(self, job: Job | str, idempotency_key: str | None) -> Flow[Job]:
+        headers = {"idempotency-key": idempotency_key or uuid.uuid4().hex}
+        request = self._request("POST", f"{path_to('jobs', job)}/retry", headers=headers)
+        return Job.parse((yield from self._json(request)))
+
+    def resend_webhook(self, job: Job | str) -> Flow[Job]:
+        return Job.parse((yield from self._json(self._request("POST", f"{path_to('jobs', job)}/webhook"))))
+
+    def jobs(self, filters: Filters, limit: int | None, cursor: str | None) -> Flow[Page]:
+        query: Json = {**filters, "limit": limit, "cursor": cursor}
+        if isinstance(moment := filters.get("created_after"), datetime):
+            query["created_after"] = moment.astimezone().isoformat()
         page = yield from self._json(self._request("GET", "/v1/jobs", query=query))
         return Page([Job.parse(job) for job in page["data"]], page["next"])
+
+    def group(self, name: str) -> Flow[Group]:
+        return Group.parse((yield from self._json(self._request("GET", path_to("groups", name)))))
+
+    def wait_for_group(self, name: str, timeout_seconds: float | None) -> Flow[Group]:
+        deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
+        while True:
+            group = yield from self.group(name)
+            seconds_left = deadline - time.monotonic()
+            if not group.unfinished or seconds_left <= 0:
+                return group
+            yield min(_GROUP_POLL_SECONDS, seconds_left)
+
+    def close_group(self, name: str, webhook: str | None) -> Flow[Group]:
+        request = self._request("POST", f"{path_to('groups', name)}/close", body={"webhook": webhook})
+        return Group.parse((yield from self._json(request)))
+
+    def cancel_group(self, name: str) -> Flow[Group]:
+        request = self._request("POST", f"{path_to('groups', name)}/cancel")
+        return Group.parse((yield from self._json(request)))
+
+    def upload(self, file: object) -> Flow[File]:
+        file = Path(file) if isinstance(file, str) else file
+        data = files.content(file)
+        if data is None:
+            raise TypeError(
+                f"A file is a path, bytes, an open file or a PIL image, but this is {type(file)}."
+            )
+        name = Path(str(getattr(file, "name", ""))).name or "upload"
+        return File.parse((yield from self._json(self._request("POST", "/v1/files", upload=(name, data)))))
+
+    def delete_file(self, file: File | str) -> Flow[None]:
+        file_id = file.removeprefix("file:") if isinstance(file, str) else file.id
+        yield from self._send(self._request("DELETE", path_to("files", file_id)))
 
     def models(self) -> Flow[list[Model]]:
         listing = yield from self._json(self._request("GET", "/v1/models"))
         self._models = [build(Model, model) for model in listing["data"]]
-        return self._models
+        return list(self._models)
 
     def model(self, name: str | None) -> Flow[Model]:
         known = self._models if name in (None, *(model.id for model in self._models)) else []
@@ -152,7 +180,7 @@ class Flows:
 
     def events_request(self, job: Job | str, previews: bool) -> httpx.Request:
         query = {"previews": json.dumps(previews)}
-        return self._request("GET", f"{_path(job)}/events", query=query, hold_seconds=_HOLD_SECONDS)
+        return self._request("GET", f"{path_to('jobs', job)}/events", query=query, hold_seconds=_HOLD_SECONDS)
 
     def _body(self, input: Input, options: Options) -> Flow[Json]:
         values: Json = {"prompt": input} if isinstance(input, str) else dict(input)
@@ -177,52 +205,3 @@ class Flows:
         timeout = httpx.Timeout(self._timeout_seconds).as_dict()
         request = httpx.Request("GET", output.url, extensions={"timeout": timeout})
         return (yield from self._send(request)).content
-
-    def _request(
-        self,
-        method: str,
-        path: str,
-        *,
-        query: Mapping[str, str | int | None] | None = None,
-        body: Json | None = None,
-        headers: Mapping[str, str] | None = None,
-        hold_seconds: float = 0,
-    ) -> httpx.Request:
-        timeout = httpx.Timeout(self._timeout_seconds + max(hold_seconds, 0), connect=10, pool=None)
-        return httpx.Request(
-            method,
-            self.url + path,
-            params={name: value for name, value in (query or {}).items() if value is not None},
-            content=None if body is None else json.dumps(body),
-            headers={"content-type": "application/json", **self._headers, **(headers or {})},
-            extensions={"timeout": timeout.as_dict()},
-        )
-
-    def _json(self, request: httpx.Request) -> Flow[Json]:
-        response = yield from self._send(request)
-        try:
-            return dict(response.json())
-        except (ValueError, TypeError):
-            raise Unreachable(f"{self.url} did not answer with JSON. Is it an inkmill service?") from None
-
-    def _send(self, request: httpx.Request) -> Flow[httpx.Response]:
-        retries = Retries(self.retry_seconds)
-        while True:
-            outcome = yield request
-            assert outcome is not None
-            if isinstance(outcome, httpx.Response) and outcome.is_success:
-                return outcome
-            yield retries.pause_after(outcome)
-
-
-def _base_url(address: str) -> str:
-    url = address if "://" in address else f"http://{address}"
-    with suppress(httpx.InvalidURL):
-        parsed = httpx.URL(url)
-        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
-            return url.rstrip("/").removesuffix("/v1")
-    raise InkmillError(f"The service's address is {address!r}, but should be like {DEFAULT_URL}.")
-
-
-def _path(job: Job | str) -> str:
-    return f"/v1/jobs/{quote(job if isinstance(job, str) else job.id, safe='') or '-'}"

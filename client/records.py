@@ -1,13 +1,13 @@
 """What the service answers. Fields that a newer service adds are kept in `raw`."""
 
 from dataclasses import dataclass, field, fields
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any, Literal, Self, TypeVar
 
 Json = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Priority = Literal["high", "normal", "low"]
-Record = TypeVar("Record", bound="Job | Output | Failure | Model | Plan")
+Record = TypeVar("Record", bound="Job | Output | Failure | Model | Plan | Group | File | Usage | ApiKey")
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,11 @@ class Job:
     metadata: Json
     run: Json | None
     raw: Json = field(repr=False)
+    owner: str | None = None
+    group: str | None = None
+    destination: str | None = None
+    gpu_seconds: float | None = None
+    events_url: str | None = field(default=None, repr=False, compare=False)  # needs no key, and expires
 
     @property
     def ended(self) -> bool:
@@ -98,7 +103,6 @@ class Job:
 
     @classmethod
     def parse(cls, data: Json) -> Self:
-        moments = ("created_at", "started_at", "finished_at")
         outputs = enumerate(data.get("output") or [])
         return build(
             cls,
@@ -106,7 +110,7 @@ class Job:
             progress=Progress.parse(data),
             output=[build(Output, output, job_id=data["id"], index=index) for index, output in outputs],
             error=build(Failure, data["error"]) if data.get("error") else None,
-            **{name: datetime.fromisoformat(data[name]) for name in moments if data.get(name)},
+            **_moments(data, "created_at", "started_at", "finished_at"),
         )
 
 
@@ -142,12 +146,103 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Jobs that were submitted under one name. It has `ended` once it is closed and all its jobs have."""
+
+    name: str
+    closed: bool
+    ended: bool
+    counts: dict[Status, int]
+    raw: Json = field(repr=False, compare=False)
+
+    @property
+    def unfinished(self) -> int:
+        return self.counts["queued"] + self.counts["running"]
+
+    @classmethod
+    def parse(cls, data: Json) -> Self:
+        return build(cls, data)
+
+
+@dataclass(frozen=True)
+class File:
+    """An upload. Give it as an input, to any number of jobs."""
+
+    id: str
+    name: str
+    bytes: int
+    sha256: str = field(repr=False)
+    raw: Json = field(repr=False)
+
+    @property
+    def link(self) -> str:
+        return f"file:{self.id}"
+
+    @classmethod
+    def parse(cls, data: Json) -> Self:
+        return build(cls, data)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one key used of one model on one UTC day."""
+
+    date: date
+    owner: str
+    model: str
+    jobs: int
+    outputs: int
+    megapixels: float
+    gpu_seconds: float
+    raw: Json = field(repr=False)
+
+    @classmethod
+    def parse(cls, data: Json) -> Self:
+        return build(cls, data, date=date.fromisoformat(data["date"]))
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    """A limit of None is no limit. `key` is the secret, which only creating and rotating give."""
+
+    id: str
+    label: str
+    operator: bool
+    max_waiting: int | None
+    max_running: int | None
+    per_minute: int | None
+    monthly_gpu_seconds: float | None
+    max_priority: Priority
+    created_at: datetime | None
+    revoked_at: datetime | None
+    key: str | None = field(repr=False)
+    raw: Json = field(repr=False)
+
+    @classmethod
+    def parse(cls, data: Json) -> Self:
+        return build(cls, data, **_moments(data, "created_at", "revoked_at"))
+
+
+@dataclass(frozen=True)
 class Webhook:
     """A verified delivery. `id` is the same on every retry, so it can drop repeats."""
 
     id: str
     type: str
     job: Job
+
+
+@dataclass(frozen=True)
+class GroupWebhook:
+    """A verified delivery of the type `group.ended`."""
+
+    id: str
+    type: str
+    group: Group
+
+
+def _moments(data: Json, *names: str) -> dict[str, datetime]:
+    return {name: datetime.fromisoformat(data[name]) for name in names if data.get(name)}
 
 
 def build(record: type[Record], data: Json, **parsed: object) -> Record:

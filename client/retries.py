@@ -30,10 +30,11 @@ class Retries:
         pause = min(0.25 * 2 ** min(self._failures, 5), 5) * random.uniform(0.75, 1)
         self._failures += 1
         if isinstance(failure, httpx.Response) and isinstance(error, APIError):
+            error.final = failure.headers.get("x-should-retry") == "false"
             with suppress(KeyError, ValueError):
                 error.retry_seconds = float(failure.headers["retry-after"])
                 pause = max(pause, error.retry_seconds)
-        lasting = isinstance(error, APIError) and error.status not in _PASSING
+        lasting = isinstance(error, APIError) and (error.final or error.status not in _PASSING)
         if (
             lasting
             or isinstance(failure, httpx.UnsupportedProtocol)

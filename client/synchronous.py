@@ -4,16 +4,31 @@ import os
 import time
 from collections.abc import Generator
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 from typing import Self, Unpack
 
 import httpx
 
+from inkmill.client.accounts import Limits
 from inkmill.client.errors import APIError
 from inkmill.client.events import EventReader
-from inkmill.client.flows import Done, Flow, Flows, Input, Options, Outcome, Result, advance
-from inkmill.client.records import Event, Job, Json, Model, Output, Page, Plan, Status
+from inkmill.client.flows import Filters, Flows, Input, Options
+from inkmill.client.records import (
+    ApiKey,
+    Event,
+    File,
+    Group,
+    Job,
+    Json,
+    Model,
+    Output,
+    Page,
+    Plan,
+    Usage,
+)
 from inkmill.client.retries import Retries
+from inkmill.client.transport import Done, Flow, Outcome, Result, advance
 
 
 class Client:
@@ -93,9 +108,9 @@ class Client:
         return self._run(self._flows.save(job, target))
 
     def jobs(
-        self, *, status: Status | None = None, limit: int | None = None, cursor: str | None = None
+        self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> Page:
-        return self._run(self._flows.jobs(status, limit, cursor))
+        return self._run(self._flows.jobs(filters, limit, cursor))
 
     def models(self) -> list[Model]:
         return self._run(self._flows.models())
@@ -106,6 +121,62 @@ class Client:
 
     def fleet(self) -> Json:
         return self._run(self._flows.fleet())
+
+    def retry(self, job: Job | str, *, idempotency_key: str | None = None) -> Job:
+        """Queue a new job with an ended one's request, seed and files."""
+        return self._run(self._flows.retry(job, idempotency_key))
+
+    def resend_webhook(self, job: Job | str) -> Job:
+        return self._run(self._flows.resend_webhook(job))
+
+    def group(self, name: str) -> Group:
+        return self._run(self._flows.group(name))
+
+    def wait_for_group(self, name: str, *, timeout_seconds: float | None = None) -> Group:
+        """The group once none of its jobs is unfinished, or as it stands when the time is up."""
+        return self._run(self._flows.wait_for_group(name, timeout_seconds))
+
+    def close_group(self, name: str, *, webhook: str | None = None) -> Group:
+        """Let no more jobs join. `webhook` gets one `group.ended` when all have ended."""
+        return self._run(self._flows.close_group(name, webhook))
+
+    def cancel_group(self, name: str) -> Group:
+        return self._run(self._flows.cancel_group(name))
+
+    def upload(self, file: object) -> File:
+        """Send a path, bytes, an open file or a PIL image once, to use it in many jobs."""
+        return self._run(self._flows.upload(file))
+
+    def delete_file(self, file: File | str) -> None:
+        self._run(self._flows.delete_file(file))
+
+    def usage(
+        self, first: date | str | None = None, last: date | str | None = None, *, owner: str | None = None
+    ) -> list[Usage]:
+        """By UTC day, key and model, for this month unless days are given. An operator sees every key's."""
+        return self._run(self._flows.usage(first, last, owner))
+
+    def me(self) -> ApiKey:
+        """The key in use, and its limits."""
+        return self._run(self._flows.me())
+
+    def keys(self) -> list[ApiKey]:
+        return self._run(self._flows.keys())
+
+    def create_key(self, label: str, *, operator: bool = False, **limits: Unpack[Limits]) -> ApiKey:
+        """It is not retried, because a second try could make a second key."""
+        return self._run(self._flows.create_key(label, operator, limits))
+
+    def change_key(self, key: ApiKey | str, *, label: str | None = None, **limits: Unpack[Limits]) -> ApiKey:
+        return self._run(self._flows.change_key(key, label, limits))
+
+    def rotate_key(self, key: ApiKey | str) -> ApiKey:
+        """A new secret for the same id, jobs and usage."""
+        return self._run(self._flows.rotate_key(key))
+
+    def revoke_key(self, key: ApiKey | str, *, erase: bool = False) -> None:
+        """With `erase`, all its jobs and files go too."""
+        self._run(self._flows.revoke_key(key, erase))
 
     def close(self) -> None:
         self._http.close()

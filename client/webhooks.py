@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 
 from inkmill.client.errors import InvalidWebhook
-from inkmill.client.records import Job, Webhook
+from inkmill.client.records import Group, GroupWebhook, Job, Webhook
 
 
-def verify_webhook(body: bytes | str, headers: Mapping[str, str], secret: str) -> Webhook:
+def verify_webhook(body: bytes | str, headers: Mapping[str, str], secret: str) -> Webhook | GroupWebhook:
     """The delivery in `body`, which must be exactly as it was received. Raises InvalidWebhook."""
     import standardwebhooks  # here, because only a receiver needs it
 
@@ -18,4 +18,6 @@ def verify_webhook(body: bytes | str, headers: Mapping[str, str], secret: str) -
     except (standardwebhooks.WebhookVerificationError, ValueError) as failure:
         raise InvalidWebhook(f"This webhook cannot be trusted: {failure}.") from failure
     payload = json.loads(body)
+    if payload["type"] == "group.ended":
+        return GroupWebhook(named["webhook-id"], payload["type"], Group.parse(payload["data"]))
     return Webhook(named["webhook-id"], payload["type"], Job.parse(payload["data"]))

@@ -9,6 +9,8 @@ from inkmill.infra.job import Record
 from inkmill.infra.keyspace import Key
 from inkmill.infra.settings import Settings
 
+_SMALL_FLEET = 16  # busy workers, up to which --target-utilization holds as it is given
+
 
 class WorkerState(StrEnum):
     LOADING = "loading"
@@ -58,10 +60,16 @@ class Load(Record):
     arriving_seconds_per_second: float
 
     def desired_workers(self, target_utilization: float, target_wait_seconds: float) -> int:
-        """Enough to keep up with arrivals, and to clear the backlog within the target wait."""
-        keep_up = self.arriving_seconds_per_second / target_utilization
-        catch_up = self.backlog_seconds / target_wait_seconds
-        return min(max(1, math.ceil(keep_up + catch_up)), self.queued + self.running)
+        """Enough to keep up with arrivals, with some to spare, and to clear the waiting jobs in time."""
+        unfinished = self.queued + self.running
+        if not unfinished:
+            return 0
+        busy = self.arriving_seconds_per_second
+        # Chance swings in a load grow only with its square root, so a large fleet needs a smaller reserve.
+        spare = (1 / target_utilization - 1) * min(busy, math.sqrt(_SMALL_FLEET * busy))
+        waiting_seconds = self.backlog_seconds * self.queued / unfinished
+        wanted = math.ceil(busy + spare + waiting_seconds / target_wait_seconds)
+        return min(max(1, wanted), unfinished)
 
 
 class Fleet:

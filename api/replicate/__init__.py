@@ -2,8 +2,9 @@
 
 from fastapi import APIRouter
 
-from inkmill.api.replicate import models, predictions
+from inkmill.api.replicate import files, models, predictions
 
 router = APIRouter(include_in_schema=False)
 router.include_router(predictions.router)
+router.include_router(files.router)
 router.include_router(models.router)

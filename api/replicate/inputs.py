@@ -1,9 +1,12 @@
 """From the input of a model on Replicate or fal to a job's."""
 
+import re
+
 from pydantic import JsonValue
 
 from inkmill.api.openai.forms import Body, Fields
 from inkmill.api.openai.translation import Served, Translation, translate
+from inkmill.api.replicate.routing import PREFIX
 from inkmill.pipeline.validation import OTHER_NAMES
 
 # fal's names for sizes.
@@ -21,6 +24,9 @@ _DEFAULTS = {
     "image_size": ("auto", "optimize_for_quality", "optimize_for_speed"),
     "negative_prompt": ("",),  # On our own route this turns guidance on.
 }
+# Links of our own. They are read from the store, since the API may be unable to fetch its own address.
+_FILE_URL = re.compile(rf"https?://\S{{1,300}}{PREFIX}/files/(file_\w+)")
+_OUTPUT_URL = re.compile(rf"https?://\S{{1,300}}{PREFIX}/predictions/(job_\w+)/output/([0-9]+)\.\S+")
 _PICTURES = [theirs for theirs, ours in OTHER_NAMES.items() if ours == "images"]
 _RENAMED = {theirs: ours for theirs, ours in OTHER_NAMES.items() if ours != "images"}
 
@@ -29,7 +35,7 @@ def translate_input(model: Served, given: Fields) -> Translation:
     """Unknown fields are ignored with a warning, as Replicate ignores them."""
     declared = model.declaration.model_fields
     fields = {
-        name: value
+        name: _with_references(value)
         for name, value in given.items()
         if value is not None and value not in _DEFAULTS.get(name, ())
     }
@@ -44,6 +50,16 @@ def translate_input(model: Served, given: Fields) -> Translation:
         fields["images"] = pictures
     kind = next((kind for kind in model.makes if kind == fields.get("output")), model.makes[0])
     return translate(model, kind, fields, Body(fields), _RENAMED)
+
+
+def _with_references(value: JsonValue) -> JsonValue:
+    if isinstance(value, list):
+        return [_with_references(item) for item in value]
+    if isinstance(value, str) and (file := _FILE_URL.fullmatch(value)):
+        return f"file:{file[1]}"
+    if isinstance(value, str) and (output := _OUTPUT_URL.fullmatch(value)):
+        return f"job:{output[1]}/{output[2]}"
+    return value
 
 
 def _size(value: JsonValue) -> Fields:

@@ -1,4 +1,4 @@
-"""Scaling on `desired_workers` against scaling on queue length, simulated with an H100's costs."""
+"""Scaling on `desired_workers` against scaling on counts of jobs, simulated with an H100's costs."""
 
 import io
 import math
@@ -72,6 +72,10 @@ def by_queue_length(jobs_a_worker: int, load: Load) -> int:
     return math.ceil(load.queued / jobs_a_worker)
 
 
+def by_unfinished_jobs(load: Load) -> int:
+    return load.queued + load.running
+
+
 def figures(outcome: Outcome) -> dict[str, float]:
     return {
         "mean_wait_s": statistics.fmean(outcome.waits),
@@ -86,7 +90,10 @@ def measure(report: Report, workers: int, start_seconds: int, seed: int) -> None
     report.add(
         "GPU-seconds for a 1024x1024 job of 40 steps", costs[0], cheapest=min(costs), dearest=max(costs)
     )
-    policies: dict[str, Policy] = {"desired_workers": by_desired_workers}
+    policies: dict[str, Policy] = {
+        "desired_workers": by_desired_workers,
+        "queued + running": by_unfinished_jobs,
+    }
     policies |= {f"queue length / {each}": partial(by_queue_length, each) for each in JOBS_A_WORKER}
     for size in (workers // 100, workers // 10, workers):
         for shape, traffic in TRAFFIC.items():
@@ -105,9 +112,7 @@ def measure(report: Report, workers: int, start_seconds: int, seed: int) -> None
             better = sum(
                 all(rival[key] < ours[key] for key in ("mean_wait_s", "gpu_hours")) for rival in rivals
             )
-            report.add(
-                f"{size} workers, {shape}: queue lengths both quicker and cheaper", better, at_most=0, **ours
-            )
+            report.add(f"{size} workers, {shape}: rivals both quicker and cheaper", better, at_most=0, **ours)
 
 
 if __name__ == "__main__":

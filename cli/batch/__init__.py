@@ -8,6 +8,7 @@ from pathlib import Path
 
 from inkmill.cli.batch.decoding import decode
 from inkmill.cli.batch.ledger import Ledger
+from inkmill.cli.batch.lot import cancel_lot, choose_group, close_group
 from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
@@ -29,9 +30,14 @@ def register(subparsers: Subparsers) -> None:
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="CSV, TSV, JSON Lines, or one prompt a line; `-` is stdin.")
+    parser.add_argument(
+        "file", type=Path, nargs="?", help="CSV, TSV, JSON Lines, or one prompt a line; `-` is stdin."
+    )
     parser.add_argument("-o", "--output", type=_folder, metavar="DIR", help="Run again with it to resume.")
     parser.add_argument("--check", action="store_true", help="Print the checked rows, and submit nothing.")
+    parser.add_argument(
+        "--cancel", action="store_true", help="Cancel the unfinished jobs of the batch in -o."
+    )
     parser.add_argument("--encoding", help="The file's, where it is read wrongly: cp1250, mac_roman, ...")
     parser.add_argument("--parallel", type=int, default=64, metavar="N", help="Unfinished jobs. Default: 64.")
     parser.add_argument(
@@ -49,10 +55,16 @@ def _folder(text: str) -> Path:
 
 
 def _run(args: argparse.Namespace, fields: Fields) -> int:
-    if not (args.output or args.check):
+    if not args.output and (args.cancel or not args.check):
         raise Mistake("Name a folder for the results with -o DIR.")
     if args.output and args.output.is_file():
         raise Mistake(f"-o is {args.output}, which is a file, but should be a folder.")
+    if args.cancel:
+        with connect(args) as client:
+            cancel_lot(client, args.output)
+        return 0
+    if not args.file:
+        raise Mistake("Name the file that holds the rows.")
     if args.parallel < 1:
         raise Mistake(f"--parallel is {args.parallel}, but should be at least 1.")
     table = read_table(decode(_read(args.file), args.file.name, args.encoding), args.file, fields)
@@ -71,7 +83,10 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         try:
             asyncio.run(_work(args, rows, ledger))
         except KeyboardInterrupt:
-            say("Interrupted. Submitted jobs go on, and the same command collects them and runs the rest.")
+            say(
+                "Interrupted. Submitted jobs go on, and the same command collects them and runs the rest. "
+                "With --cancel, it cancels them."
+            )
             return _INTERRUPTED
         finally:
             if ledger.started:
@@ -93,7 +108,13 @@ async def _work(args: argparse.Namespace, rows: list[Row], ledger: Ledger) -> No
         await check_rows(
             client, [row for row in rows if ledger.entry(row).status in ("new", "failed", "canceled")]
         )
-        await Batch(client, ledger, args.output).run(rows, args.parallel)
+        with connect(args, _RETRY_SECONDS) as blocking:
+            group = choose_group(blocking, args.output, args.group)
+            if group:
+                say(f"The jobs join the group {group}.")
+            await Batch(client, ledger, args.output, group).run(rows, args.parallel)
+            if group and not args.group:  # One that the user named may have more to come.
+                close_group(blocking, group)
 
 
 def _read(path: Path) -> bytes:

@@ -15,6 +15,8 @@ AROUND_INPUT = {
     "deadline_seconds": "number",
     "metadata": "object",
 }
+# Sheets often have columns of their own with these headings, so only --column takes one for the request's.
+ON_REQUEST = {"destination": "string"}
 _SAME_AS = {"output": FILE_NAME, "outputfile": FILE_NAME, "guidancescale": "true_cfg_scale"}
 
 

@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import NoReturn, cast
 
-from inkmill.cli.batch.columns import AROUND_INPUT, FILE_NAME, probably_meant, recognise
+from inkmill.cli.batch.columns import AROUND_INPUT, FILE_NAME, ON_REQUEST, probably_meant, recognise
 from inkmill.cli.batch.table import Record
 from inkmill.cli.model_flags import Fields, imply_from_suffix
 from inkmill.cli.remote import Mistake, say
@@ -25,7 +25,9 @@ from inkmill.client.schema import Field, read_fields
 
 _FAULTS_SHOWN = 20
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!|NAME\?)")
-_AROUND = read_fields({"properties": {name: {"type": kind} for name, kind in AROUND_INPUT.items()}})
+_AROUND = read_fields(
+    {"properties": {name: {"type": kind} for name, kind in (AROUND_INPUT | ON_REQUEST).items()}}
+)
 
 Meanings = dict[str, str | None]  # what each heading names for one model; None is the user's own column
 
@@ -83,8 +85,16 @@ def read_rows(
         except ValueError as fault:
             faults.append((record.line, f"{fault}."))
             continue
-        around = cast(Options, {**options, **{each: values.pop(each) for each in _AROUND if each in values}})
-        request = [defaults | values, around.get("model"), name]
+        own = {each: values.pop(each) for each in _AROUND if each in values}
+        request = [defaults | values, own.get("model", options.get("model")), name]
+        if (
+            options.get("destination") or "destination" in own
+        ):  # The same picture in another place is another row.
+            request += [options.get("destination"), own.get("destination")]
+        if store_folder := options.get("destination"):
+            usual = stem + _suffix(defaults | values, fields)
+            own["destination"] = f"{store_folder.rstrip('/')}/{own.get('destination', usual)}"
+        around = cast(Options, options | own)
         digest = hashlib.sha256(json.dumps(request, sort_keys=True, default=file_digest).encode()).hexdigest()
         repeats[digest] += 1
         rows.append(
@@ -156,7 +166,8 @@ def _meanings(
             raise Mistake(f"The column {heading!r} is not a field. Did you mean {name}? If not, rename it.")
     if unknown:
         say(
-            f"Not fields of this model, so only copied to the manifest: {', '.join(map(repr, unknown))}. "
+            "Not fields of this model, so only copied to the manifest and the jobs' metadata: "
+            f"{', '.join(map(repr, unknown))}. "
             "--column takes one for a field."
         )
     return {model: {**dict.fromkeys(own), **names} for model, names in known.items()}
@@ -223,10 +234,17 @@ def _items(field: Field, cell: str, folder: Path) -> list[object]:
         except ValueError:
             raise ValueError("which is not a JSON list") from None
     # A URL may hold commas and semicolons of its own.
-    marks = r"[|\n]|[;,]\s+|[;,](?=https?://|job:)" if "://" in cell else r"[|\n;,]"
+    marks = r"[|\n]|[;,]\s+|[;,](?=https?://|job:|file:)" if "://" in cell else r"[|\n;,]"
     if field.parts:  # and a number a decimal comma
         marks = r"[|\n;]|,(?![0-9])"
     return [item for item in re.split(marks, cell) if item.strip()]
+
+
+def _suffix(values: Json, fields: Fields) -> str:
+    settings = {name: values.get(name, field.default) for name, field in fields.items()}
+    if settings.get("output") == "text":
+        return ".txt"
+    return f".{settings.get('output_format') or 'png'}".replace("jpeg", "jpg")
 
 
 def _usual_stem(number: int, values: Json) -> str:

@@ -13,6 +13,7 @@ from inkmill.cli.batch.rows import Row, refuse
 from inkmill.cli.remote import say
 from inkmill.client import APIError, AsyncClient, Job
 from inkmill.client.files import extension, write_whole
+from inkmill.client.flows import Options
 
 _CHECKS_AT_ONCE = 8
 _ROW_FAULTS = (400, 403, 413)
@@ -42,7 +43,10 @@ async def check_rows(client: AsyncClient, rows: Sequence[Row]) -> None:
 
 
 class Batch:
-    def __init__(self, client: AsyncClient, ledger: Ledger, folder: Path) -> None:
+    """Runs rows as jobs of one group, and records each step in the ledger."""
+
+    def __init__(self, client: AsyncClient, ledger: Ledger, folder: Path, group: str | None = None) -> None:
+        self._group = group
         self._client = client
         self._ledger = ledger
         self._folder = folder
@@ -96,16 +100,29 @@ class Batch:
     async def _submit(self, row: Row) -> Job:
         while True:
             try:
-                key = self._ledger.idempotency_key(row)
-                return await self._client.submit(row.input, idempotency_key=key, **row.options)
+                return await self._submit_with_notes(row)
             except APIError as refusal:
-                if refusal.status == 409:  # sent before, unrecorded, with other options
+                if refusal.code == "idempotency_conflict":  # sent before, unrecorded, with other options
                     self._ledger.record(row, Entry(attempt=self._ledger.entry(row).attempt + 1))
-                elif refusal.status == 429:
+                elif refusal.status == 429 and not refusal.final:
                     say(f"Waiting: {refusal}")
                     await asyncio.sleep(min(refusal.retry_seconds or 5, 600))
                 else:
                     raise
+
+    async def _submit_with_notes(self, row: Row) -> Job:
+        """The row's own columns join its metadata, unless the service finds them too large."""
+        key = self._ledger.idempotency_key(row)
+        options = row.options | Options(group=self._group)
+        if row.notes:
+            noted = options | Options(metadata={**row.notes, **(options.get("metadata") or {})})
+            try:
+                return await self._client.submit(row.input, idempotency_key=key, **noted)
+            except APIError as refusal:
+                if refusal.status not in _ROW_FAULTS:  # The rest of the row has passed its check.
+                    raise
+                say(f"Line {row.line}: its own columns go only to the manifest. {refusal}")
+        return await self._client.submit(row.input, idempotency_key=key, **options)
 
     async def _save(self, row: Row, job: Job) -> None:
         entry, files = self._ledger.entry(row), {}

@@ -101,8 +101,8 @@ class ScalingSection(Section):
     """Autoscaling"""
 
     target_utilization: Annotated[float, Field(gt=0, le=1)] = 0.8
-    """The share of their time that workers should be busy under steady load."""
-    target_wait_seconds: PositiveFloat = 60
-    """How soon a backlog should be cleared."""
+    """The share of their time that a small fleet's workers should be busy. A large one runs fuller."""
+    target_wait_seconds: PositiveFloat = 15
+    """How soon the jobs that are waiting should be cleared."""
     arrival_window_seconds: PositiveFloat = 60
     """The time over which the rate of arriving work is averaged."""

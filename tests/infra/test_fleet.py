@@ -23,6 +23,13 @@ def test_desired_workers_covers_arrivals_and_backlog_within_the_number_of_jobs(
     assert load.desired_workers(target_utilization=0.8, target_wait_seconds=60) == desired
 
 
+def test_a_large_fleet_keeps_a_smaller_share_spare_and_running_jobs_ask_for_no_more():
+    load = Load(
+        queued=0, running=500, ready_workers=500, backlog_seconds=9000, arriving_seconds_per_second=400
+    )
+    assert load.desired_workers(target_utilization=0.8, target_wait_seconds=15) == 420
+
+
 @pytest.mark.anyio
 async def test_the_backlog_includes_what_running_jobs_have_left(desk):
     await desk.submit(50)

@@ -1,61 +1,90 @@
-// The service's public routes. Paths are relative, so the console works under any prefix.
+// Calls the service's public routes. Paths are relative, so the console works under any prefix.
+// Every call has a time limit, so that a stalled connection is reported and replaced.
 
-const KEY = "inkmill.key";
+import { inSession, sessionSignal, state } from "./state.js";
 
-export const key = {
-  get: () => localStorage.getItem(KEY) ?? "",
-  set: (value) => localStorage.setItem(KEY, value.trim()),
-};
+const READ_SECONDS = 8;
+const TRANSFER_SECONDS = 300; // for a request or an answer that holds files
+const SILENCE_SECONDS = 25; // The service pings an idle stream every 10 s.
 
 export class Refusal extends Error {
-  constructor(status, { message, param }) {
+  /** A `status` of 0 means that no answer came. */
+  constructor(status, { message, param, code }) {
     super(message);
-    this.status = status;
-    this.param = param;
+    Object.assign(this, { status, param, code });
+  }
+
+  /** Whether the same request would be refused again. */
+  get isFinal() {
+    return this.status >= 400 && this.status < 500 && ![408, 429].includes(this.status);
   }
 }
 
-export const hasEnded = (job) => job.status !== "queued" && job.status !== "running";
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
 
-export async function call(method, path, body) {
-  const headers = body ? { "content-type": "application/json" } : {};
-  const response = await send(path, { method, headers, body: body && JSON.stringify(body) });
-  return response.status === 204 ? null : parse(await response.text());
+export function call(method, path, { body, headers, key } = {}) {
+  const signal = AbortSignal.timeout(1000 * (body ? TRANSFER_SECONDS : READ_SECONDS));
+  const options = { method, signal, body: body && JSON.stringify(body), headers: { ...headers } };
+  if (body) options.headers["content-type"] = "application/json";
+  return exchange(path, options, key, async (response) => parse((await response.text()) || "null"));
+}
+
+export function fetchFile(path) {
+  return exchange(path, { signal: AbortSignal.timeout(1000 * TRANSFER_SECONDS) }, undefined, (response) => response.blob());
+}
+
+/** Calls `handle(bytes)` with each piece of an answer as it arrives. */
+export function stream(path, signal, handle) {
+  return exchange(path, { signal }, undefined, async (response) => {
+    const reader = response.body.getReader();
+    for (let read = await reader.read(); !read.done; read = await reader.read()) handle(read.value);
+  });
 }
 
 /** Calls `handle(name, data)` for each of a job's events, and rejoins the stream until `done`. */
 export async function watch(id, signal, handle) {
-  while (!signal.aborted) {
+  let isDone = false;
+  while (!signal.aborted && !isDone) {
+    const stalled = new AbortController();
+    const countDown = () => setTimeout(() => stalled.abort(), 1000 * SILENCE_SECONDS);
+    const decoder = new TextDecoder();
+    let timer = countDown();
+    let rest = "";
     try {
-      // Not EventSource, which cannot send a key.
-      const response = await send(`v1/jobs/${id}/events`, { signal });
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      let rest = "";
-      for (let read = await reader.read(); !read.done; read = await reader.read()) {
-        const blocks = (rest + read.value).split("\n\n");
+      // Not EventSource, which hides the pings, and so cannot tell a quiet stream from a stalled one.
+      await stream(`v1/jobs/${id}/events`, AbortSignal.any([signal, stalled.signal]), (bytes) => {
+        clearTimeout(timer);
+        timer = countDown();
+        const blocks = (rest + decoder.decode(bytes, { stream: true })).split("\n\n");
         rest = blocks.pop();
         for (const block of blocks) {
           const [, name, data] = block.match(/^event: (\w+)\ndata: (.*)/s) ?? [];
           if (name && !signal.aborted) handle(name, parse(data));
-          if (name === "done") return;
+          isDone ||= name === "done";
         }
-      }
+      });
     } catch (error) {
-      if (error.status >= 400 && error.status < 429) throw error;
+      if (!(error instanceof Refusal) || error.isFinal) return; // Polling finds out why.
+    } finally {
+      clearTimeout(timer);
     }
     await pause(1);
   }
 }
 
-async function send(path, options) {
-  const headers = { ...options.headers, ...(key.get() && { authorization: `Bearer ${key.get()}` }) };
-  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
-    throw new Refusal(0, { message: "The service did not answer." });
+function exchange(path, options, key = state.key, read) {
+  const signal = AbortSignal.any([options.signal, sessionSignal()]);
+  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
+  const answer = fetch(path, { ...options, signal, headers, cache: "no-store" }).then(async (response) => {
+    if (response.ok) return read(response);
+    const body = await response.json().catch(() => null);
+    throw new Refusal(response.status, body?.error ?? { message: `The service answered ${response.status}.` });
   });
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error ?? { message: `The service answered ${response.status}.` });
+  return inSession(
+    answer.catch((error) => {
+      throw error instanceof Refusal ? error : new Refusal(0, { message: "The service did not answer." });
+    }),
+  );
 }
 
 // A seed may be past 2^53, where a number would be rounded. The service takes it as digits too.

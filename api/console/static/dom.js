@@ -14,8 +14,46 @@ export function element(tag, attributes = {}, ...children) {
 
 /** Shows `text` in `node`, or hides the node if there is none. */
 export function show(node, text) {
-  if (node.textContent !== (text ?? "")) node.textContent = text ?? "";
+  if (node.textContent !== (text || "")) node.textContent = text || "";
   node.hidden = !text;
 }
 
 export const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+/** Gives `parent` these children, and leaves in place those that it has, so that focus and selection stay. */
+export function arrange(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstElementChild;
+  for (const child of children) {
+    if (child === next) next = next.nextElementSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+/** Replaces `parent`'s children with `make()` only if `facts`, from which they are made, have changed. */
+export function redraw(parent, facts, make) {
+  const text = JSON.stringify(facts);
+  if (drawn.get(parent) === text) return;
+  drawn.set(parent, text);
+  parent.replaceChildren(...make().filter(Boolean));
+}
+const drawn = new WeakMap();
+
+/** Each cell knows its heading, so that a phone can show the rows as cards. */
+export function table(headings, rows) {
+  const cell = (value, column) => element("td", { "data-heading": headings[column] }, value ?? "–");
+  const head = element("thead", {}, element("tr", {}, headings.map((heading) => element("th", {}, heading))));
+  return element("table", {}, head, element("tbody", {}, rows.map((row) => element("tr", {}, row.map(cell)))));
+}
+
+export function duration(seconds) {
+  if (seconds < 9.95) return `${Number(seconds.toFixed(1))} s`;
+  const whole = Math.round(seconds);
+  if (whole < 60) return `${whole} s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+}
+
+// Not crypto.randomUUID, which a page on plain http lacks.
+export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");

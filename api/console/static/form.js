@@ -1,5 +1,6 @@
 // Builds the form from a model's input schema. No field is known here by name.
 
+import { call } from "./api.js";
 import { element } from "./dom.js";
 import { maskControl } from "./mask.js";
 import { referencesControl } from "./references.js";
@@ -16,7 +17,7 @@ export function buildForm(model, onChange) {
     // A list on the card, under a field's own name, holds the names that its items may have.
     const named = Array.isArray(model[field.name]) && field.parts?.find((part) => part.name === "name");
     if (named) named.choices = model[field.name];
-    field.control = makeControl(field, changed);
+    field.control = makeControl(field, changed, (item) => inspect(field, item));
     field.row = row(field);
   }
 
@@ -26,6 +27,20 @@ export function buildForm(model, onChange) {
       mask.control.follow(marked.control.save()[0]?.link);
     }
     onChange();
+  }
+
+  const fileField = (target, kind = "") => {
+    const candidates = fields.filter((field) => field.media?.startsWith(kind));
+    return candidates.find((field) => field.row.contains(target)) ?? candidates[0];
+  };
+
+  /** Has the service check one file, in a request that holds nothing else. Resolves to its fault, if any. */
+  async function inspect({ media }, item) {
+    const { name, type } = fileField(null, media);
+    const input = Object.fromEntries(fields.filter((field) => field.required).map((field) => [field.name, "a"]));
+    input[name] = type === "array" ? [item.link] : item.link;
+    const error = await call("POST", "v1/jobs/check", { body: { model: model.id, input } }).catch((error) => error);
+    return error.param?.startsWith(`input.${name}`) ? error.message.replace(error.param, () => item.name) : null;
   }
 
   const main = fields.filter((field) => field.required || field.media);
@@ -53,26 +68,32 @@ export function buildForm(model, onChange) {
     clear: (names) => fields.filter((field) => names.includes(field.name)).forEach((field) => field.control.restore()),
     focus: () => document.getElementById(fields[0].id).focus(),
 
-    /** The file control that `target` lies in, or else the first that takes that `kind` of file. */
-    filesAt(target, kind = "") {
-      const candidates = fields.filter((field) => field.media?.startsWith(kind));
-      return (candidates.find((field) => field.row.contains(target)) ?? candidates[0])?.control;
+    /** The file field that `target` lies in, or else the first that takes that `kind` of file. */
+    fileField,
+
+    /** A job's input as a saved form. It is not whole if the job had uploads, which its input only names. */
+    fromInput(input) {
+      const links = (field) => [input[field.name] ?? []].flat();
+      const isReusable = (link) => /^(job|file|https?):/.test(link);
+      const files = (field) => links(field).filter(isReusable).map((link) => ({ link }));
+      return {
+        saved: collect((field) => (field.media ? files(field) : asText(field, input[field.name]))),
+        isWhole: fields.every((field) => !field.media || links(field).every(isReusable)),
+      };
     },
 
-    /** Takes an earlier job's input. Returns false if it had uploads, which only the service still holds. */
-    fill(input) {
-      const links = (field) => [input[field.name] ?? []].flat();
-      const reusable = (link) => /^(job|https?):/.test(link);
-      const files = (field) => links(field).filter(reusable).map((link) => ({ link }));
-      restore(collect((field) => (field.media ? files(field) : asText(field, input[field.name]))));
-      return fields.every((field) => !field.media || links(field).every(reusable));
-    },
+    /** An error's message, with each upload called by its own name and not by its place in the request. */
+    withFileNames: (message) =>
+      message.replace(/input\.(\w+)(?:\[(\d+)\])?/g, (place, name, index = 0) => {
+        const field = fields.find((each) => each.media && each.name === name);
+        return field?.control.save()[index]?.name ?? place;
+      }),
 
     /** Marks the field that an error's `param` names, and no other. */
     blame(param) {
       const name = param?.match(/^input\.(\w+)/)?.[1];
       for (const field of fields) {
-        const control = document.getElementById(field.id);
+        const control = field.row.querySelector(`#${CSS.escape(field.id)}`);
         control.setAttribute("aria-invalid", field.name === name);
         if (field.name !== name) continue;
         more.open ||= folded.includes(field);
@@ -85,9 +106,9 @@ export function buildForm(model, onChange) {
 const isOffered = (field) =>
   !field["x-alias"] && !field["x-unavailable"] && (field.required || !("const" in field));
 
-function makeControl(field, changed) {
-  if (field["x-mask-of"]) return maskControl(field, changed);
-  if (field.media) return referencesControl(field, changed);
+function makeControl(field, changed, inspect) {
+  if (field["x-mask-of"]) return maskControl(field, changed, inspect);
+  if (field.media) return referencesControl(field, changed, inspect);
   return field.parts ? rowsControl(field, (part) => plainControl(part, changed), changed) : plainControl(field, changed);
 }
 
@@ -101,7 +122,8 @@ function readField(name, declared, object, schema) {
     return inner ? { ...resolve(inner), ...node } : node;
   };
   const field = resolve(declared);
-  const isJson = field.type === "array" || field.type === "object";
+  const takesNumbers = [field, ...(field.anyOf ?? [])].some((option) => ["integer", "number"].includes(option.items?.type));
+  const isJson = !takesNumbers && (field.type === "array" || field.type === "object");
   const item = resolve(field.items);
   return {
     ...field,
@@ -115,6 +137,7 @@ function readField(name, declared, object, schema) {
     isNumber: field.type === "integer" || field.type === "number",
     isLong: field.format === "textarea" || isJson,
     isJson,
+    takesNumbers,
   };
 }
 
@@ -151,7 +174,7 @@ function plainControl(field, changed) {
   } else if (field.isLong) {
     node = element("textarea", { ...shared, rows: field.required ? 4 : 2, placeholder: description, dir: "auto" });
   } else {
-    const inputmode = { integer: "numeric", number: "decimal" }[field.type];
+    const inputmode = !field.takesNumbers && { integer: "numeric", number: "decimal" }[field.type];
     const list = field.examples && `${field.id}-examples`;
     node = element("input", { ...shared, inputmode, list, placeholder: field.required ? "" : usual, autocomplete: "off" });
   }
@@ -172,6 +195,9 @@ function plainControl(field, changed) {
 // What cannot be read is sent as it was typed, and the service says what is wrong with it.
 function fromText(field, text) {
   if (field.choices) return field.choices.find((choice) => String(choice) === text);
+  if (field.takesNumbers && (!field.isNumber || /[,[]/.test(text))) {
+    return text.split(/[\s,;[\]]+/).filter(Boolean).map((piece) => fromText({ isNumber: true }, piece));
+  }
   if (field.isNumber) {
     const number = Number(field.type === "number" ? text.replace(",", ".") : text);
     return Math.abs(number) <= Number.MAX_SAFE_INTEGER ? number : text.trim();
@@ -187,5 +213,5 @@ function asText(field, value) {
   const texts = (item) => Object.fromEntries(field.parts.map((part) => [part.name, asText(part, item[part.name])]));
   if (field.parts) return value?.map(texts);
   if (value == null || JSON.stringify(value) === JSON.stringify(field.default)) return "";
-  return field.isJson ? JSON.stringify(value) : String(value);
+  return field.isJson || Array.isArray(value) ? JSON.stringify(value) : String(value);
 }

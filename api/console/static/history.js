@@ -1,71 +1,63 @@
-// The key's jobs, newest first. Entries are updated in place, so that focus and loaded pictures stay.
+// Draws the history: the listed jobs by day, newest first. Tiles are kept, so that focus and pictures stay.
 
-import { call, hasEnded } from "./api.js";
-import { byId, element } from "./dom.js";
-import { stateOf } from "./stage.js";
+import { arrange, byId, element, show } from "./dom.js";
+import { showOutput, stateOf } from "./stage.js";
+import { addView } from "./state.js";
 
-const PAGE = 24;
-const entries = new Map();
-let cursor;
+const DAY = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const TIME = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+let items = new Map(); // by a job's id, or a day's name
 
-export async function loadNewest() {
-  const page = await call("GET", `v1/jobs?limit=${PAGE}`);
-  page.data.forEach(remember);
-  if (cursor === undefined) setCursor(page.next);
+addView(({ me, jobs, listings, search, openId }) => {
+  const listed = [...new Set(listings.flatMap(({ ids }) => [...ids]))].map((id) => jobs.get(id));
+  const found = listed.filter((job) => matches(job, search)).sort((one, other) => (one.created_at < other.created_at ? 1 : -1));
+  const shown = new Map();
+  for (const job of found) {
+    const tile = items.get(job.id) ?? newTile(job);
+    if (!shown.has(tile.day)) shown.set(tile.day, items.get(tile.day) ?? newHeading(tile.day));
+    shown.set(job.id, tile);
+    if (tile.job !== job) fill(tile, job);
+    tile.link.ariaCurrent = String(job.id === openId);
+  }
+  items = shown;
+  arrange(byId("jobs"), [...shown.values()].map(({ item }) => item));
+
+  const hasOlder = listings.some(({ cursor }) => cursor);
+  show(byId("older"), hasOlder && (search ? "Search older" : "Show older"));
+  show(byId("no-jobs"), found.length === 0 && (search ? "No job here matches." : "Your results will be kept here."));
+  if (byId("search").value !== search) byId("search").value = search;
+  byId("everyone").parentNode.hidden = !me?.operator;
+  byId("everyone").checked = listings[0]?.owner === "*";
+});
+
+function matches(job, search) {
+  if (!search) return true;
+  const text = [job.input.prompt, job.id, job.status, job.model, job.group].join(" ").toLowerCase();
+  return search.toLowerCase().split(/\s+/).every((word) => text.includes(word));
 }
 
-export async function loadOlder() {
-  const page = await call("GET", `v1/jobs?limit=${PAGE}&cursor=${encodeURIComponent(cursor)}`);
-  page.data.forEach(remember);
-  setCursor(page.next);
+const newHeading = (day) => ({ item: element("li", { class: "day" }, element("h3", {}, day)) });
+
+function newTile(job) {
+  const link = element("a", { href: `#${job.id}` });
+  const picture = element("img", { loading: "lazy", alt: "", class: "checkered" });
+  return { item: element("li", {}, link), link, picture, day: DAY.format(new Date(job.created_at)) };
 }
 
-export function remember(job) {
-  if (!entries.has(job.id)) insert(job);
-  const entry = entries.get(job.id);
-  if (entry.settled) return;
-  entry.settled = hasEnded(job);
+function fill(tile, job) {
+  const { link, picture } = tile;
   const [output] = job.output;
-  const url = output?.width && output.url;
-  const label = `${job.input.prompt || "No prompt"} (${job.status})`;
-  entry.link.title = entry.link.ariaLabel = label;
-  entry.link.dataset.status = job.status;
-  const words = element("span", {}, output ? gist(job, output) : stateOf(job));
-  const onerror = () => (entry.settled = false); // its link has lapsed, and the next listing brings a new one
-  entry.link.replaceChildren(
-    url ? element("img", { loading: "lazy", src: url, alt: "", class: "checkered", onerror }) : words,
-    job.output.length > 1 ? element("b", {}, String(job.output.length)) : "",
-  );
-}
-
-export function forget(id) {
-  entries.get(id)?.item.remove();
-  entries.delete(id);
-}
-
-export function forgetAll() {
-  [...entries.keys()].forEach(forget);
-  setCursor(undefined);
-}
-
-export function markCurrent() {
-  for (const [id, { link }] of entries) link.ariaCurrent = String(location.hash === `#${id}`);
+  const isPicture = output?.width && output.url;
+  tile.job = job;
+  link.ariaLabel = `${job.input.prompt || "No prompt"} (${job.status})`;
+  link.title = `${link.ariaLabel}\n${TIME.format(new Date(job.created_at))}`;
+  link.dataset.status = job.status;
+  if (isPicture) showOutput(picture, job, output);
+  const face = isPicture ? picture : element("span", {}, output ? gist(job, output) : stateOf(job));
+  arrange(link, job.output.length > 1 ? [face, element("b", {}, job.output.length)] : [face]);
 }
 
 function gist(job, output) {
   if (!output.url) return "Expired";
   return output.content_type.startsWith("audio/") ? `♪ ${job.input.prompt ?? ""}`.slice(0, 60) : job.text?.slice(0, 60);
-}
-
-function insert(job) {
-  const link = element("a", { href: `#${job.id}`, "aria-current": String(location.hash === `#${job.id}`) });
-  const item = element("li", { "data-created": job.created_at }, link);
-  const older = [...byId("jobs").children].find((other) => other.dataset.created < job.created_at);
-  byId("jobs").insertBefore(item, older ?? null);
-  entries.set(job.id, { item, link, settled: false });
-}
-
-function setCursor(next) {
-  cursor = next;
-  byId("older").hidden = !next;
 }

@@ -1,230 +1,110 @@
-// Ties the console together. The address's fragment names the job on the stage.
+// Ties the console together: which action each control starts, and what is polled.
 
-import { call, hasEnded, key, pause, watch } from "./api.js";
-import { byId, element, show } from "./dom.js";
-import { loadDraft, saveDraft } from "./draft.js";
-import { refreshFleet, showHealth } from "./fleet.js";
-import { buildForm } from "./form.js";
-import { forget, forgetAll, loadNewest, loadOlder, markCurrent, remember } from "./history.js";
-import * as snippets from "./snippets.js";
-import { chosenOutput, showJob, showPreview, showWelcome } from "./stage.js";
+import { pause } from "./api.js";
+import { chooseModel, editResult, generate, listModels, receiveFiles, reuse, undo } from "./composer.js";
+import { byId } from "./dom.js";
+import { refreshFleet } from "./fleet.js";
+import "./history.js";
+import * as jobs from "./jobs.js";
+import { openAccount, refreshAccount, saveKey } from "./account.js";
+import { followStoredKey, identify, lockOut, signIn, signOut } from "./session.js";
+import { copyCode, showCode } from "./snippets.js";
+import { download } from "./stage.js";
+import { addView, change, sessionSignal, state } from "./state.js";
 
 const POLL_SECONDS = 3;
-const MODEL = "inkmill.model";
-
-let models = [];
-let model, form, job;
-let watching = new AbortController();
-let lockedOut = false;
 
 async function start() {
-  forgetAll();
-  await listModels();
-  await chooseModel(localStorage.getItem(MODEL));
-  openJob().catch(report);
-}
-
-async function listModels() {
-  models = (await call("GET", "v1/models")).data;
-  byId("model").replaceChildren(...models.map(({ id }) => element("option", {}, id)));
-  if (model) byId("model").value = model.id;
-}
-
-async function chooseModel(id) {
-  const chosen = models.find((each) => each.id === id) ?? models[0];
-  const draft = await loadDraft(chosen.id);
-  model = chosen;
-  form = buildForm(model, () => saveDraft(model.id, form.save()));
-  form.restore(draft);
-  byId("fields").replaceChildren(...form.nodes);
-  byId("model").value = model.id;
-  localStorage.setItem(MODEL, model.id);
-  if (job) update(job); // whether it can be edited depends on the form
-  else showWelcome(model);
-}
-
-async function openJob() {
-  watching.abort();
-  const { signal } = (watching = new AbortController());
-  const id = encodeURIComponent(location.hash.slice(1));
-  markCurrent();
-  job = null;
-  if (!id) return showWelcome(model);
-  const found = await call("GET", `v1/jobs/${id}`).catch((error) => {
-    showWelcome(model);
-    throw error;
-  });
-  if (signal.aborted) return;
-  update(found);
-  if (hasEnded(found)) return;
-  await watch(id, signal, (name, data) => {
-    if (name === "preview") showPreview(data);
-    if (name === "text" && !hasEnded(job)) update({ ...job, text: data.text });
-    if (name === "progress" && !hasEnded(data)) update({ ...job, ...data });
-    if (name === "done") update(data);
-  });
-}
-
-function update(latest) {
-  job = latest;
-  showJob(job);
-  remember(job);
-  byId("edit").hidden ||= !form.filesAt(null, "image/");
-}
-
-async function generate() {
-  const button = byId("generate");
-  if (!form || button.ariaBusy === "true") return;
-  button.ariaBusy = "true";
-  try {
-    location.hash = (await call("POST", "v1/jobs", { model: model.id, input: form.input() })).id;
-    form.blame(null);
-  } finally {
-    button.ariaBusy = "false";
-  }
-}
-
-function editResult() {
-  // The seed and size that made a picture would give a haloed copy of it, so the form starts afresh.
-  form.restore();
-  form.filesAt(null, "image/").add([{ link: `job:${job.id}/${chosenOutput()}` }]);
-  form.focus();
-}
-
-async function reuse() {
-  const { input, model: id } = job;
-  if (id !== model.id) await chooseModel(id);
-  if (id !== model.id) throw new Error(`${id} is no longer served.`);
-  const whole = form.fill(input);
-  form.focus();
-  // Without its uploads, an edit would be taken for a request in which their settings are idle.
-  if (whole || input.output === "text") form.clear(await idleFields());
-  if (!whole) throw new Error("That job's uploaded files cannot be reused. Add them again.");
-}
-
-// A job's input has every default filled in, even those that it did not use, such as a text answer's size.
-async function idleFields() {
-  const { warnings } = await call("POST", "v1/jobs/check", { model: model.id, input: form.input() });
-  return warnings.map((warning) => warning.match(/^(?:input\.)?(\w+) has no effect/)?.[1]);
-}
-
-// The link on the stage was signed when the job was opened, and may have lapsed since.
-async function download(event) {
-  event.preventDefault();
-  const [name, index] = [byId("download").download, chosenOutput()];
-  const { url } = (await call("GET", `v1/jobs/${job.id}`)).output[index];
-  if (!url) throw new Error("These files have expired.");
-  element("a", { href: url, download: name, target: "_blank", rel: "noreferrer" }).click();
-}
-
-async function erase() {
-  if (!confirm("Delete this job and its files?")) return;
-  const { id } = job;
-  await call("DELETE", `v1/jobs/${id}`);
-  forget(id);
-  location.hash = "";
-}
-
-function showCode() {
-  const language = document.querySelector("#languages :checked").value;
-  const url = new URL(".", location).href.slice(0, -1);
-  byId("code").textContent = snippets[language](url, model.id, form);
-  byId("copy").textContent = "Copy";
-  if (!byId("code-dialog").open) byId("code-dialog").showModal();
-}
-
-async function copyCode() {
-  getSelection().selectAllChildren(byId("code"));
-  // Plain http has no clipboard API, except on localhost.
-  if (navigator.clipboard) await navigator.clipboard.writeText(byId("code").textContent);
-  else document.execCommand("copy");
-  byId("copy").textContent = "Copied";
-}
-
-async function receiveFiles(event, transfer) {
-  const control = form?.filesAt(event.target);
-  const link = event.type === "drop" && transfer.getData("text/uri-list").match(/^https?:\S+/m)?.[0];
-  // Text that is copied from a document comes with a picture of itself, which is not what was meant.
-  const isText = event.type === "paste" && transfer.types.includes("text/rtf");
-  if (!control || isText || (transfer.files.length === 0 && !link)) return;
-  event.preventDefault();
-  if (transfer.files.length > 0) await control.addFiles([...transfer.files]);
-  else control.add([{ link }]);
-}
-
-function report(error) {
-  if (error.status !== 401) {
-    show(byId("refusal"), error.message);
-    form?.blame(error.param);
-    return;
-  }
-  lockedOut = true;
-  showHealth("waiting", "Needs a key");
-  show(byId("key-refusal"), key.get() && "That key was not accepted.");
-  if (!byId("key-dialog").open) byId("key-dialog").showModal();
-}
-
-async function refresh() {
-  try {
-    if (!form) await start();
-    const [served] = await Promise.all([refreshFleet(), loadNewest()]);
+  await Promise.all([identify(), listModels()]);
+  await chooseModel();
+  jobs.startHistory();
+  jobs.followAddress();
+  poll("history", jobs.refreshHistory);
+  poll("job", jobs.refreshOpenJob);
+  poll("fleet", async () => {
+    const served = await refreshFleet();
     // A worker may have brought a model.
-    if (served.some((name) => !models.some(({ id }) => id === name))) await listModels();
-  } catch (error) {
-    if (error.status === 401) report(error);
-    else showHealth("down", "Not connected");
-  }
-}
-
-async function saveKey(event) {
-  event.preventDefault();
-  byId("key-dialog").close();
-  key.set(byId("key").value);
-  byId("key").value = "";
-  lockedOut = false;
-  form = null;
-  await refresh();
-}
-
-function on(id, type, act) {
-  byId(id).addEventListener(type, async (event) => {
-    show(byId("refusal"), null);
-    try {
-      await act(event);
-    } catch (error) {
-      report(error);
-    }
+    if (served.some((name) => !state.models.some(({ id }) => id === name))) await listModels();
   });
 }
 
-on("composer", "submit", (event) => {
-  event.preventDefault();
-  return generate();
+/** Each poll has a loop of its own, so one that stalls holds up no other. It ends with the session. */
+async function poll(name, refresh, { once = false } = {}) {
+  const signal = sessionSignal();
+  for (let isFirst = true; !signal.aborted; isFirst = false) {
+    try {
+      if (isFirst || once || !document.hidden) await refresh();
+      if (state.outages[name]) change({ outages: { ...state.outages, [name]: null } });
+      if (once) return;
+    } catch (error) {
+      if (signal.aborted) return;
+      if (error.status === 401) return lockOut(error.message);
+      change({ outages: { ...state.outages, [name]: error.message } });
+    }
+    await pause(POLL_SECONDS);
+  }
+}
+
+let started = null;
+addView(({ lockedOut }) => {
+  if (lockedOut || started === sessionSignal()) return;
+  started = sessionSignal();
+  poll("start", start, { once: true });
 });
+
+/** Runs an action, and shows its error. */
+async function act(action, event) {
+  try {
+    await action(event);
+  } catch (error) {
+    if (error.status === 401) lockOut(error.message);
+    else if (error.name !== "AbortError") change({ refusal: error });
+  }
+}
+
+function on(id, type, action) {
+  byId(id).addEventListener(type, (event) => {
+    event.preventDefault();
+    change({ refusal: null });
+    act(action, event);
+  });
+}
+
+on("composer", "submit", generate);
 on("model", "change", (event) => chooseModel(event.target.value));
-on("cancel", "click", () => call("POST", `v1/jobs/${job.id}/cancel`));
+on("undo", "click", undo);
+on("cancel", "click", jobs.cancel);
+on("cancel-group", "click", jobs.cancelGroup);
 on("edit", "click", editResult);
 on("reuse", "click", reuse);
 on("download", "click", download);
-on("delete", "click", erase);
-on("older", "click", loadOlder);
+on("delete", "click", jobs.erase);
+on("older", "click", jobs.loadOlder);
+on("search", "input", (event) => change({ search: event.target.value }));
+on("everyone", "change", (event) => {
+  jobs.startHistory(event.target.checked);
+  return jobs.refreshHistory();
+});
 on("code-button", "click", showCode);
 on("languages", "change", showCode);
 on("copy", "click", copyCode);
-on("key-form", "submit", saveKey);
+on("key-form", "submit", signIn);
+on("sign-out", "click", signOut);
+on("account-button", "click", openAccount);
+on("usage-month", "change", () => refreshAccount());
+on("key-editor", "submit", saveKey);
 
-addEventListener("hashchange", () => {
-  if (form) openJob().catch(report);
-  byId("result").scrollIntoView({ block: "nearest", behavior: "smooth" });
-});
-addEventListener("paste", (event) => receiveFiles(event, event.clipboardData).catch(report));
-addEventListener("drop", (event) => receiveFiles(event, event.dataTransfer).catch(report));
+// The second click of a double click may come after the first one's answer.
+byId("generate").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+addEventListener("hashchange", () => state.form && jobs.followAddress());
+addEventListener("paste", (event) => act(() => receiveFiles(event, event.clipboardData)));
+addEventListener("drop", (event) => act(() => receiveFiles(event, event.dataTransfer)));
 addEventListener("dragover", (event) => event.preventDefault());
 addEventListener("keydown", (event) => {
   const isShortcut = event.key === "Enter" && (event.ctrlKey || event.metaKey);
   if (isShortcut && !document.querySelector("dialog[open]")) {
     event.preventDefault();
-    byId("composer").requestSubmit();
+    if (!event.repeat) byId("composer").requestSubmit();
   }
 });
 addEventListener("click", ({ target }) => {
@@ -232,7 +112,4 @@ addEventListener("click", ({ target }) => {
   if ("closes" in target.dataset) target.closest("dialog").close();
 });
 
-for (;;) {
-  if (!lockedOut && (!document.hidden || !form)) await refresh();
-  await pause(POLL_SECONDS);
-}
+followStoredKey();

@@ -6,14 +6,16 @@ import { referencesControl, viewable } from "./references.js";
 
 const NAME = "mask.png";
 
-export function maskControl(field, changed) {
+export function maskControl(field, changed, inspect) {
   let subject; // the link of the picture that it marks
+  let painting = null; // the painter's states, which outlast its dialog so that closing it loses no stroke
   const saver = element("a", { class: "button quiet", download: NAME }, "Save");
   const fault = element("p", { class: "notice", role: "alert", hidden: true });
-  const file = referencesControl(field, update, "Choose a file");
+  const file = referencesControl(field, update, inspect, "Choose a file");
 
   function update() {
     const [item] = file.save();
+    if (item?.strokes !== painting?.at(-1)) painting = null;
     saver.hidden = !item?.strokes;
     saver.href = item?.strokes ? item.link : "";
     field.row.hidden = !subject && !item;
@@ -23,7 +25,8 @@ export function maskControl(field, changed) {
 
   async function paint() {
     try {
-      const painted = await paintMask(await viewable(subject), file.save()[0]?.strokes);
+      painting ??= [file.save()[0]?.strokes ?? []];
+      const painted = await paintMask(await viewable(subject), painting);
       if (painted) file.add([{ ...painted, name: NAME }]);
     } catch {
       show(fault, "The first picture cannot be shown here. Choose a file that is white where it may change.");
@@ -41,6 +44,7 @@ export function maskControl(field, changed) {
     follow(link) {
       if (link === subject) return;
       subject = link;
+      painting = null;
       file.restore();
     },
   };

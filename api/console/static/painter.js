@@ -2,6 +2,7 @@
 // A stroke is {erases, size, points}, in fractions of the picture's width, so it can be drawn at any scale.
 
 import { byId, element } from "./dom.js";
+import { addView } from "./state.js";
 
 const VIEW_PIXELS = 1_500_000;
 const MASK_PIXELS = 16_000_000; // phones make no larger canvas, and the service scales a mask to fit
@@ -10,21 +11,27 @@ const INK = "#ff2d8a";
 const dialog = byId("painter");
 const picture = byId("painter-picture");
 const canvas = byId("painter-canvas");
-let strokes = [];
+let states = [[]]; // the strokes after each change, the last being the present ones
 let pointer = null;
 
-/** Resolves to {link, strokes} once the mask is kept, or to null. Rejects if `url` cannot be shown. */
-export async function paintMask(url, earlier = []) {
+const strokes = () => states.at(-1);
+
+/**
+ * Resolves to {link, strokes} once the mask is kept, or to null. Rejects if `url` cannot be shown.
+ * Every change is added to `painting`, a list of states, however the dialog is closed.
+ */
+export async function paintMask(url, painting) {
   picture.src = url;
   await picture.decode();
   Object.assign(canvas, sizeWithin(VIEW_PIXELS));
   dialog.style.setProperty("--ratio", canvas.width / canvas.height);
-  change([...earlier]);
+  states = painting;
+  refresh();
   byId("painter-erase").checked = false;
   dialog.returnValue = "";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-  return dialog.returnValue === "keep" ? { link: asMask(), strokes } : null;
+  return dialog.returnValue === "keep" ? { link: asMask(), strokes: strokes() } : null;
 }
 
 function sizeWithin(pixels) {
@@ -33,7 +40,7 @@ function sizeWithin(pixels) {
   return { width: Math.ceil(naturalWidth * scale), height: Math.ceil(naturalHeight * scale) };
 }
 
-// Opaque, since the service takes any clear pixel for the mark.
+// White on opaque black, which the service can read in only one way.
 function asMask() {
   const context = draw(element("canvas", sizeWithin(MASK_PIXELS)), "#fff");
   context.globalCompositeOperation = "destination-over";
@@ -47,7 +54,7 @@ function draw(target, colour) {
   const { width, height } = target;
   context.clearRect(0, 0, width, height);
   Object.assign(context, { strokeStyle: colour, lineCap: "round", lineJoin: "round" });
-  for (const { erases, size, points } of strokes) {
+  for (const { erases, size, points } of strokes()) {
     context.globalCompositeOperation = erases ? "destination-out" : "source-over";
     context.lineWidth = size * width;
     context.beginPath();
@@ -59,10 +66,21 @@ function draw(target, colour) {
 }
 
 function change(next) {
-  strokes = next;
+  states.push(next);
+  refresh();
+}
+
+function undo() {
+  if (states.length > 1) states.pop();
+  else states[0] = strokes().slice(0, -1); // Of a mask from an earlier visit, only the strokes are known.
+  refresh();
+}
+
+function refresh() {
   draw(canvas, INK);
-  byId("painter-undo").disabled = byId("painter-clear").disabled = strokes.length === 0;
-  byId("painter-keep").disabled = strokes.every((stroke) => stroke.erases);
+  byId("painter-undo").disabled = states.length === 1 && strokes().length === 0;
+  byId("painter-clear").disabled = strokes().length === 0;
+  byId("painter-keep").disabled = strokes().every((stroke) => stroke.erases);
 }
 
 function place({ clientX, clientY }) {
@@ -75,14 +93,15 @@ canvas.addEventListener("pointerdown", (event) => {
   pointer = event.pointerId;
   canvas.setPointerCapture(pointer);
   const size = (byId("painter-size").value / 100) * Math.min(1, canvas.height / canvas.width);
-  change([...strokes, { erases: byId("painter-erase").checked, size, points: [place(event)] }]);
+  change([...strokes(), { erases: byId("painter-erase").checked, size, points: [place(event)] }]);
 });
 canvas.addEventListener("pointermove", (event) => {
   if (event.pointerId !== pointer) return;
-  strokes.at(-1)?.points.push(place(event));
-  change(strokes);
+  strokes().at(-1)?.points.push(place(event));
+  refresh();
 });
 canvas.addEventListener("lostpointercapture", (event) => event.pointerId === pointer && (pointer = null));
-byId("painter-undo").addEventListener("click", () => change(strokes.slice(0, -1)));
+byId("painter-undo").addEventListener("click", undo);
 byId("painter-clear").addEventListener("click", () => change([]));
 byId("painter-keep").addEventListener("click", () => dialog.close("keep"));
+addView(({ form }) => form || dialog.close());

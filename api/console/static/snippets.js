@@ -1,27 +1,80 @@
-// The form's request as a program. The key is read from the environment, so it is never copied.
+// The form's request as a program that saves its result. The key comes from the environment, and is never copied.
+// A file that was chosen from the disk is named. One that was pasted or painted is in the program itself.
+
+import { byId, randomId, show } from "./dom.js";
+import { addView, state } from "./state.js";
+
+const EXTENSIONS = { jpeg: "jpg", text: "txt" };
+const LONG_DATA = /(;base64,[\w+/]{40})[\w+/=]{40,}/g;
 
 const forShell = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
 
-export function curl(url, model, form) {
-  const head = [
-    `curl ${forShell(`${url}/v1/jobs`)}`,
-    '-H "Authorization: Bearer $INKMILL_API_KEY"',
-    "-H 'Content-Type: application/json' -H 'Prefer: wait=60'",
-  ].join(" \\\n  ");
-  const mark = `file-${Math.random()}-`;
-  const names = [];
-  const input = form.input((item) => (item.name ? `${mark}${names.push(item.name) - 1}` : item.link));
-  const body = JSON.stringify({ model, input }, null, 2);
-  if (names.length === 0) return `${head} \\\n  -d ${forShell(body)}`;
-  // A file is too long for an argument, so it goes through a here-document, where these three are special.
-  const script = body
-    .replace(/[\\$`]/g, "\\$&")
-    .replace(new RegExp(`${mark}(\\d+)`, "g"), (_, at) => `$(base64 < ${forShell(names[at])} | tr -d '\\n')`);
-  return `${head} \\\n  -d @- <<JSON\n${script}\nJSON`;
+function program() {
+  const url = new URL(".", location).href.slice(0, -1);
+  return { curl, python }[document.querySelector("#languages :checked").value](url, state.model, state.form);
 }
 
-export function python(url, model, form) {
-  const input = form.input((item) => item.name ?? item.link);
+export function showCode() {
+  if (!state.form) return;
+  const names = Object.values(state.form.save()).flat().filter((item) => item.isOnDisk).map((item) => item.name);
+  byId("code").textContent = program().replace(LONG_DATA, "$1… (Copy takes all of it)");
+  show(byId("code-files"), names.length > 0 && `Run it in the folder that holds ${names.join(", ")}.`);
+  byId("copy").textContent = "Copy";
+  if (!byId("code-dialog").open) byId("code-dialog").showModal();
+}
+
+export async function copyCode() {
+  const text = program();
+  if (navigator.clipboard) {
+    await navigator.clipboard.writeText(text);
+  } else {
+    // Plain http has no clipboard API, except on localhost.
+    const put = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    addEventListener("copy", put, { once: true });
+    getSelection().selectAllChildren(byId("code"));
+    document.execCommand("copy");
+  }
+  byId("copy").textContent = "Copied";
+}
+
+addView(({ form }) => {
+  if (form) return;
+  byId("code-dialog").close();
+  byId("code").textContent = "";
+});
+
+function curl(url, model, form) {
+  const mark = `file-${randomId()}-`;
+  const names = [];
+  const input = form.input((item) => (item.isOnDisk ? `${mark}${names.push(item.name) - 1}` : item.link));
+  // A file is too long for an argument, so the body is a here-document, in which these three are special.
+  const body = JSON.stringify({ model: model.id, input }, null, 2)
+    .replace(/[\\$`]/g, "\\$&")
+    .replace(new RegExp(`${mark}(\\d+)`, "g"), (_, at) => `$(base64 < ${forShell(names[at])} | tr -d '\\n')`);
+  const setting = (name) => input[name] ?? model.input_schema.properties[name]?.default;
+  const format = setting("output") === "text" ? "text" : (setting("output_format") ?? "png");
+  const saves = Array.from({ length: Math.min(Number(setting("n")) || 1, 100) }, (_, index) => {
+    const file = forShell(`result${index ? `-${index + 1}` : ""}.${EXTENSIONS[format] ?? format}`);
+    return `curl -fsS -H "$key" "$jobs/$id/outputs/${index}?wait=600" -o ${file}`;
+  });
+  return [
+    `jobs=${forShell(`${url}/v1/jobs`)}`,
+    'key="Authorization: Bearer $INKMILL_API_KEY"',
+    `curl -sS -H "$key" -H 'Content-Type: application/json' "$jobs" -o job.json -d @- <<JSON`,
+    body,
+    "JSON",
+    "cat job.json",
+    `id=$(cut -d '"' -f 4 job.json)`,
+    ...saves,
+    "",
+  ].join("\n");
+}
+
+function python(url, model, form) {
+  const input = form.input((item) => (item.isOnDisk ? item.name : item.link));
   return [
     "from inkmill.client import Client",
     "",
@@ -30,7 +83,7 @@ export function python(url, model, form) {
     "    {",
     ...Object.entries(input).map(([name, value]) => `        ${literal(name)}: ${literal(value)},`),
     "    },",
-    `    model=${literal(model)},`,
+    `    model=${literal(model.id)},`,
     ")",
     'print(client.save(job, "."))',
   ].join("\n");

@@ -1,69 +1,62 @@
-// Shows one job: its place in the queue, its text or picture as it forms, and then its outputs.
+// Draws the open job: its place in the queue, its text, sound or picture as it forms, and then its outputs.
 
-import { hasEnded } from "./api.js";
-import { byId, element, plural, show } from "./dom.js";
+import { fetchFile } from "./api.js";
+import { arrange, byId, duration, element, plural, redraw, show } from "./dom.js";
+import { pickVariant, renewLinks } from "./jobs.js";
+import { followSpeech, stopSpeech } from "./speech.js";
+import { addView, hasEnded, openJob, state } from "./state.js";
 
-const view = { id: null, tiles: [], chosen: 0, job: null };
+let shown = { id: null, parts: new Map(), hadEnded: null }; // The parts are the stage's elements, by name.
 
-/** The index of the output that the buttons act on. */
-export const chosenOutput = () => view.chosen;
-
-export function showWelcome(model) {
-  Object.assign(view, { id: null, tiles: [], job: null });
-  const speaks = model?.input_schema.properties.output?.default === "audio";
-  placard(speaks ? "Write something, and hear it spoken" : "Describe a picture, and watch it form", model?.description);
-  byId("written").hidden = byId("caption").hidden = byId("progress").hidden = true;
-  byId("notices").replaceChildren();
-}
-
-export function showJob(job) {
-  if (view.id !== job.id) Object.assign(view, { id: job.id, tiles: [], chosen: 0 });
-  view.job = job;
-  const available = job.output.length > 0 && job.output.every((output) => output.url);
-  const forming = job.status === "running" && view.tiles.length > 0;
-  const [first] = job.output;
-  const reading = job.text && (job.input.output === "text" || (job.status === "running" && !forming));
-  if (reading) {
-    view.tiles = [];
-    write(job.text);
-  } else if (available && first.width) {
-    job.output.forEach((output, index) => paint(index, output.url, job.input.prompt ?? "", output));
-  } else if (available && first.content_type.startsWith("audio/")) {
-    play(first);
-  } else if (!forming) {
-    view.tiles = [];
-    placard(job.status === "succeeded" && !available ? "These files have expired" : stateOf(job));
+addView(({ openId, model, form, variant, previews, group }) => {
+  const job = openJob();
+  if (shown.id !== openId) shown = { id: openId, parts: new Map(), hadEnded: null };
+  const isPlaying = followSpeech(job);
+  byId("caption").hidden = !job;
+  byId("progress").hidden = !job || hasEnded(job);
+  drawGroup(group);
+  drawNotices(job);
+  if (!job) {
+    for (const id of ["written-text", "caption-prompt", "caption-state"]) show(byId(id), null);
+    byId("written").hidden = true;
+    byId("download").removeAttribute("href");
+    return occupy([openId ? placard("Loading") : welcome(model)]);
   }
+  const isWhole = job.output.length > 0 && job.output.every((output) => output.url);
+  const chosen = job.output[variant] ? variant : 0;
+  const isForming = job.status === "running" && previews.length > 0;
+  const isReading = job.text && (job.input.output === "text" || (job.status === "running" && !isForming));
+  const [first] = job.output;
+  if (isReading) occupy([words(job.text)]);
+  else if (isWhole && first.width) occupy(job.output.map((output, index) => outputTile(job, index, chosen)));
+  else if (isWhole && first.content_type.startsWith("audio/")) occupy([player(job)]);
+  else if (isForming) occupy(previews.filter(Boolean).map(previewTile));
+  else if (isPlaying && !hasEnded(job)) occupy([placard("Playing as it is made")]);
+  else occupy([placard(job.status === "succeeded" && !isWhole ? "These files have expired" : stateOf(job))]);
 
-  const aside = reading ? first?.reasoning : (job.text?.trim() ?? job.revised_prompt);
+  const aside = isReading ? first?.reasoning : (job.text?.trim() ?? job.revised_prompt);
   byId("written").hidden = !aside;
   show(byId("written-title"), aside === job.revised_prompt ? "Revised prompt" : "What the model wrote");
   show(byId("written-text"), aside);
-
-  const progress = byId("progress");
-  progress.hidden = hasEnded(job);
-  progress.max = job.progress.steps;
-  progress.value = job.progress.step;
-
-  byId("caption").hidden = false;
+  Object.assign(byId("progress"), { max: job.progress.steps, value: job.progress.step });
   show(byId("caption-prompt"), job.input.prompt);
-  show(byId("caption-state"), available ? factsOf(job) : stateOf(job) + timeLeft(job));
+  show(byId("caption-state"), isWhole ? factsOf(job, job.output[chosen]) : stateOf(job) + timeLeft(job));
   byId("cancel").hidden = hasEnded(job);
   byId("delete").hidden = byId("reuse").hidden = !hasEnded(job);
-  byId("download").hidden = !available;
-  byId("edit").hidden = !(available && first.width);
-  if (available) {
-    const output = job.output[view.chosen];
-    Object.assign(byId("download"), { href: output.url, download: `${output.seed}.${output.key.split(".").pop()}` });
-  }
-  byId("notices").replaceChildren(
-    ...(job.error ? [element("p", { class: "notice bad", role: "alert" }, job.error.message)] : []),
-    ...job.warnings.map((warning) => element("p", { class: "notice" }, warning)),
-  );
-}
+  byId("edit").hidden = !(isWhole && first.width && form?.fileField(null, "image/"));
+  byId("download").hidden = !isWhole;
+  if (isWhole) byId("download").href = job.output[chosen].url;
 
-export function showPreview(preview) {
-  paint(preview.index, preview.url, `Preview at step ${preview.step}`, preview);
+  keepInView(job);
+});
+
+/** On a phone the stage lies below the form, and grows when the job ends. One who has scrolled away is left there. */
+function keepInView(job) {
+  const { top, bottom } = byId("stage").getBoundingClientRect();
+  const isWatched = top < innerHeight && bottom > 0;
+  const hasChanged = shown.hadEnded !== hasEnded(job);
+  if (shown.hadEnded === null || (hasChanged && isWatched)) byId("result").scrollIntoView({ block: "nearest" });
+  shown.hadEnded = hasEnded(job);
 }
 
 export function stateOf(job) {
@@ -71,66 +64,123 @@ export function stateOf(job) {
   if (job.status === "running" && job.progress.steps <= 1) return "Running";
   if (job.status === "running") return `Step ${job.progress.step} of ${job.progress.steps}`;
   if (job.status !== "queued") return job.status[0].toUpperCase() + job.status.slice(1);
+  if (job.waiting_for_jobs?.length) return "Waiting for an earlier job";
   if (job.waiting_for_worker) return "Waiting for a worker";
   return job.queue_position ? `${plural(job.queue_position, "job")} ahead` : "Next in line";
 }
 
-const timeLeft = (job) => (job.eta_seconds >= 1 ? ` · about ${Math.round(job.eta_seconds)} s left` : "");
+/** Points an img or audio at an output. Each read signs a new link, which is needed only if the last failed. */
+export function showOutput(media, job, { url, sha256 }) {
+  const { dataset } = media;
+  if (dataset.sha256 === sha256 && (!dataset.failed || dataset.failed === url)) return;
+  Object.assign(dataset, { sha256, failed: "" });
+  media.onerror = () => {
+    dataset.failed = url;
+    renewLinks(job.id);
+  };
+  media.src = url;
+}
 
-function factsOf(job) {
-  const { width, height, seed, bytes, completion_tokens: tokens, finish_reason: reason } = job.output[view.chosen];
+/** Through the API, because a browser opens a link to another origin, such as S3's, and does not save it. */
+export async function download() {
+  const job = openJob();
+  const index = job.output[state.variant] ? state.variant : 0;
+  const { seed, key } = job.output[index];
+  const href = URL.createObjectURL(await fetchFile(`v1/jobs/${job.id}/outputs/${index}`));
+  element("a", { href, download: `${seed}.${key.split(".").pop()}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+const timeLeft = (job) => (job.eta_seconds >= 1 ? ` · about ${duration(Math.round(job.eta_seconds))} left` : "");
+
+function factsOf(job, { width, height, seed, bytes, completion_tokens: tokens, finish_reason: reason }) {
   const facts = width
     ? [`${width} × ${height}`, `seed ${seed}`, plural(job.progress.steps, "step")]
     : [tokens ? plural(tokens, "token") : `${Math.ceil(bytes / 1000)} kB`, reason === "length" && "cut off"];
-  return [...facts, `${job.timings.total_seconds?.toFixed(1)} s`].filter(Boolean).join(" · ");
+  return [...facts, duration(job.timings.total_seconds ?? 0)].filter(Boolean).join(" · ");
 }
 
-function write(text) {
-  if (!byId("words")) occupy(element("p", { id: "words", class: "words", dir: "auto", tabindex: 0 }));
-  const words = byId("words");
-  const atEnd = words.scrollHeight - words.scrollTop - words.clientHeight < 20;
-  const grows = words.textContent !== "";
-  show(words, text);
-  if (grows && atEnd) words.scrollTop = words.scrollHeight;
+function drawNotices(job) {
+  const warnings = job?.warnings ?? [];
+  redraw(byId("notices"), [job?.error, warnings], () => [
+    job?.error && element("p", { class: "notice bad", role: "alert" }, job.error.message),
+    ...warnings.map((warning) => element("p", { class: "notice" }, warning)),
+  ]);
 }
 
-function play({ url, sha256 }) {
-  if (byId("sound")?.dataset.sha256 === sha256) return;
-  const onerror = ({ target }) => target.isConnected && placard("This browser cannot play it", "Download it instead.");
-  occupy(element("audio", { id: "sound", src: url, controls: true, "data-sha256": sha256, onerror }));
+function drawGroup(group) {
+  byId("group").hidden = !group;
+  if (!group) return show(byId("group-state"), null);
+  const counts = Object.entries(group.counts).filter(([, count]) => count > 0);
+  const sum = (some) => some.reduce((total, [, count]) => total + count, 0);
+  const ended = sum(counts.filter(([status]) => hasEnded({ status })));
+  const detail = counts.map(([status, count]) => `${count} ${status}`).join(", ");
+  show(byId("group-state"), `Group ${group.name}: ${ended} of ${sum(counts)} ended (${detail})`);
+  Object.assign(byId("group-progress"), { max: sum(counts) || 1, value: ended });
+  byId("cancel-group").hidden = ended === sum(counts);
 }
 
-function occupy(node) {
-  for (const name of ["--columns", "--rows"]) byId("stage").style.removeProperty(name);
-  byId("stage").replaceChildren(node);
+function part(name, make) {
+  if (!shown.parts.has(name)) shown.parts.set(name, make());
+  return shown.parts.get(name);
+}
+
+function occupy(nodes) {
+  const columns = Math.ceil(Math.sqrt(nodes.length));
+  byId("stage").style.setProperty("--columns", columns);
+  byId("stage").style.setProperty("--rows", Math.ceil(nodes.length / columns));
+  arrange(byId("stage"), nodes);
+}
+
+function welcome(model) {
+  const speaks = model?.input_schema.properties.output?.default === "audio";
+  return placard(speaks ? "Write something, and hear it spoken" : "Describe a picture, and watch it form", model?.description);
 }
 
 function placard(title, text) {
-  const parts = [element("img", { src: "console/icon.svg", alt: "" }), element("h2", {}, title)];
-  occupy(element("div", { class: "placard" }, parts, text && element("p", {}, text)));
+  const icon = () => element("img", { src: "console/icon.svg", alt: "" });
+  const node = part("placard", () => element("div", { class: "placard" }, icon(), element("h2"), element("p")));
+  show(node.children[1], title);
+  show(node.children[2], text);
+  return node;
 }
 
-function paint(index, url, description, { width, height, sha256 }) {
-  const stage = byId("stage");
-  if (!view.tiles[index]) {
-    const choose = () => {
-      view.chosen = index;
-      showJob(view.job);
-    };
-    const picture = element("img", { class: "checkered" });
-    view.tiles[index] = element("button", { class: "tile", onclick: choose }, picture);
-    const tiles = view.tiles.filter(Boolean);
-    const columns = Math.ceil(Math.sqrt(tiles.length));
-    stage.style.setProperty("--columns", columns);
-    stage.style.setProperty("--rows", Math.ceil(tiles.length / columns));
-    stage.replaceChildren(...tiles);
-  }
-  const tile = view.tiles[index];
-  tile.setAttribute("aria-pressed", index === view.chosen);
-  // A link is signed afresh on each read, and the same file need not be fetched again.
-  if (sha256 && tile.dataset.sha256 === sha256) return;
-  tile.dataset.sha256 = sha256 ?? "";
-  tile.classList.toggle("forming", !sha256);
-  tile.style.setProperty("--ratio", width / height);
-  Object.assign(tile.firstChild, { src: url, alt: description });
+function words(text) {
+  const node = part("words", () => element("p", { id: "words", class: "words", dir: "auto", tabindex: 0 }));
+  const follows = node.textContent !== "" && node.scrollHeight - node.scrollTop - node.clientHeight < 20;
+  show(node, text);
+  if (follows) node.scrollTop = node.scrollHeight;
+  return node;
+}
+
+function player(job) {
+  const [output] = job.output;
+  const node = part("sound", () => element("audio", { id: "sound", controls: true, onplay: stopSpeech }));
+  if (!node.canPlayType(output.content_type)) return placard("This browser cannot play it", "Download it instead.");
+  showOutput(node, job, output);
+  return node;
+}
+
+function tile(index, { width, height }, description, isForming) {
+  const make = () => element("button", { class: "tile", onclick: () => pickVariant(index) }, element("img", { class: "checkered" }));
+  const node = part(`tile ${index}`, make);
+  node.classList.toggle("forming", isForming);
+  node.style.setProperty("--ratio", width / height);
+  node.firstChild.alt = description;
+  return node;
+}
+
+function outputTile(job, index, chosen) {
+  const output = job.output[index];
+  const place = job.output.length > 1 ? `Variant ${index + 1} of ${job.output.length}, seed ${output.seed}: ` : "";
+  const node = tile(index, output, place + (job.input.prompt ?? ""), false);
+  node.ariaPressed = String(index === chosen);
+  showOutput(node.firstChild, job, output);
+  return node;
+}
+
+function previewTile(preview) {
+  const node = tile(preview.index, preview, `Preview ${preview.index + 1} at step ${preview.step}`, true);
+  if (node.firstChild.src !== preview.url) node.firstChild.src = preview.url;
+  return node;
 }

@@ -40,18 +40,22 @@ def browser(tmp_path_factory):
 def visit(browser, service):
     """Opens the console. The test fails on any script error, and on any request to a third host."""
     contexts, faults = [], []
-    ours = ("data:", "http://127.0.0.1:")
+    ours = ("data:", "blob:", "http://127.0.0.1:")
 
-    def open_console(key=service.key, cluster=service, **options):
-        contexts.append(browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options))
-        page = contexts[-1].new_page()
+    def watch(page):
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
         page.on("request", lambda request: request.url.startswith(ours) or faults.append(request.url))
+
+    def open_console(key=service.key, cluster=service, **options):
+        contexts.append(browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options))
+        contexts[-1].on("page", watch)
+        page = contexts[-1].new_page()
         page.goto(cluster.url)
-        expect(page.get_by_role("dialog", name="API key")).to_be_visible()
-        page.keyboard.insert_text(key)
-        page.keyboard.press("Enter")
+        if key:
+            expect(page.get_by_role("dialog", name="API key")).to_be_visible()
+            page.keyboard.insert_text(key)
+            page.keyboard.press("Enter")
         return page
 
     yield open_console

@@ -96,7 +96,8 @@ def test_references_are_dropped_pasted_or_chosen_and_the_copied_code_runs(servic
     assert json.loads(copied("curl"))["input"] == plain["input"]
     for turn, name in enumerate(("drop", "paste", "it's chosen")):
         data = saved(SCENE + turn)
-        (tmp_path / f"{name}.png").write_bytes(data)
+        if name != "paste":  # A pasted picture is no file.
+            (tmp_path / f"{name}.png").write_bytes(data)
         if turn < 2:
             page.evaluate(PASS_FILE, [name, base64.b64encode(data).decode()])
         else:
@@ -107,6 +108,7 @@ def test_references_are_dropped_pasted_or_chosen_and_the_copied_code_runs(servic
     expect(page.locator(".references li")).to_have_count(3)
     assert len(set(edit["input"]["images"])) == 3
     assert json.loads(copied("curl"))["input"] == edit["input"]
+    assert (tmp_path / "result.png").read_bytes() == service.download(edit)
     copied("Python")
     assert [path.read_bytes() for path in tmp_path.glob("job_*.png")] == [service.download(edit)]
 

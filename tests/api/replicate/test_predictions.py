@@ -79,6 +79,20 @@ def test_a_picture_is_edited(client):
     assert len(client.predictions.list()[0].input["images"]) == 1
 
 
+def test_files_and_earlier_outputs_are_inputs_and_private_to_their_key(service, client):
+    first = client.predictions.create(model=MODEL, input=QUICK | {"image": io.BytesIO(saved(SCENE))})
+    first.wait()
+    file = client.files.list()[0]
+    assert (first.input["images"], client.files.get(file.id).size) == ([f"file:{file.id}"], len(saved(SCENE)))
+    second = client.predictions.create(model=MODEL, input=QUICK | {"image": first.output[0]}, wait=30)
+    assert (second.status, second.input["images"]) == ("succeeded", [f"job:{first.id}/0"])
+    with pytest.raises(ReplicateError, match="no such file"):
+        connect(service, service.create_key()).run(MODEL, input=QUICK | {"image": file.urls["get"]})
+    assert client.files.delete(file.id)
+    with pytest.raises(ReplicateError, match="no file"):
+        client.files.get(file.id)
+
+
 def test_the_webhook_is_the_prediction_and_passes_their_check(service, client):
     url = f"{service.receiver.url}/replicate"
     prediction = client.predictions.create(model=MODEL, input=QUICK, webhook=url)

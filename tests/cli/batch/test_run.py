@@ -131,3 +131,41 @@ def test_no_prompt_becomes_a_formula_under_any_separator(sheet):
     assert [cell for cell in cells if cell.lstrip(' "').startswith(tuple("=+-@\uff1d"))] == []
     assert f"'{2**62}" in "".join(cells)
     assert [row["input"]["prompt"] for row in sheet.manifest()] == prompts
+
+
+def test_rows_join_one_group_and_carry_their_own_columns_where_they_fit(service, sheet):
+    header = ("prompt", "sku", "group", "destination", "quality", "metadata")
+    sheet.write(header, ("red", "A17", "toys", "Oslo", "good", '{"sku": 1}'), ("blue", "x" * 20_000))
+    outcome = sheet.run()
+    first, second = sheet.jobs()
+    assert first["metadata"] == {"sku": 1, "group": "toys", "destination": "Oslo", "quality": "good"}
+    assert (first["destination"], first["group"], second["metadata"]) == (None, second["group"], {})
+    assert (outcome.code, "Line 3: its own columns go only to the manifest" in outcome.err) == (0, True)
+    assert service.client(sheet.key).get(f"/v1/groups/{first['group']}").json()["ended"]
+
+
+def test_rows_get_destinations_from_a_flag_and_from_a_column_that_is_named(sheet):
+    sheet.write(("prompt", "filename", "path"), ("red", "v1.2.jpg"), ("blue", "", "A17/main.webp"))
+    sheet.words += ("--destination", "shop/", "--column", "path=destination", "--group", "spring")
+    assert sheet.run().code == 0
+    placed = [(job["group"], job["destination"]) for job in sheet.jobs()]
+    assert placed == [("spring", "shop/v1.2.jpg"), ("spring", "shop/A17/main.webp")]
+
+
+def test_a_running_batch_is_canceled_from_elsewhere_and_can_then_be_resumed(service, sheet):
+    sheet.write(["prompt", "steps"], *([f"[slow] {index}", 200] for index in range(4)))
+    command = service.run(*sheet.words, "--parallel", "2", url=service.url, api_key=sheet.key)
+    until(lambda: len(sheet.jobs()) == 2)
+    assert "2 canceled" in inkmill(service, "batch", "-o", sheet.out, "--cancel", key=sheet.key).err
+    assert (command.wait(), [job["status"] for job in sheet.jobs()]) == (1, ["canceled"] * 2)
+    sheet.write(["prompt"], ["red"])
+    assert sheet.run().code == 0
+
+
+def test_a_monthly_cap_stops_a_batch_and_is_not_waited_out(service, tmp_path):
+    sheet = Sheet(service, tmp_path, monthly_gpu_seconds=1e-6)
+    sheet.write(["prompt"], ["red"], ["blue"])
+    sheet.words += ("--parallel", "1")
+    outcome = sheet.run()
+    assert (outcome.code, "month" in outcome.err) == (1, True)
+    assert [row["status"] for row in sheet.manifest()] == ["succeeded", "not submitted"]

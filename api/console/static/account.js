@@ -1,0 +1,135 @@
+// The dialog of usage, in which an operator also manages the keys.
+
+import { call } from "./api.js";
+import { byId, duration, element, redraw, show, table } from "./dom.js";
+import { useKey } from "./session.js";
+import { addView, change, state } from "./state.js";
+
+const LIMITS = {
+  max_waiting: "Waiting jobs",
+  max_running: "Running jobs",
+  per_minute: "Jobs a minute",
+  monthly_gpu_seconds: "GPU-seconds a month",
+};
+const SUMMED = ["jobs", "outputs", "megapixels", "gpu_seconds"];
+
+const update = (changes) => change({ account: { ...state.account, ...changes } });
+
+/** Does `action`, if there is one, and then reads the keys and the month's usage again. */
+export async function refreshAccount(action) {
+  update({ refusal: null });
+  try {
+    await action?.();
+    const month = byId("usage-month").value;
+    const lastDay = new Date(Date.UTC(month.slice(0, 4), month.slice(5), 0)).getUTCDate();
+    const [usage, keys] = await Promise.all([
+      call("GET", month ? `v1/usage?from=${month}-01&to=${month}-${lastDay}` : "v1/usage"),
+      state.me.operator ? call("GET", "v1/keys") : { data: [] },
+    ]);
+    update({ usage: usage.data, keys: keys.data });
+  } catch (error) {
+    if (error.name !== "AbortError") update({ refusal: error.message });
+  }
+}
+
+export function openAccount() {
+  byId("usage-month").value = new Date().toISOString().slice(0, 7);
+  byId("account-dialog").showModal();
+  return refreshAccount();
+}
+
+/** Makes a key, or changes the one that is being edited. An empty limit is the usual one, or stays. */
+export function saveKey() {
+  const { editing } = state.account;
+  const typed = Object.fromEntries(new FormData(byId("key-editor")));
+  const body = { label: typed.label.trim() };
+  for (const name of Object.keys(LIMITS)) if (typed[name]) body[name] = Number(typed[name]);
+  if (!editing) body.operator = "operator" in typed;
+  return refreshAccount(async () => {
+    if (!editing && !state.key && !body.operator && state.account.keys.length === 0) {
+      throw new Error("The first key closes this server to anyone without one, so make it an operator's.");
+    }
+    const key = await call(editing ? "PATCH" : "POST", editing ? `v1/keys/${editing.id}` : "v1/keys", { body });
+    byId("key-editor").reset();
+    update({ editing: null });
+    if (!editing) reveal(key, !state.key);
+  });
+}
+
+/** If the page now needs this key itself, it signs in with it. */
+function reveal({ label, key }, isNeeded) {
+  if (isNeeded) useKey(key, { account: state.account, me: state.me });
+  update({ secret: `The key of ${label} is ${key}. Copy it now: it is not shown again.` });
+}
+
+function actions(key) {
+  const button = (words, onclick) =>
+    element("button", { type: "button", class: "quiet", "aria-label": `${words} ${key.label}`, onclick }, words);
+  const rotate = async () => reveal(await call("POST", `v1/keys/${key.id}/rotate`), key.id === state.me.id);
+  const revoke = () => call("DELETE", `v1/keys/${key.id}`);
+  const afterAsking = (question, action) => () => confirm(question) && refreshAccount(action);
+  return element(
+    "span",
+    {},
+    button("Change", () => update({ editing: key })),
+    button("Rotate", afterAsking(`Replace the secret of ${key.label}? The old one stops working.`, rotate)),
+    button("Revoke", afterAsking(`Revoke ${key.label}? This cannot be undone.`, revoke)),
+  );
+}
+
+function keysTable(keys) {
+  const row = (key) => [
+    key.operator ? `${key.label} (operator)` : key.label,
+    key.id,
+    ...Object.keys(LIMITS).map((name) => key[name]?.toLocaleString()),
+    key.revoked_at ? "Revoked" : actions(key),
+  ];
+  return table(["Label", "Id", ...Object.values(LIMITS), ""], keys.map(row));
+}
+
+function editor(key) {
+  const field = (words, attributes) => element("label", {}, words, element("input", attributes));
+  const limit = ([name, words]) =>
+    field(words, { name, type: "number", min: 0, step: "any", value: key && (key[name] ?? 0), title: "0 lifts it." });
+  return [
+    field("Label", { name: "label", required: true, value: key?.label }),
+    ...Object.entries(LIMITS).map(limit),
+    key
+      ? element("button", { type: "button", onclick: () => update({ editing: null }) }, "Keep as it is")
+      : field("Operator", { name: "operator", type: "checkbox" }),
+    element("button", { class: "primary" }, key ? "Save the key" : "Create a key"),
+  ];
+}
+
+/** The month's sums for each key and model, the largest first. */
+function usageTable(usage, keys) {
+  const sums = new Map();
+  for (const day of usage) {
+    const place = JSON.stringify([day.owner, day.model]);
+    const sum = sums.get(place);
+    if (sum) for (const name of SUMMED) sum[name] += day[name];
+    else sums.set(place, { ...day });
+  }
+  const row = ({ owner, model, jobs, outputs, megapixels, gpu_seconds: seconds }) => [
+    keys.find(({ id }) => id === owner)?.label ?? owner,
+    model,
+    ...[jobs, outputs, megapixels].map((count) => count.toLocaleString(undefined, { maximumFractionDigits: 1 })),
+    duration(seconds),
+  ];
+  const rows = [...sums.values()].sort((one, other) => other.gpu_seconds - one.gpu_seconds).map(row);
+  if (rows.length === 0) return element("p", { class: "hint" }, "Nothing was used in this month.");
+  return table(["Key", "Model", "Jobs", "Outputs", "Megapixels", "GPU time"], rows);
+}
+
+byId("account-dialog").addEventListener("close", () => update({ secret: null, editing: null }));
+
+addView(({ me, account: { usage, keys, editing, secret, refusal } }) => {
+  if (!me) byId("account-dialog").close();
+  show(byId("account-button"), me && (me.operator ? "Customers" : "Usage"));
+  show(byId("account-refusal"), refusal);
+  show(byId("new-secret"), secret);
+  byId("keys-section").hidden = !me?.operator;
+  redraw(byId("usage"), [usage, keys], () => [usage && usageTable(usage, [me, ...keys])]);
+  redraw(byId("keys"), keys, () => [keys.length > 0 && keysTable(keys)]);
+  redraw(byId("key-editor"), [me?.id, editing], () => editor(editing));
+});

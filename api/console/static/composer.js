@@ -1,0 +1,137 @@
+// The request: choosing a model, keeping its form, sending it, and filling it from a job.
+
+import { call } from "./api.js";
+import { arrange, byId, element, redraw, show } from "./dom.js";
+import { buildForm } from "./form.js";
+import { followAddress, referenceTo, remember } from "./jobs.js";
+import { addView, change, openJob, state } from "./state.js";
+import { attemptKey, loadDraft, loadRequest, pack, saveDraft, saveRequest, settleAttempt } from "./storage.js";
+
+const MODEL = "inkmill.model";
+
+export async function listModels() {
+  change({ models: (await call("GET", "v1/models")).data });
+}
+
+export async function chooseModel(id = localStorage.getItem(MODEL)) {
+  const model = state.models.find((each) => each.id === id) ?? state.models[0];
+  const draft = await loadDraft(model.id);
+  const form = buildForm(model, () => state.form === form && changed());
+  form.restore(draft);
+  change({ model, form, undo: null, refusal: null });
+  changed();
+  localStorage.setItem(MODEL, model.id);
+}
+
+function changed() {
+  saveDraft(state.model.id, state.form.save());
+  if (state.refusal) change({ refusal: null });
+}
+
+/** Until an answer has come, sending the same form again cannot make a second job. */
+export async function generate() {
+  const { form, model, sending } = state;
+  if (!form || sending) return;
+  const request = pack(form.save());
+  const headers = { "idempotency-key": attemptKey(model.id + request) };
+  change({ sending: true });
+  try {
+    const job = await call("POST", "v1/jobs", { body: { model: model.id, input: form.input() }, headers });
+    settleAttempt();
+    saveRequest(job.id, request);
+    remember(job, state.listings[0]);
+    change({ undo: null });
+    location.hash = job.id;
+    followAddress();
+  } catch (error) {
+    if (error.isFinal) settleAttempt();
+    throw error;
+  } finally {
+    change({ sending: false });
+  }
+}
+
+function replaceForm(saved) {
+  const before = state.form.save();
+  state.form.restore(saved);
+  change({ undo: before });
+  state.form.focus();
+}
+
+export function undo() {
+  state.form.restore(state.undo);
+  change({ undo: null });
+  state.form.focus();
+}
+
+/** Drops from the form what went into the job, such as its seed, and keeps what has been entered since. */
+export async function editResult() {
+  const job = openJob();
+  const link = `job:${job.id}/${state.variant ?? 0}`;
+  const sent = (await loadRequest(job.id)) ?? state.form.fromInput(job.input).saved;
+  const isUnsent = (name) => (item) => ![sent[name]].flat().some((other) => pack(other) === pack(item));
+  const saved = {};
+  for (const [name, value] of Object.entries(state.form.save())) {
+    if (Array.isArray(value)) saved[name] = value.filter(isUnsent(name));
+    else if (isUnsent(name)(value)) saved[name] = value;
+  }
+  const { name } = state.form.fileField(null, "image/");
+  saved[name] = [{ link }, ...saved[name].filter((item) => item.link !== link)];
+  for (const mask of state.form.fields.filter((field) => field["x-mask-of"])) delete saved[mask.name];
+  replaceForm(saved);
+}
+
+/** The form that made the job, if this browser sent it. Otherwise, as much as the job's input shows. */
+export async function reuse() {
+  const job = openJob();
+  const { variant } = state;
+  if (job.model !== state.model.id) await chooseModel(job.model);
+  if (job.model !== state.model.id) throw new Error(`${job.model} is no longer served.`);
+  const { form } = state;
+  const derived = form.fromInput(job.input);
+  const request = await loadRequest(job.id);
+  const saved = request ?? derived.saved;
+  if ("seed" in job.input && job.input.output !== "text") saved.seed = String(job.output[variant]?.seed ?? job.input.seed);
+  if (variant !== null) saved.n = "";
+  replaceForm(saved);
+  if (request) return;
+  // Without its uploads, an edit would be taken for a request in which their settings are idle.
+  if (derived.isWhole || job.input.output === "text") form.clear(await idleFields());
+  if (!derived.isWhole) throw new Error("That job's files were uploaded from elsewhere. Add them again.");
+}
+
+// A job's input has every default filled in, even those that it did not use, such as a text answer's size.
+async function idleFields() {
+  const body = { model: state.model.id, input: state.form.input() };
+  const { warnings } = await call("POST", "v1/jobs/check", { body });
+  return warnings.map((warning) => warning.match(/^(?:input\.)?(\w+) has no effect/)?.[1]);
+}
+
+/** Takes the files, the output or the link that was dropped or pasted. */
+export async function receiveFiles(event, transfer) {
+  const control = state.form?.fileField(event.target)?.control;
+  const url = event.type === "drop" && transfer.getData("text/uri-list").match(/^https?:\S+/m)?.[0];
+  // Text that is copied from a document comes with a picture of itself, which is not what was meant.
+  const isText = event.type === "paste" && transfer.types.includes("text/rtf");
+  if (!control || isText || (transfer.files.length === 0 && !url)) return;
+  event.preventDefault();
+  const output = url && referenceTo(url);
+  if (output || transfer.files.length === 0) control.add([{ link: output || url }]);
+  else await control.addFiles([...transfer.files], event.type === "drop");
+}
+
+let shownRefusal = null;
+
+addView(({ models, model, form, sending, refusal, undo }) => {
+  const ids = models.map(({ id }) => id);
+  redraw(byId("model"), ids, () => ids.map((id) => element("option", {}, id)));
+  if (model) byId("model").value = model.id;
+  arrange(byId("fields"), form?.nodes ?? []);
+  byId("generate").ariaBusy = String(sending);
+  byId("undo-notice").hidden = !undo;
+  if (refusal === shownRefusal) return;
+  shownRefusal = refusal;
+  show(byId("refusal"), refusal && (form?.withFileNames(refusal.message) ?? refusal.message));
+  form?.blame(refusal?.param);
+  if (refusal) byId("refusal").scrollIntoView({ block: "nearest" });
+});

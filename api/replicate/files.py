@@ -1,0 +1,61 @@
+"""Replicate's routes for files. A file is an upload, and its URL in an input stands for `file:ID`."""
+
+from fastapi import Request, Response
+from starlette.datastructures import UploadFile
+
+from inkmill.api.auth import Caller, authenticate
+from inkmill.api.files import delete_file, keep_upload
+from inkmill.api.replicate.routing import PREFIX, new_router
+from inkmill.api.service import service_of
+from inkmill.api.views import rfc3339
+from inkmill.infra.errors import BadRequest, NotFound
+from inkmill.infra.uploads import Upload
+from inkmill.pipeline.validation import shown
+
+router = new_router()
+
+
+@router.post("/files", status_code=201)
+async def create_replicate_file(request: Request) -> dict[str, object]:
+    caller = await authenticate(request)
+    async with request.form(max_files=8, max_fields=8) as form:
+        content = form.get("content")
+        if not isinstance(content, UploadFile):
+            raise BadRequest("Send a multipart form with a file named `content`.", param="content")
+        return _view(caller, await keep_upload(request, caller, content, "content"))
+
+
+@router.get("/files")
+async def list_replicate_files(request: Request) -> dict[str, object]:
+    caller = await authenticate(request)
+    uploads = await service_of(request).uploads.all(caller.owner)
+    return {"previous": None, "next": None, "results": [_view(caller, upload) for upload in uploads]}
+
+
+@router.get("/files/{file_id}")
+async def get_replicate_file(request: Request, file_id: str) -> dict[str, object]:
+    caller = await authenticate(request)
+    upload = await service_of(request).uploads.get(caller.owner, file_id)
+    if upload is None:
+        raise NotFound(f"There is no file {shown(file_id)}. It may have expired.", code="file_not_found")
+    return _view(caller, upload)
+
+
+@router.delete("/files/{file_id}")
+async def delete_replicate_file(request: Request, file_id: str) -> Response:
+    return await delete_file(request, file_id)
+
+
+def _view(caller: Caller, upload: Upload) -> dict[str, object]:
+    return {
+        "id": upload.id,
+        "name": upload.name,
+        "content_type": upload.content_type,
+        "size": upload.bytes,
+        "etag": upload.sha256,
+        "checksums": {"sha256": upload.sha256},
+        "metadata": {},
+        "created_at": rfc3339(upload.created),
+        "expires_at": None,  # Each use puts it off.
+        "urls": {"get": f"{caller.base_url}{PREFIX}/files/{upload.id}"},
+    }

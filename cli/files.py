@@ -1,0 +1,38 @@
+"""`inkmill files upload|delete`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from inkmill.cli.flags import Subparsers
+from inkmill.cli.remote import add_action, connect, print_json
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser("files", help="upload files once, to use them in many jobs")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    upload = add_action(
+        actions, "upload", "print file:ID for each, which stands wherever a file may", _upload
+    )
+    upload.add_argument("paths", nargs="+", type=Path, metavar="FILE")
+    add_action(actions, "delete", "erase uploads", _delete).add_argument("ids", nargs="+", metavar="ID")
+
+
+def _upload(args: argparse.Namespace) -> int:
+    uploads = []
+    with connect(args) as client:
+        for path in args.paths:
+            uploads.append(client.upload(path))
+            if not args.json:
+                print(uploads[-1].link)
+    if args.json:
+        print_json([upload.raw for upload in uploads])
+    return 0
+
+
+def _delete(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        for file_id in args.ids:
+            client.delete_file(file_id)
+    print(json.dumps({"deleted": args.ids}) if args.json else f"Deleted {', '.join(args.ids)}.")
+    return 0

@@ -1,0 +1,57 @@
+"""`inkmill groups show|wait|close|cancel`."""
+
+import argparse
+
+from inkmill.cli.flags import Subparsers
+from inkmill.cli.remote import add_action, connect, print_json, printable
+from inkmill.client import Group
+
+_RETRY_SECONDS = 120  # A wait rides out a restart.
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser("groups", help="show, wait for, close and cancel a group of jobs")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    show = add_action(actions, "show", "count its jobs by status", _show)
+    wait = add_action(actions, "wait", "wait until none of its jobs is queued or running", _wait)
+    close = add_action(actions, "close", "let no more jobs join it", _close)
+    cancel = add_action(actions, "cancel", "cancel all its jobs that have not ended", _cancel)
+    for each in (show, wait, close, cancel):
+        each.add_argument("name")
+    close.add_argument("--webhook", metavar="URL", help="Gets one signed POST when all its jobs have ended.")
+
+
+def describe(group: Group) -> str:
+    state = "closed" if group.closed else "open"
+    counts = ", ".join(f"{count:,} {status}" for status, count in group.counts.items() if count)
+    return printable(f"Group {group.name} ({'ended' if group.ended else state}): {counts}.")
+
+
+def _show(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        return _print(args, client.group(args.name))
+
+
+def _wait(args: argparse.Namespace) -> int:
+    with connect(args, _RETRY_SECONDS) as client:
+        group = client.wait_for_group(args.name)
+    _print(args, group)
+    return 1 if group.counts["failed"] or group.counts["canceled"] else 0
+
+
+def _close(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        return _print(args, client.close_group(args.name, webhook=args.webhook))
+
+
+def _cancel(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        return _print(args, client.cancel_group(args.name))
+
+
+def _print(args: argparse.Namespace, group: Group) -> int:
+    if args.json:
+        print_json(group.raw)
+    else:
+        print(describe(group))
+    return 0

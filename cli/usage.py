@@ -1,0 +1,34 @@
+"""`inkmill usage`: what each key has used, by day and model."""
+
+import argparse
+import csv
+import sys
+
+from inkmill.cli.batch.manifest import inert
+from inkmill.cli.flags import Subparsers
+from inkmill.cli.remote import add_action, connect, print_json, print_table
+
+_COLUMNS = ("date", "owner", "model", "jobs", "outputs", "megapixels", "gpu_seconds")
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = add_action(subparsers, "usage", "show what has been used, by UTC day, key and model", _run)
+    parser.add_argument("--from", dest="first", metavar="DATE", help="Default: the first of this month.")
+    parser.add_argument("--to", dest="last", metavar="DATE", help="It is included. Default: today.")
+    parser.add_argument("--owner", metavar="KEY", help="For operators: one key's id or label. Default: all.")
+    parser.add_argument("--csv", action="store_true", help="Print CSV.")
+
+
+def _run(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        days = client.usage(args.first, args.last, owner=args.owner)
+    if args.json:
+        print_json([day.raw for day in days])
+    elif args.csv:
+        rows = [[inert(day.raw[name]) for name in _COLUMNS] for day in days]
+        csv.writer(sys.stdout, lineterminator="\n").writerows([_COLUMNS, *rows])
+    else:
+        rows = [[day.raw[name] for name in _COLUMNS] for day in days]
+        sums = [round(sum(day.raw[name] for day in days), 4) for name in _COLUMNS[3:]]
+        print_table(_COLUMNS, [*rows, ["total", "", "", *sums]])
+    return 0

@@ -1,0 +1,121 @@
+"""Signing in and out, and what each key may see of another's work."""
+
+import re
+
+from playwright.sync_api import expect
+
+from tests.api.console.test_console import button, fill, generate, new_key
+from tests.api.console.test_outputs import choose
+from tests.pipeline.pictures.forms import SCENE, saved
+
+
+def sign_in(page, key):
+    if not page.locator("#key").is_visible():
+        button(page, "Key").click()
+    page.locator("#key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def another_tab(page):
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    expect(tab.locator("#field-prompt")).to_be_visible()
+    return tab
+
+
+def expect_nothing_kept(page):
+    expect(page.locator("#field-prompt")).to_have_value("")
+    expect(page.locator("#jobs a, .references li, #stage .tile")).to_have_count(0)
+    assert not re.search(r"a secret|secret\.png", page.content())
+
+
+def test_a_second_key_sees_nothing_of_the_first_whose_form_waits_for_its_return(service, visit):
+    first = new_key(service)
+    page = visit(first)
+    fill(page, prompt="a secret")
+    choose(page, "images", "secret.png", saved(SCENE))
+    expect(page.locator(".references li")).to_have_count(1)
+    service.finish(generate(page))
+    tab = another_tab(page)
+    expect(tab.locator("#jobs a")).to_have_count(1)
+
+    sign_in(page, new_key(service))
+    expect_nothing_kept(page)
+    expect_nothing_kept(tab)
+    page.reload()
+    expect_nothing_kept(page)
+
+    sign_in(page, first)
+    expect(page.locator("#field-prompt")).to_have_value("a secret")
+    expect(button(page, "Remove secret.png")).to_be_visible()
+
+
+def test_a_slip_keeps_the_working_key_and_signing_out_clears_every_tab(service, visit):
+    key = new_key(service)
+    page = visit(key)
+    fill(page, prompt="a secret")
+    tab = another_tab(page)
+    for typed, words in (("", "Paste a key"), ("typo", "not accepted")):
+        sign_in(page, typed)
+        expect(page.locator("#key-refusal")).to_contain_text(words)
+        expect(page.locator("#key-owner")).to_have_text("Signed in as test.")
+    button(page, "Sign out").click()
+    for each in (page, tab):
+        expect(each.locator("#fleet-button")).to_have_text("Needs a key")
+        assert not re.search(f"secret|{key}", each.evaluate("JSON.stringify([localStorage, sessionStorage])"))
+    sign_in(page, key)
+    expect_nothing_kept(tab)
+
+
+def test_a_revoked_key_is_told_so_until_a_good_one_signs_in(service, visit):
+    key = new_key(service)
+    page = visit(key)
+    fill(page, prompt="a")
+    service.http.delete(f"/v1/keys/{key.split('_')[1]}").raise_for_status()
+    expect(page.locator("#key-refusal")).to_have_text(re.compile("^This API key has been revoked"))
+    sign_in(page, service.key)
+    expect(page.locator("#field-prompt")).to_be_visible()
+    button(page, "Key").click()
+    expect(page.locator("#key-refusal")).to_be_hidden()
+
+
+def test_an_open_servers_jobs_stay_when_its_first_key_is_made_and_an_outage_is_shown(cluster, visit):
+    api = cluster.start_api(api_key=None)
+    page = visit(None, cluster)
+    fill(page, prompt="before keys")
+    job_id = generate(page)
+    button(page, "Customers").click()
+    page.get_by_label("Label").fill("boss")
+    button(page, "Create a key").click()
+    expect(page.locator("#account-refusal")).to_contain_text("make it an operator's")
+    page.get_by_label("Operator").check()
+    button(page, "Create a key").click()
+    expect(page.locator("#new-secret")).to_contain_text("The key of boss is ink_")
+    page.reload()
+    expect(page.locator(f"#jobs a[href='#{job_id}']")).to_be_visible()
+
+    api.kill()
+    expect(page.locator("#outage")).to_contain_text("did not answer")
+    cluster.start_api(api_key=None)
+    expect(page.locator("#outage")).to_be_hidden()
+
+
+def test_an_operator_makes_changes_and_revokes_a_key_and_sees_its_usage(service, visit):
+    page = visit()
+    page.on("dialog", lambda dialog: dialog.accept())
+    button(page, "Customers").click()
+    page.get_by_label("Label").fill("<b>shop</b>")
+    button(page, "Create a key").click()
+    expect(page.locator("#new-secret")).to_be_visible()
+    customer = service.client(re.search(r"ink_\w+", page.locator("#new-secret").inner_text())[0])
+    service.finish(service.submit(http=customer, n=3))
+
+    button(page, "Change <b>shop</b>").click()
+    page.get_by_label("Running jobs").fill("2")
+    button(page, "Save the key").click()
+    used = page.locator("#usage tr", has_text="<b>shop</b>").locator("td")
+    expect(used).to_have_text(["<b>shop</b>", "sandbox", "1", "3", re.compile("."), re.compile(" s$")])
+    assert customer.get("/v1/me").json()["max_running"] == 2
+    button(page, "Revoke <b>shop</b>").click()
+    expect(page.locator("#keys tr", has_text="<b>shop</b>")).to_contain_text("Revoked")
+    assert customer.get("/v1/me").status_code == 401
