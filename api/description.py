@@ -40,7 +40,10 @@ class GroupWebhook(BaseModel):
 
 _JSON = "application/json"
 _EVENTS = "text/event-stream"
-_IMAGES = {_JSON: [replies.ImagesReply], _EVENTS: [replies.PartialImageEvent, replies.CompletedImageEvent]}
+_IMAGES: Json = {
+    _JSON: [replies.ImagesReply],
+    _EVENTS: [replies.PartialImageEvent, replies.CompletedImageEvent],
+}
 # The answers of the routes that write their own. For a stream, these are the types of its events' data.
 _ANSWERS: Mapping[str, Mapping[str, list[Any]]] = {
     "/v1/jobs/{job_id}/events": {_EVENTS: [ProgressEvent, TextEvent, PreviewEvent, JobView, ErrorEvent]},

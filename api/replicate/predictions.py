@@ -125,9 +125,11 @@ async def _submit(request: Request, caller: Caller, asked_model: str | None, *, 
     if set(body.webhook_events_filter) - {"completed"}:
         warnings.append("The webhook is sent once, when the prediction has ended.")
     translation = translate_input(Served(name, service.models[name].input_type), body.input)
-    job = translation.job | {
+    mark: JsonValue = {"model": asked_model or name, "waits": waits}
+    job: JsonValue = {
+        **translation.job,
         "webhook": body.webhook or body.webhook_completed,
-        "metadata": {MARK: {"model": asked_model or name, "waits": waits}},
+        "metadata": {MARK: mark},
     }
     return await service.submit(
         caller, job, idempotency_key=read_idempotency_key(request), warnings=warnings + translation.warnings

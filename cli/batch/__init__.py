@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inkmill.cli.batch.decoding import decode
 from inkmill.cli.batch.ledger import Ledger
-from inkmill.cli.batch.lot import cancel_lot, choose_group, close_group
+from inkmill.cli.batch.lot import cancel_lot, close_group, open_lot
 from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
@@ -109,12 +109,12 @@ async def _work(args: argparse.Namespace, rows: list[Row], ledger: Ledger) -> No
             client, [row for row in rows if ledger.entry(row).status in ("new", "failed", "canceled")]
         )
         with connect(args, _RETRY_SECONDS) as blocking:
-            group = choose_group(blocking, args.output, args.group)
-            if group:
-                say(f"The jobs join the group {group}.")
-            await Batch(client, ledger, args.output, group).run(rows, args.parallel)
-            if group and not args.group:  # One that the user named may have more to come.
-                close_group(blocking, group)
+            lot = open_lot(blocking, args.output, args.group)
+            if lot.group:
+                say(f"The jobs join the group {lot.group}.")
+            await Batch(client, ledger, args.output, lot).run(rows, args.parallel)
+            if lot.group and not args.group:  # One that the user named may have more to come.
+                close_group(blocking, lot.group)
 
 
 def _read(path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """The group that a batch's jobs join. Its name is kept in the batch's folder, to resume or to cancel it."""
 
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 
 from inkmill.cli.groups import describe
@@ -11,9 +12,16 @@ from inkmill.client.files import write_whole
 _FILE = ".inkmill-batch.group"
 
 
-def choose_group(client: Client, folder: Path, named: str | None) -> str | None:
-    """The one that was named, or the last run's while it is open, or a new one."""
-    name = named or _recorded(folder) or _new_name()
+@dataclass(frozen=True)
+class Lot:
+    group: str | None  # None if the service has no groups
+    earlier_group: str | None  # the last run's
+
+
+def open_lot(client: Client, folder: Path, named: str | None) -> Lot:
+    """Its group is the one that was named, or the last run's while it is open, or a new one."""
+    earlier = _recorded(folder)
+    name = named or earlier or _new_name()
     try:
         if not named and client.group(name).closed:
             name = _new_name()
@@ -21,9 +29,9 @@ def choose_group(client: Client, folder: Path, named: str | None) -> str | None:
         if refusal.status != 404:
             raise
         if refusal.code != "group_not_found":  # The service is of a release that has no groups.
-            return None
+            return Lot(None, earlier)
     write_whole(folder / _FILE, name.encode())
-    return name
+    return Lot(name, earlier)
 
 
 def close_group(client: Client, name: str) -> Group | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from inkmill.cli.batch.ledger import Entry, Ledger
+from inkmill.cli.batch.lot import Lot
 from inkmill.cli.batch.rows import Row, refuse
 from inkmill.cli.remote import say
 from inkmill.client import APIError, AsyncClient, Job
@@ -17,6 +18,7 @@ from inkmill.client.flows import Options
 
 _CHECKS_AT_ONCE = 8
 _ROW_FAULTS = (400, 403, 413)
+_SENT_BEFORE = "idempotency_conflict"
 
 
 async def check_rows(client: AsyncClient, rows: Sequence[Row]) -> None:
@@ -45,8 +47,8 @@ async def check_rows(client: AsyncClient, rows: Sequence[Row]) -> None:
 class Batch:
     """Runs rows as jobs of one group, and records each step in the ledger."""
 
-    def __init__(self, client: AsyncClient, ledger: Ledger, folder: Path, group: str | None = None) -> None:
-        self._group = group
+    def __init__(self, client: AsyncClient, ledger: Ledger, folder: Path, lot: Lot) -> None:
+        self._lot = lot
         self._client = client
         self._ledger = ledger
         self._folder = folder
@@ -100,9 +102,9 @@ class Batch:
     async def _submit(self, row: Row) -> Job:
         while True:
             try:
-                return await self._submit_with_notes(row)
+                return await self._submit_or_find(row)
             except APIError as refusal:
-                if refusal.code == "idempotency_conflict":  # sent before, unrecorded, with other options
+                if refusal.code == _SENT_BEFORE:  # with other options, so that job will not do
                     self._ledger.record(row, Entry(attempt=self._ledger.entry(row).attempt + 1))
                 elif refusal.status == 429 and not refusal.final:
                     say(f"Waiting: {refusal}")
@@ -110,10 +112,22 @@ class Batch:
                 else:
                     raise
 
-    async def _submit_with_notes(self, row: Row) -> Job:
+    async def _submit_or_find(self, row: Row) -> Job:
+        """An earlier run may have sent the row, in its own group or in none, and died before recording it."""
+        try:
+            return await self._submit_with_notes(row, self._lot.group)
+        except APIError as refusal:
+            if refusal.code != _SENT_BEFORE:
+                raise
+        if self._lot.earlier_group:
+            return await self._submit_with_notes(row, self._lot.earlier_group)
+        key = self._ledger.idempotency_key(row)
+        return await self._client.submit(row.input, idempotency_key=key, **row.options)
+
+    async def _submit_with_notes(self, row: Row, group: str | None) -> Job:
         """The row's own columns join its metadata, unless the service finds them too large."""
         key = self._ledger.idempotency_key(row)
-        options = row.options | Options(group=self._group)
+        options = row.options | Options(group=group)
         if row.notes:
             noted = options | Options(metadata={**row.notes, **(options.get("metadata") or {})})
             try:

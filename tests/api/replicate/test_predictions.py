@@ -84,7 +84,8 @@ def test_files_and_earlier_outputs_are_inputs_and_private_to_their_key(service, 
     first.wait()
     file = client.files.list()[0]
     assert (first.input["images"], client.files.get(file.id).size) == ([f"file:{file.id}"], len(saved(SCENE)))
-    second = client.predictions.create(model=MODEL, input=QUICK | {"image": first.output[0]}, wait=30)
+    second = client.predictions.create(model=MODEL, input=QUICK | {"image": first.output[0]})
+    second.wait()
     assert (second.status, second.input["images"]) == ("succeeded", [f"job:{first.id}/0"])
     with pytest.raises(ReplicateError, match="no such file"):
         connect(service, service.create_key()).run(MODEL, input=QUICK | {"image": file.urls["get"]})
