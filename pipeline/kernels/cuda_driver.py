@@ -49,24 +49,23 @@ def cached_binary(source: str, options: Sequence[str]) -> bytes:
 
 
 class Module:
-    """A binary, loaded on the current device. All its kernels take the same threads and shared memory."""
+    """A binary, loaded on the current device."""
 
-    def __init__(self, binary: bytes, threads: int, shared_bytes: int) -> None:
+    def __init__(self, binary: bytes) -> None:
         torch.cuda.synchronize()  # makes torch's context this thread's
         self._module = _checked(driver.cuModuleLoadData(binary))
-        self._threads, self._shared_bytes = threads, shared_bytes
         self._functions: dict[str, Any] = {}
 
-    def launch(self, name: str, blocks: int, *arguments: Any) -> None:
+    def launch(self, name: str, blocks: int, threads: int, shared_bytes: int, *arguments: Any) -> None:
         """On torch's current stream. `arguments` are ctypes objects."""
         if name not in self._functions:
             function = self._functions[name] = _checked(
                 driver.cuModuleGetFunction(self._module, name.encode())
             )
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
+            _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        shape = (blocks, 1, 1, self._threads, 1, 1, self._shared_bytes)
+        shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
         stream = torch.cuda.current_stream().cuda_stream
         _checked(driver.cuLaunchKernel(self._functions[name], *shape, stream, ctypes.addressof(pointers), 0))
 
@@ -77,7 +76,7 @@ def tensor_map(tensor: Tensor) -> Any:
     return _tensor_map(tensor.data_ptr(), layers, rows, columns, tensor.element_size())
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _tensor_map(address: int, layers: int, rows: int, columns: int, value_bytes: int) -> Any:
     # Through ctypes, because the map must be aligned to 64 bytes, and the bindings' own is not.
     room = (ctypes.c_ubyte * 192)()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.pack import Pack
-from inkmill.pipeline.kernels.plain import PlainKernels
 
 
 class _Recording(NamedTuple):
@@ -24,13 +24,13 @@ class Graphs:
     one pool, so their memory is fixed.
     """
 
-    def __init__(self, kernels: PlainKernels, forward: Callable[..., Sequence[Tensor]]) -> None:
+    def __init__(self, kernels: Kernels, forward: Callable[..., Sequence[Tensor]]) -> None:
         """`forward` takes a pack and tensors, and gives tensors of [..., rows, columns]."""
         self._kernels, self._forward = kernels, forward
-        self._recordings: dict[int, _Recording] = {}
+        self._recordings: dict[tuple[int, int], _Recording] = {}
 
     def record(self, pack: Pack, *inputs: Tensor) -> None:
-        """`pack` is one lane with no padding. Record the largest first, and the others fit in its memory."""
+        """`pack` is one lane. Record the largest first, and the others fit in its memory."""
         if not self._kernels.replays(pack):
             return
         self._forward(pack, *inputs)  # nothing can be compiled during a recording
@@ -38,16 +38,19 @@ class Graphs:
         pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
         with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
             outputs = self._forward(pack, *inputs)
-        self._recordings[pack.rows] = _Recording(graph, (pack.rotation, pack.table, *inputs), outputs)
+        shape = (pack.rows, pack.short_blocks(pack.rows))
+        self._recordings[shape] = _Recording(graph, (pack.rotation, pack.table, *inputs), outputs)
 
     def covers(self, pack: Pack) -> bool:
-        return pack.rows in self._recordings and self._kernels.replays(pack)
+        return (pack.rows, 0) in self._recordings and self._kernels.replays(pack)
 
     def __call__(self, pack: Pack, *inputs: Tensor) -> Sequence[Tensor]:
         """What `forward` gives. A replay leaves off the last lane's padding."""
         if not self.covers(pack):
             return self._forward(pack, *inputs)
-        graph, recorded, outputs = self._recordings[pack.rows]
+        # A graph for blocks that are half padding is quicker, and one for whole blocks serves any pack.
+        shape = (pack.rows, pack.short_blocks(pack.rows))
+        graph, recorded, outputs = self._recordings.get(shape) or self._recordings[pack.rows, 0]
         for old, new in zip(recorded, (pack.rotation, pack.table, *inputs), strict=True):
             old.copy_(new)
         graph.replay()

@@ -1,52 +1,91 @@
 """Our own products and attention for the H100 and H200. The .cu files beside this one hold the kernels."""
 
 import ctypes
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from inkmill.pipeline.kernels.cuda_driver import Module, cached_binary, tensor_map
-from inkmill.pipeline.kernels.fused import FusedKernels
-from inkmill.pipeline.kernels.operands import Operand, Update
-from inkmill.pipeline.kernels.pack import Pack, Plane
+from inkmill.pipeline.kernels.formats import Format
+from inkmill.pipeline.kernels.fused import FusedKernels, empty_operand
+from inkmill.pipeline.kernels.operands import Operand, Streams
+from inkmill.pipeline.kernels.pack import Pack, Plane, Run
 from inkmill.pipeline.timeline import upload
 
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
-_THREADS, _SHARED_BYTES = 384, 12 * 128 * 128 + 128  # the rings' tiles, and their barriers
-_TILE_COLUMNS = 256
+TILE_COLUMNS = 256
+_THREADS = 384
+_SHARED_BYTES = 12 * 128 * 128 + 128  # the rings' tiles, and their barriers
+_WARP_CHANNELS = 1024  # of a row that is rounded to int8
 
 
-def source() -> str:
-    parts = ("common", "products", "attention")
-    return "\n".join(Path(__file__).with_name(f"hopper_{part}.cu").read_text() for part in parts)
+def source(part: str, form: Format = Format.FULL) -> str:
+    """The code of one module: the attention, int8's rounding, or the products in one number format."""
+    names = ["common", "epilogues", part] if part == "products" else ["common", part]
+    files = [Path(__file__).with_name(f"hopper_{name}.cu").read_text() for name in names]
+    return "\n".join([f"#define CHOSEN_FORMAT {form.name}", *files])
+
+
+@cache
+def _module(part: str, form: Format = Format.FULL) -> Module:
+    """A process uses one device, so it loads each module once."""
+    return Module(cached_binary(source(part, form), OPTIONS))
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+# These mirror the structs of the same names in the kernels.
+class _Works(ctypes.Structure):
+    _fields_ = _fields(ctypes.c_int, "blocks short_blocks columns bundle")
+
+
+class _Part(ctypes.Structure):
+    _fields_ = _fields(ctypes.c_void_p, "column_scales bias gains") + _fields(
+        ctypes.c_int, "first_block rank"
+    )
 
 
 class _Product(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("out", "row_scales", "column_scales", "factors", "rotation")),
-        *((name, ctypes.c_int) for name in ("first_block", "blocks", "columns", "inner_bytes", "rank")),
-        ("factor_stride", ctypes.c_int),
-        ("eps", ctypes.c_float),
+        _fields(_Part, "first second")
+        + _fields(ctypes.c_void_p, "out row_scales gates rotation")
+        + _fields(_Works, "works")
+        + _fields(ctypes.c_int, "columns inner_bytes gate_stride")
+        + _fields(ctypes.c_float, "eps")
     )
 
 
 class _Attention(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("qkv", "out", "table")),
-        *((name, ctypes.c_int) for name in ("blocks", "width", "layer")),
+        _fields(ctypes.c_void_p, "qkv out table")
+        + _fields(_Works, "works")
+        + _fields(ctypes.c_int, "width layer")
+    )
+
+
+class _Rows(ctypes.Structure):
+    _fields_ = (
+        _fields(ctypes.c_void_p, "x scale shift out row_scales")
+        + _fields(ctypes.c_int, "width stride")
+        + _fields(ctypes.c_float, "eps")
     )
 
 
 class HopperKernels(FusedKernels):
+    """It replaces the products, attention and int8's rounding. The small kernels are those of `fused`."""
+
     name = "hopper"
 
     def __init__(self, dtype: torch.dtype, head_dim: int, eps: float) -> None:
         super().__init__(dtype, head_dim, eps)
-        self._module = Module(cached_binary(source(), OPTIONS), _THREADS, _SHARED_BYTES)
         self._clusters = torch.cuda.get_device_properties().multi_processor_count // 2
 
-    def check_products(self, matrices: list[Operand], most_rows: int) -> None:
+    def check_products(self, matrices: Sequence[Operand], most_rows: int) -> None:
         """These add in one order at every row count."""
 
     def address(self, plane: Plane) -> int:
@@ -55,68 +94,106 @@ class HopperKernels(FusedKernels):
             plane.handle = upload(encoded, plane.data.device)
         return plane.handle.data_ptr()
 
-    def matrix(self, weight: Tensor, fp8: bool) -> Operand:
+    def arrange(self, weights: Tensor) -> Tensor:
         """Of every 32 columns, the tensor cores give a thread 4 scattered pairs. Make those 8 neighbours."""
-        data, scale, _ = self.operand(weight, fp8)
-        return Operand(
-            data.view(torch.uint8).unflatten(0, (-1, 4, 4, 2)).transpose(1, 2).flatten(0, 3).view(data.dtype),
-            scale,
-        )
+        words: Tensor = weights.view(torch.int64).unflatten(0, (-1, 4, 4, 2))
+        return words.transpose(1, 2).flatten(0, 3).view(weights.dtype)
 
-    def qkv(self, x: Operand, matrix: Operand, gains: Tensor, pack: Pack) -> Tensor:
-        return self._product("qkv", self._output(pack, len(matrix.data)), x, matrix, pack, gains)
+    def operand(self, x: Tensor, form: Format) -> Operand:
+        if form is not Format.INT8:
+            return super().operand(x, form)
+        return self._to_int8("round_rows", x.contiguous(), None, None)
 
-    def swiglu(self, x: Operand, matrix: Operand, pack: Pack) -> Tensor:
-        return self._product("swiglu", self._output(pack, len(matrix.data) // 2), x, matrix, pack)
+    def modulate(self, x: Tensor, scale: Tensor, shift: Tensor | None, pack: Pack, form: Format) -> Operand:
+        if form is not Format.INT8:
+            return super().modulate(x, scale, shift, pack, form)
+        return self._to_int8("modulate_rows", x, scale, shift)
 
-    def accumulate(self, total: Tensor, x: Operand, matrix: Operand, gate: Tensor, pack: Pack) -> None:
-        self._product("accumulate", total, x, matrix, pack, gate)
+    def qkv(self, x: Operand, matrices: Streams, gains: Tensor | None, pack: Pack) -> Tensor:
+        assert gains is not None
+        out = self._output(pack, len(matrices[0].data))
+        return self._product("qkv", out, x, matrices, pack, gains=gains)
+
+    def swiglu(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:
+        return self._product("swiglu", self._output(pack, len(matrices[0].data) // 2), x, matrices, pack)
+
+    def gelu(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:
+        return self._product("gelu", self._output(pack, len(matrices[0].data)), x, matrices, pack)
+
+    def accumulate(self, total: Tensor, x: Operand, matrices: Streams, gate: Tensor, pack: Pack) -> None:
+        self._product("accumulate", total, x, matrices, pack, gates=gate)
 
     def attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
-        blocks, width = len(pack.table), qkv.shape[1] // 3
+        width = qkv.shape[1] // 3
         out = self._output(pack, width)
-        arguments = _Attention(qkv.data_ptr(), out.data_ptr(), pack.table.data_ptr(), blocks, width, layer)
-        self._module.launch("attend", self._grid(blocks * width // self.head_dim), tensor_map(qkv), arguments)
+        works = self._works(pack, slice(0, pack.rows), width // self.head_dim)
+        arguments = _Attention(qkv.data_ptr(), out.data_ptr(), pack.table.data_ptr(), works, width, layer)
+        self._launch(_module("attention"), "attend", works, tensor_map(qkv), arguments)
         return out
 
     def _product(
-        self, name: str, out: Tensor, x: Operand, matrix: Operand, pack: Pack, factors: Tensor | None = None
+        self,
+        name: str,
+        out: Tensor,
+        x: Operand,
+        matrices: Streams,
+        pack: Pack,
+        gains: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
-        kernel, (columns, inner) = f"{name}_{'fp8' if matrix.fp8 else 'bf16'}", matrix.data.shape
-        tensors = (out, x.scale, matrix.scale, factors, pack.rotation)
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        stride, maps = (
-            0 if factors is None else factors.stride(0),
-            [tensor_map(x.data), tensor_map(matrix.data)],
+        """A launch takes two runs, such as the images' rows and their texts', each with its own weights."""
+        columns, inner = matrices[0].data.shape
+        addresses = [_address(tensor) for tensor in (out, x.scale, gates, pack.rotation)]
+        sizes = (columns, inner * x.data.element_size(), 0 if gates is None else gates.stride(0))
+        for index in range(0, len(pack.runs), 2):
+            runs = pack.runs[index : index + 2]
+            described = [self._part(x, matrices, gains, run) for run in runs]
+            first, first_tensors = described[0]
+            second, second_tensors = described[-1]
+            rows = slice(runs[0].rows.start, runs[-1].rows.stop)
+            works = self._works(pack, rows, columns // TILE_COLUMNS)
+            maps = [tensor_map(tensor) for tensor in (x.data, *first_tensors, *second_tensors)]
+            product = _Product(first, second, *addresses, works, *sizes, self.eps)
+            self._launch(_module("products", x.format), name, works, *maps, product)
+        return out
+
+    def _part(
+        self, x: Operand, matrices: Streams, gains: Tensor | None, run: Run
+    ) -> tuple[_Part, list[Tensor]]:
+        """A run's description, and its three matrices: the weights, and the two of its adapter's product."""
+        matrix = matrices[run.first.stream]
+        own_gains = None if gains is None else gains.data_ptr() + run.first.stream * 4 * gains.stride(0)
+        part = _Part(
+            _address(matrix.scale), _address(matrix.bias), own_gains, run.rows.start // self.block_rows
         )
-        for rows, update in _runs(pack, matrix):
-            first, blocks, rank, adapter_maps = (
-                rows.start // self.block_rows,
-                (rows.stop - rows.start) // self.block_rows,
-                0,
-                maps,
-            )
-            if update:
-                narrow = self.product(x, update.down, rows)
-                rank, adapter_maps = narrow.shape[1], [tensor_map(narrow), tensor_map(update.up)]
-            sizes = (first, blocks, columns, inner * x.data.element_size(), rank, stride)
-            grid = self._grid(blocks * columns // _TILE_COLUMNS)
-            self._module.launch(kernel, grid, *maps, *adapter_maps, _Product(*addresses, *sizes, self.eps))
+        update = run.first.update(matrix)
+        if update is None:
+            return part, [matrix.data] * 3
+        narrow = [self.product(x, update.down, rows) for rows in run.spans]
+        part.rank = len(update.down.data)
+        return part, [matrix.data, narrow[0] if len(narrow) == 1 else torch.cat(narrow), update.up]
+
+    def _works(self, pack: Pack, rows: slice, columns: int) -> _Works:
+        """A short block takes half the time, so beside whole ones its works go two to a turn."""
+        short_blocks = min(pack.short_blocks(rows.stop), (rows.stop - rows.start) // self.block_rows)
+        blocks = (rows.stop - rows.start) // self.block_rows - short_blocks
+        return _Works(blocks, short_blocks, columns, 2 if blocks else 1)
+
+    def _launch(self, module: Module, kernel: str, works: _Works, *arguments: object) -> None:
+        turns = works.blocks * works.columns + -(-works.short_blocks * works.columns // works.bundle)
+        module.launch(kernel, 2 * min(turns, self._clusters), _THREADS, _SHARED_BYTES, *arguments)
+
+    def _to_int8(self, kernel: str, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Operand:
+        out = empty_operand(x, Format.INT8)
+        addresses = [_address(tensor) for tensor in (x, scale, shift, out.data, out.scale)]
+        rows = _Rows(*addresses, x.shape[1], 0 if scale is None else scale.stride(0), self.eps)
+        warps = -(-x.shape[1] // _WARP_CHANNELS)
+        _module("int8").launch(kernel, len(x), 32 * warps, 0, rows)
         return out
 
     def _output(self, pack: Pack, columns: int) -> Tensor:
         return pack.rotation.new_empty(pack.rows, columns, dtype=self.dtype)
 
-    def _grid(self, works: int) -> int:
-        return 2 * min(works, self._clusters)
 
-
-def _runs(pack: Pack, matrix: Operand) -> list[tuple[slice, Update | None]]:
-    """The rows of each launch: a lane with an adapter has its own, and neighbours without one share."""
-    runs: list[tuple[slice, Update | None]] = []
-    for lane, rows in zip(pack.lanes, pack.padded_spans, strict=True):
-        update = lane.update(matrix)
-        if runs and update is None and runs[-1][1] is None:
-            rows = slice(runs.pop()[0].start, rows.stop)
-        runs.append((rows, update))
-    return runs
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

@@ -14,8 +14,12 @@ struct Segment {
     i64 tokens;
     Stored keys, values;
 };
+struct Span {
+    i64 start, rows;
+};
 struct Lane {
     i64 start, rows, causal, segments;
+    Span peers[2];  // An absent one has no rows.
     Segment prefix[12];
 };
 
@@ -23,21 +27,45 @@ struct Attention {
     const bf16* qkv;
     bf16* out;
     const Lane* table;
-    int blocks, width, layer;
+    Works works;
+    int width, layer;
 };
 
-// Walks the tiles of a block's keys: each segment of its prefix, and then its lane's own rows.
+// The block of rows, and the first channel of the head, that a work stands for.
+struct Head {
+    int block, column;
+    bool is_short;
+
+    __device__ Head(const Works& works, int work) : is_short(work >= works.whole()) {
+        int within = is_short ? work - works.whole() : work,
+            blocks = is_short ? works.short_blocks : works.blocks;
+        block = (is_short ? works.blocks : 0) + within % blocks;
+        column = within / blocks * 128;
+    }
+
+    __device__ int row() const { return block * BLOCK_ROWS + own_row(is_short); }
+};
+
+// Walks the tiles of a block's keys: each segment of its prefix, each of its peers, and its lane's own rows.
 struct Walk {
     const Lane* lane;
     int segments, own_tokens, segment = 0, start = 0, tokens;
 
     __device__ Walk(const Lane* lane, int block)
-        : lane(lane), segments(lane->segments), own_tokens(lane->rows) {
+        : lane(lane),
+          segments(lane->segments + (lane->peers[0].rows > 0) + (lane->peers[1].rows > 0)),
+          own_tokens(lane->rows) {
         if (lane->causal) own_tokens = min(own_tokens, (block + 1) * BLOCK_ROWS - int(lane->start));
         enter();
     }
 
-    __device__ void enter() { tokens = segment < segments ? lane->prefix[segment].tokens : own_tokens; }
+    __device__ void enter() {
+        int peer = segment - lane->segments;
+        tokens = segment >= segments ? own_tokens
+                 : peer < 0          ? lane->prefix[segment].tokens
+                                     : lane->peers[peer].rows;
+    }
+
     __device__ bool own() const { return segment == segments; }
 
     __device__ bool advance() {
@@ -63,7 +91,7 @@ DEVICE void fetch(TileRing& ring, const TensorMap* map, int column, int row, int
 DEVICE void produce(const TensorMap* own, const Attention& a, int block, int column, TileRing& keys,
                     TileRing& values) {
     Walk walk(a.table + block, block);
-    for (int i = 0; i < walk.segments; ++i) {
+    for (int i = 0; i < walk.lane->segments; ++i) {
         Segment segment = walk.lane->prefix[i];
         acquire(segment.keys.map), acquire(segment.values.map);
         for (int row = 0; row < segment.tokens; row += TILE) {
@@ -71,9 +99,12 @@ DEVICE void produce(const TensorMap* own, const Attention& a, int block, int col
             fetch(values, segment.values.map, column, row, segment.values.depth > 1 ? a.layer : 0);
         }
     }
-    for (int row = walk.lane->start, end = row + walk.own_tokens; row < end; row += TILE) {
-        fetch(keys, own, a.width + column, row, 0);
-        fetch(values, own, 2 * a.width + column, row, 0);
+    for (int i = 0; i < 3; ++i) {
+        Span span = i < 2 ? walk.lane->peers[i] : Span{walk.lane->start, walk.own_tokens};
+        for (int row = span.start, end = row + span.rows; row < end; row += TILE) {
+            fetch(keys, own, a.width + column, row, 0);
+            fetch(values, own, 2 * a.width + column, row, 0);
+        }
     }
 }
 
@@ -88,7 +119,7 @@ DEVICE void multiply_tile(float (&sums)[64], const u32 (&left)[32], TileRing& ri
             "{ .reg .pred keep; setp.ne.b32 keep, %69, 0;"
             "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " NAMES_64
             ", {%64,%65,%66,%67}, %68, keep, 1, 1, %70; }"
-            : SUMS_64(sums, 0)
+            : SUMS_64("+f", sums, 0)
             : "r"(left[4 * i]), "r"(left[4 * i + 1]), "r"(left[4 * i + 2]), "r"(left[4 * i + 3]), "l"(right),
               "r"(int(keep || i)), "n"(TRANSPOSED));
     }
@@ -144,8 +175,8 @@ DEVICE void narrow(const float (&scores)[64], u32 (&weights)[32]) {
 }
 
 DEVICE void load_query(const Attention& a, int work, u32 (&query)[32]) {
-    i64 row = work % a.blocks * BLOCK_ROWS + own_row();
-    const u32* from = (const u32*)(a.qkv + row * 3 * a.width + work / a.blocks * 128) + threadIdx.x % 4;
+    Head head(a.works, work);
+    const u32* from = (const u32*)(a.qkv + i64(head.row()) * 3 * a.width + head.column) + threadIdx.x % 4;
     EACH (i, 32) query[i] = __ldg(from + i % 2 * 12 * a.width + i / 2 * 4);
 }
 
@@ -164,24 +195,40 @@ DEVICE void store_row(bf16* to, const float (&sums)[64], int half, float scale) 
 DEVICE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(group) : "memory"); }
 DEVICE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(3 - group) : "memory"); }
 
+// In a short block, the second warpgroup only lets the tiles and its turns go by.
+DEVICE void rest(Walk walk, TileRing& keys, TileRing& values) {
+    keys.let_pass();
+    while (walk.advance()) {
+        await_turn(2);
+        pass_turn(2);
+        keys.let_pass();
+        values.let_pass();
+    }
+    values.let_pass();
+}
+
 KERNEL attend(const __grid_constant__ TensorMap own, const Attention a) {
     TileRing keys(shared_base(), shared_base() + 12 * BOX_BYTES);
     TileRing values(shared_base() + 6 * BOX_BYTES, shared_base() + 12 * BOX_BYTES + 64);
-    int works = a.blocks * (a.width / 128), stride = gridDim.x / 2, group = warpgroup();
+    int group = warpgroup(), work = a.works.first();
     cluster_sync();
     if (group == 0) {
         become_producer();
-        for (int work = blockIdx.x / 2; threadIdx.x == 0 && work < works; work += stride)
-            produce(&own, a, work % a.blocks, work / a.blocks * 128, keys, values);
+        for (; threadIdx.x == 0 && work < a.works.count(); work = a.works.after(work)) {
+            Head head(a.works, work);
+            produce(&own, a, head.block, head.column, keys, values);
+        }
         cluster_sync();
     } else {
         become_consumer();
         if (group == 2) pass_turn(group);
         u32 query[32], weights[32];
-        load_query(a, blockIdx.x / 2, query);
-        for (int work = blockIdx.x / 2; work < works; work += stride) {
-            int block = work % a.blocks, row = block * BLOCK_ROWS + own_row();
-            Walk walk(a.table + block, block);
+        int works = group == 1 ? a.works.count() : a.works.whole();
+        if (work < works) load_query(a, work, query);
+        for (; work < works; work = a.works.after(work)) {
+            Head head(a.works, work);
+            int row = head.row();
+            Walk walk(a.table + head.block, head.block);
             bool causal = walk.lane->causal;
             int last = row - walk.lane->start;
             float scores[64], sums[64] = {};
@@ -213,15 +260,19 @@ KERNEL attend(const __grid_constant__ TensorMap own, const Attention a) {
                 narrow(scores, weights);
             }
 
-            load_query(a, min(work + stride, works - 1), query);
+            load_query(a, min(a.works.after(work), works - 1), query);
             values.await_tile();
             pin(sums);
             multiply_tile<1>(sums, weights, values, true);
             mma_wait<0>(), pin(sums), values.release_previous();
             EACH (half, 2) {
-                bf16* to = a.out + i64(row + 8 * half) * a.width + work / a.blocks * 128;
+                bf16* to = a.out + i64(row + 8 * half) * a.width + head.column;
                 store_row(to, sums, half, __fdividef(1, row_sum(softmax.mass[half])));
             }
+        }
+        for (; work < a.works.count(); work = a.works.after(work)) {
+            int block = Head(a.works, work).block;
+            rest(Walk(a.table + block, block), keys, values);
         }
         cluster_sync();
     }

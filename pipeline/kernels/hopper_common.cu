@@ -35,8 +35,31 @@ DEVICE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40
 DEVICE void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 DEVICE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
+// A launch's works. Each is one block of rows under one tile of columns, or under one head. The whole blocks
+// come first. Then come the short ones, of which only the first 128 rows count: there each block of the
+// cluster takes 64 rows, and its second warpgroup rests, so the work takes half the time. A cluster takes
+// `bundle` of those in one turn, which fits a short text into the gaps that the images' last wave leaves.
+struct Works {
+    int blocks, short_blocks, columns, bundle;
+
+    __device__ int whole() const { return blocks * columns; }
+    __device__ int count() const { return (blocks + short_blocks) * columns; }
+    __device__ int at(int turn) const { return turn < whole() ? turn : whole() + (turn - whole()) * bundle; }
+    __device__ int first() const { return at(blockIdx.x / 2); }
+
+    __device__ int after(int work) const {
+        if (work < whole()) return at(work + gridDim.x / 2);
+        return (work - whole() + 1) % bundle ? work + 1 : work + 1 + (gridDim.x / 2 - 1) * bundle;
+    }
+};
+
+// Where this block's rows begin, within the cluster's.
+DEVICE int block_row(bool is_short) { return blockIdx.x % 2 * (is_short ? 64 : 128); }
+
 // The first of the two rows that a consumer holds, within the cluster's. The other is 8 further on.
-DEVICE int own_row() { return blockIdx.x % 2 * 128 + (threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4; }
+DEVICE int own_row(bool is_short) {
+    return block_row(is_short) + (threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4;
+}
 
 // A ring of tiles, each with a barrier that says it is full and one that says both blocks have let it go.
 template <int STAGES, u32 BYTES>
@@ -77,6 +100,13 @@ struct Ring {
             "@tells mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(empty),
             "r"(threadIdx.x % 32)
             : "memory");
+    }
+
+    // What a resting warpgroup does with a tile.
+    __device__ void let_pass() {
+        await_tile();
+        advance();
+        release_previous();
     }
 
     DEVICE void await(u32 barrier, u32 parity) {
@@ -124,11 +154,16 @@ DEVICE void pin(float (&values)[COUNT]) {
     EACH (i, COUNT) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-#define SUMS_8(d, i)                                                                            \
-    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
-        "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SUMS_32(d, i) SUMS_8(d, i), SUMS_8(d, i + 8), SUMS_8(d, i + 16), SUMS_8(d, i + 24)
-#define SUMS_64(d, i) SUMS_32(d, i), SUMS_32(d, i + 32)
+template <int COUNT>
+DEVICE void pin(int (&values)[COUNT]) {
+    EACH (i, COUNT) asm volatile("" : "+r"(values[i])::"memory");
+}
+
+#define SUMS_8(as, d, i) \
+    as(d[i]), as(d[i + 1]), as(d[i + 2]), as(d[i + 3]), as(d[i + 4]), as(d[i + 5]), as(d[i + 6]), as(d[i + 7])
+#define SUMS_32(as, d, i) SUMS_8(as, d, i), SUMS_8(as, d, i + 8), SUMS_8(as, d, i + 16), SUMS_8(as, d, i + 24)
+#define SUMS_64(as, d, i) SUMS_32(as, d, i), SUMS_32(as, d, i + 32)
+#define SUMS_128(as, d) SUMS_64(as, d, 0), SUMS_64(as, d, 64)
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define NAMES_60 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define NAMES_64 "{" NAMES_60 "%60,%61,%62,%63}"
@@ -146,6 +181,30 @@ DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
+
+// Eight neighbouring values, which one or two 16-byte accesses move.
+struct Eight {
+    float at[8];
+
+    Eight() = default;
+
+    __device__ explicit Eight(const float* from) {
+        float4 low = __ldg((const float4*)from), high = __ldg((const float4*)from + 1);
+        at[0] = low.x, at[1] = low.y, at[2] = low.z, at[3] = low.w;
+        at[4] = high.x, at[5] = high.y, at[6] = high.z, at[7] = high.w;
+    }
+
+    __device__ explicit Eight(uint4 packed) {
+        u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+        EACH (i, 8) at[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
+    }
+
+    __device__ uint4 packed() const {
+        return {to_bf16(at[0], at[1]), to_bf16(at[2], at[3]), to_bf16(at[4], at[5]), to_bf16(at[6], at[7])};
+    }
+
+    __device__ void store(bf16* to) const { *(uint4*)to = packed(); }
+};
 
 // Four neighbouring threads hold one row between them.
 DEVICE float row_sum(float x) {

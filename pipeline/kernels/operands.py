@@ -1,22 +1,29 @@
 """What a matrix product reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from inkmill.pipeline.kernels.formats import Format
+
 
 class Operand(NamedTuple):
-    """Activations [rows, inner] or weights [columns, inner]. In fp8, each row has a scale."""
+    """Activations [rows, inner] or weights [columns, inner]. In eight bits, each row has a scale."""
 
     data: Tensor
     scale: Tensor | None = None
-    name: str = ""  # of weights, as `layouts` has it
+    name: str = ""  # Weights have the name of their layout, by which an adapter finds them.
+    bias: Tensor | None = None
 
     @property
-    def fp8(self) -> bool:
-        return self.scale is not None
+    def format(self) -> Format:
+        return Format.of(self.data.dtype)
+
+
+# The weights of one product, for each of a model's streams. A lane's `stream` says which it reads.
+Streams = Sequence[Operand]
 
 
 @dataclass(frozen=True)

@@ -6,86 +6,82 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.kernels.operands import Operand, Update
+from inkmill.pipeline.kernels.formats import Format, rotation_group
+from inkmill.pipeline.kernels.interface import Kernels
+from inkmill.pipeline.kernels.operands import Operand, Streams
 from inkmill.pipeline.kernels.pack import Pack, Plane
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
+from inkmill.pipeline.weights.rotation import hadamard
 
 
-class PlainKernels:
+class PlainKernels(Kernels):
     """A CPU library's rounding depends on a tensor's size, so each operation takes one lane at a time."""
 
     name = "plain"
-    block_rows = 16  # keeps each lane's start aligned
-
-    def __init__(self, dtype: torch.dtype, head_dim: int, eps: float, shared_heads: int = 1) -> None:
-        """`shared_heads` is how many heads of queries read each head of keys and values."""
-        self.dtype, self.head_dim, self.eps, self.shared_heads = dtype, head_dim, eps, shared_heads
+    block_rows = 16  # It keeps each lane's start aligned.
 
     def replays(self, pack: Pack) -> bool:
-        """Whether a pass reads nothing of this pack but its tensors, so that a graph can stand in for it."""
         return False
 
-    def check_products(self, matrices: list[Operand], most_rows: int) -> None:
-        """Make sure that a row's bits do not depend on how many rows share its product."""
+    def check_products(self, matrices: Sequence[Operand], most_rows: int) -> None:
+        """No two lanes ever share a product."""
 
-    def address(self, plane: Plane) -> int:
-        return plane.data.data_ptr()
-
-    def matrix(self, weight: Tensor, fp8: bool) -> Operand:
-        """A weight in the form that this class's products read."""
-        return self.operand(weight, fp8)
-
-    def operand(self, x: Tensor, fp8: bool) -> Operand:
-        if not fp8:
+    def operand(self, x: Tensor, form: Format) -> Operand:
+        if form.dtype is None:
             return Operand(x)
-        scale = x.float().abs().amax(dim=1).clamp(min=1e-12) / FP8_MAX
-        return Operand((x.float() / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale)
+        values = x.float()
+        if form is Format.INT8:
+            group = rotation_group(x.shape[1])
+            # In fp64 the sums are exact, so their order, which may follow the row count, cannot show.
+            values = (x.double().unflatten(1, (-1, group)) @ hadamard(group).to(x.device).double()).flatten(1)
+            values = values.float()
+        scale = values.abs().amax(dim=1).clamp(min=1e-12) / form.largest
+        values = (values / scale[:, None]).clamp(-form.largest, form.largest)
+        if form is Format.INT8:
+            values = values.round()
+        return Operand(values.to(form.dtype), scale)
+
+    def expand(self, data: Tensor, scale: Tensor, out: Tensor) -> None:
+        out.copy_(data.float() * scale[:, None])
 
     def product(self, x: Operand, matrix: Operand, rows: slice = slice(None)) -> Tensor:
         if x.scale is None or matrix.scale is None:
-            return functional.linear(x.data[rows], matrix.data)
-        exact = functional.linear(x.data[rows].float(), matrix.data.float())
-        return (exact * x.scale[rows, None] * matrix.scale).to(self.dtype)
+            return functional.linear(x.data[rows], matrix.data, matrix.bias)
+        y = functional.linear(x.data[rows].float(), matrix.data.float()) * x.scale[rows, None] * matrix.scale
+        if matrix.bias is not None:
+            y += matrix.bias
+        return y.to(self.dtype)
 
-    def adapt(self, y: Tensor, x: Operand, update: Update | None, rows: slice = slice(None)) -> Tensor:
-        """Add an adapter's part to `y`, the product of these rows, in place."""
-        return y if update is None else y.addmm_(self.product(x, update.down, rows), update.up.T)
+    def layer_norm(self, x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+        normed = functional.layer_norm(x.float(), x.shape[1:], eps=self.eps) * scale
+        if shift is not None:
+            normed += shift
+        return normed.to(self.dtype)
 
-    def modulate(self, x: Tensor, scale: Tensor, pack: Pack, fp8: bool) -> Operand:
-        """Layer norm, times each block's `scale`."""
-
+    def modulate(self, x: Tensor, scale: Tensor, shift: Tensor | None, pack: Pack, form: Format) -> Operand:
         def lane(span: slice) -> Tensor:
-            normed = functional.layer_norm(x[span].float(), x.shape[1:], eps=self.eps)
-            return normed * scale[span.start // pack.block_rows]
+            block = span.start // pack.block_rows
+            return self.layer_norm(x[span], scale[block], None if shift is None else shift[block])
 
-        return self.operand(self._by_lane(pack, x.shape[1], lane), fp8)
+        return self.operand(self._by_lane(pack, x.shape[1], lane), form)
 
-    def rms_norm(self, x: Tensor, gain: Tensor, pack: Pack, fp8: bool) -> Operand:
+    def rms_norm(self, x: Tensor, gain: Tensor, pack: Pack, form: Format) -> Operand:
         def lane(span: slice) -> Tensor:
             return functional.rms_norm(x[span].float(), x.shape[1:], gain, self.eps)
 
-        return self.operand(self._by_lane(pack, x.shape[1], lane), fp8)
+        return self.operand(self._by_lane(pack, x.shape[1], lane), form)
 
-    def split(self, qkv: Tensor) -> Sequence[Tensor]:
-        """Views of the queries, the keys and the values."""
-        width = qkv.shape[1] // (self.shared_heads + 2)
-        return qkv.tensor_split([self.shared_heads * width, -width], dim=1)
-
-    def qkv(self, x: Operand, matrix: Operand, gains: Tensor, pack: Pack) -> Tensor:
-        """Queries and keys, RMS-normed with `gains` [2, head_dim] and rotated, and values, side by side."""
-
+    def qkv(self, x: Operand, matrices: Streams, gains: Tensor | None, pack: Pack) -> Tensor:
         def lane(span: slice) -> Tensor:
-            qkv = self._lane_product(x, matrix, pack, span).float()
-            for side, gain in zip(self.split(qkv)[:2], gains, strict=True):
-                normed = functional.rms_norm(
-                    side.unflatten(1, (-1, self.head_dim)), gain.shape, gain, self.eps
-                )
-                side.copy_(torch.view_as_real(_pairs(normed) * _pairs(pack.rotation[span, None])).flatten(1))
+            qkv = self._lane_product(x, matrices, pack, span).float()
+            for index, side in enumerate(self.split(qkv)[:2]):
+                heads = side.unflatten(1, (-1, self.head_dim))
+                if gains is not None:
+                    gain = gains[pack.lane_at(span).stream, index]
+                    heads = functional.rms_norm(heads, gain.shape, gain, self.eps)
+                side.copy_(torch.view_as_real(_pairs(heads) * _pairs(pack.rotation[span, None])).flatten(1))
             return qkv
 
-        return self._by_lane(pack, len(matrix.data), lane)
+        return self._by_lane(pack, len(matrices[0].data), lane)
 
     def attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
         queries, keys, values = self.split(qkv)
@@ -100,56 +96,57 @@ class PlainKernels:
             return data[layer % len(data)]
 
         def lane(span: slice) -> Tensor:
-            prefix, query = pack.lane_at(span).prefix, queries[span]
-            key = torch.cat([*(stored(segment.keys) for segment in prefix), keys[span]])
-            value = torch.cat([*(stored(segment.values) for segment in prefix), values[span]])
-            mask = _causal_mask(len(query), len(key), qkv.device) if pack.lane_at(span).causal else None
+            own = pack.lane_at(span)
+            seen = [*pack.peers(span), span]
+            query = queries[span]
+            key = torch.cat([stored(part.keys) for part in own.prefix] + [keys[rows] for rows in seen])
+            value = torch.cat([stored(part.values) for part in own.prefix] + [values[rows] for rows in seen])
+            mask = _causal_mask(len(query), len(key), qkv.device) if own.causal else None
             attended = functional.scaled_dot_product_attention(heads(query), heads(key), heads(value), mask)
             return attended.permute(2, 0, 1, 3).flatten(1)
 
         return self._by_lane(pack, queries.shape[1], lane)
 
-    def swiglu(self, x: Operand, matrix: Operand, pack: Pack) -> Tensor:
-        """`matrix` has the gate's rows first."""
-
+    def swiglu(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:
         def lane(span: slice) -> Tensor:
-            gate, up = self._lane_product(x, matrix, pack, span).float().chunk(2, dim=1)
+            gate, up = self._lane_product(x, matrices, pack, span).float().chunk(2, dim=1)
             return functional.silu(gate) * up
 
-        return self._by_lane(pack, len(matrix.data) // 2, lane)
+        return self._by_lane(pack, len(matrices[0].data) // 2, lane)
 
-    def accumulate(self, total: Tensor, x: Operand, matrix: Operand, gate: Tensor, pack: Pack) -> None:
-        """Add a product, times each block's `gate`, to `total` in place."""
+    def gelu(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:
+        def lane(span: slice) -> Tensor:
+            return functional.gelu(self._lane_product(x, matrices, pack, span).float(), approximate="tanh")
+
+        return self._by_lane(pack, len(matrices[0].data), lane)
+
+    def accumulate(self, total: Tensor, x: Operand, matrices: Streams, gate: Tensor, pack: Pack) -> None:
         for span in pack.spans:
-            total[span] += gate[span.start // pack.block_rows] * self._lane_product(x, matrix, pack, span)
-
-    def expand(self, data: Tensor, scale: Tensor, out: Tensor) -> None:
-        """Undo `operand`: [rows, head_dim] in fp8, with a scale for each row."""
-        out.copy_(data.float() * scale[:, None])
+            total[span] += gate[span.start // pack.block_rows] * self._lane_product(x, matrices, pack, span)
 
     def pixel_norm(self, x: Tensor, bias: Tensor | None, gain: Tensor) -> Tensor:
-        """The VAE's norm and SiLU over [height, width, channels], after the last convolution's bias."""
         biased = x.float() if bias is None else x.float() + bias
         return functional.silu(functional.normalize(biased, dim=-1) * gain).to(x.dtype)
 
     def pixel_sum(self, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
         return (x.float() + bias + skip).to(x.dtype)
 
-    def interleave(self, phases: Tensor, bias: Tensor, skip: Tensor, sources: Tensor) -> Tensor:
-        """Double an image. Pixel (2y + i, 2x + j) is phase (i, j) at (y + i, x + j), plus channels of `skip`.
-
-        `phases` is [height + 1, width + 1, 4 * channels], and `sources` [2, 2, channels] picks from `skip`.
-        """
-        height, width, _ = skip.shape
+    def interleave(self, phases: Tensor, bias: Tensor, skip: Tensor | None, sources: Tensor | None) -> Tensor:
+        height = phases.shape[0] - 1
+        width = phases.shape[1] - 1
         phases = phases.unflatten(2, (2, 2, -1))
-        out = skip.new_empty(height, 2, width, 2, len(bias))
+        out = phases.new_empty(height, 2, width, 2, len(bias))
         for i, j in ((0, 0), (0, 1), (1, 0), (1, 1)):
-            phase = phases[i : i + height, j : j + width, i, j]
-            out[:, i, :, j] = phase.float() + bias + skip.index_select(2, sources[i, j])
+            total = phases[i : i + height, j : j + width, i, j].float() + bias
+            if skip is not None and sources is not None:
+                total += skip.index_select(2, sources[i, j])
+            out[:, i, :, j] = total
         return out.view(2 * height, 2 * width, -1)
 
-    def _lane_product(self, x: Operand, matrix: Operand, pack: Pack, span: slice) -> Tensor:
-        return self.adapt(self.product(x, matrix, span), x, pack.lane_at(span).update(matrix), span)
+    def _lane_product(self, x: Operand, matrices: Streams, pack: Pack, span: slice) -> Tensor:
+        lane = pack.lane_at(span)
+        matrix = matrices[lane.stream]
+        return self.adapt(self.product(x, matrix, span), x, lane.update(matrix), span)
 
     def _by_lane(self, pack: Pack, columns: int, lane: Callable[[slice], Tensor]) -> Tensor:
         out = pack.rotation.new_zeros(pack.rows, columns, dtype=self.dtype)

@@ -7,55 +7,91 @@ import torch
 
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.families.qwen_image_21.config import Config, LanguageConfig, TransformerConfig
+from inkmill.pipeline.kernels.formats import Format
+from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.plain import PlainKernels
 
-_PRECISIONS = ("bf16", "fp32", "fp8")
-_LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+_PRECISIONS = ("bf16", "fp32", "fp8", "int8")
+_LEAST_CAPABILITY = {"bf16": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
 _FUSED_HEADS = (16, 32, 64, 128)
+
+Capability = tuple[int, int] | None  # A CPU has none.
 
 
 @dataclass(frozen=True)
 class Modes:
+    """The device and the precisions that a model runs in, with every default filled in."""
+
     device: torch.device
     device_name: str
-    dtype: torch.dtype  # of activations, and of every weight that is not in fp8
+    capability: Capability
+    dtype: torch.dtype  # of activations, and of every weight that is not in eight bits
     precision: str
     encoder_precision: str
-    kernels: PlainKernels
-    encoder_kernels: PlainKernels
+    kernel_set: str | None  # if the operator named one
+
+    @property
+    def format(self) -> Format:
+        return Format.named(self.precision)
+
+    @property
+    def encoder_format(self) -> Format:
+        return Format.named(self.encoder_precision)
+
+    def kernels(self, head_dim: int, width: int, eps: float) -> Kernels:
+        """The fastest set for a transformer of this shape, unless the operator named another."""
+        usable = usable_kernels(head_dim, width, self.dtype, self.capability)
+        choice = self.kernel_set or usable[0]
+        if choice not in usable:
+            raise SetupError(
+                f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
+            )
+        kind: type[Kernels] = PlainKernels
+        if choice == "fused":
+            from inkmill.pipeline.kernels.fused import FusedKernels as kind
+        elif choice == "hopper":
+            from inkmill.pipeline.kernels.hopper import HopperKernels as kind
+        return kind(self.dtype, head_dim, eps)
+
+    def encoder_kernels(self, head_dim: int, eps: float, shared_heads: int) -> Kernels:
+        """An encoder's passes are short and never batched, so cuBLAS serves, and pads them less."""
+        shape = (self.dtype, head_dim, eps, shared_heads)
+        if self.kernel_set == "plain" or "fused" not in usable_kernels(
+            head_dim, 0, self.dtype, self.capability
+        ):
+            return PlainKernels(*shape)
+        from inkmill.pipeline.kernels.fused import ATTENTION_ROWS, FusedKernels
+
+        return FusedKernels(*shape, block_rows=ATTENTION_ROWS)
 
 
-def choose_modes(config: Config, options: EngineOptions) -> Modes:
+def choose_modes(options: EngineOptions) -> Modes:
+    """Check the options, and set torch up for them. Raises SetupError."""
     # Jobs of every size would otherwise leave the allocator with blocks that fit no other.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     device = find_device(options.device)
-    on_gpu = device.type == "cuda"
-    name = torch.cuda.get_device_name(device) if on_gpu else "cpu"
-    capability = torch.cuda.get_device_capability(device) if on_gpu else None
-    precision = options.precision or ("bf16" if on_gpu else "fp32")
+    name = "cpu"
+    capability = None
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+        capability = torch.cuda.get_device_capability(device)
+    in_fp32 = capability is None and options.encoder_precision != "int8"
+    precision = options.precision or ("fp32" if in_fp32 else "bf16")
     encoder_precision = options.encoder_precision or ("fp32" if precision == "fp32" else "bf16")
     check_modes(options, precision, encoder_precision, name, capability)
-    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-    if on_gpu:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False
         if options.memory_gib:
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, options.memory_gib * 2**30 / total), device)
-    kernels = _kernels(options.kernels, config.transformer, dtype, capability)
-    encoder_kernels = _encoder_kernels(config.language, kernels)
-    return Modes(device, name, dtype, precision, encoder_precision, kernels, encoder_kernels)
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+    return Modes(device, name, capability, dtype, precision, encoder_precision, options.kernels)
 
 
 def check_modes(
-    options: EngineOptions,
-    precision: str,
-    encoder_precision: str,
-    name: str,
-    capability: tuple[int, int] | None,
+    options: EngineOptions, precision: str, encoder_precision: str, name: str, capability: Capability
 ) -> None:
-    """`capability` is None on a CPU."""
     asked = {"--precision": precision, "--encoder-precision": encoder_precision}
     for flag, value in asked.items():
         if value not in _PRECISIONS:
@@ -73,48 +109,19 @@ def check_modes(
             )
     if "fp32" in asked.values() and set(asked.values()) != {"fp32"}:
         raise SetupError(
-            "fp32 is for the whole model or for none of it: it cannot be mixed with bf16 or fp8."
+            "fp32 is for the whole model or for none of it: it cannot be mixed with bf16, fp8 or int8."
         )
     if options.offload and capability is None:
         raise SetupError("--offload moves weights off a GPU, and this is a CPU.")
 
 
-def usable_kernels(
-    model: TransformerConfig, dtype: torch.dtype, capability: tuple[int, int] | None
-) -> list[str]:
-    """Fastest first."""
-    head = model.attention_head_dim
-    if capability is None or dtype != torch.bfloat16 or head not in _FUSED_HEADS:
+def usable_kernels(head_dim: int, width: int, dtype: torch.dtype, capability: Capability) -> list[str]:
+    """The names of the sets that can run a transformer of this shape, the fastest first."""
+    if capability is None or dtype != torch.bfloat16 or head_dim not in _FUSED_HEADS:
         return ["plain"]
-    hopper = capability == (9, 0) and head == 128 and model.width % 256 == 0
-    return ["hopper", "fused", "plain"] if hopper else ["fused", "plain"]
-
-
-def _kernels(
-    choice: str | None, model: TransformerConfig, dtype: torch.dtype, capability: tuple[int, int] | None
-) -> PlainKernels:
-    usable = usable_kernels(model, dtype, capability)
-    choice = choice or usable[0]
-    if choice not in usable:
-        raise SetupError(
-            f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
-        )
-    kind: type[PlainKernels] = PlainKernels
-    if choice == "fused":
-        from inkmill.pipeline.kernels.fused import FusedKernels as kind
-    elif choice == "hopper":
-        from inkmill.pipeline.kernels.hopper import HopperKernels as kind
-    return kind(dtype, model.attention_head_dim, model.eps)
-
-
-def _encoder_kernels(model: LanguageConfig, beside: PlainKernels) -> PlainKernels:
-    """Its passes are short and never batched, so cuBLAS serves on every GPU, and pads them less."""
-    shape = (beside.dtype, model.head_dim, model.rms_norm_eps, model.shared_heads)
-    if beside.name == "plain" or model.head_dim not in _FUSED_HEADS:
-        return PlainKernels(*shape)
-    from inkmill.pipeline.kernels.fused import ATTENTION_ROWS, FusedKernels
-
-    return FusedKernels(*shape, block_rows=ATTENTION_ROWS)
+    if capability == (9, 0) and head_dim == 128 and width % 256 == 0:
+        return ["hopper", "fused", "plain"]
+    return ["fused", "plain"]
 
 
 def find_device(name: str | None) -> torch.device:

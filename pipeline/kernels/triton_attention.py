@@ -3,9 +3,19 @@
 import triton
 import triton.language as tl
 
-from inkmill.pipeline.kernels.pack import TABLE_ENTRY, TABLE_HEADER, TABLE_WIDTH
+from inkmill.pipeline.kernels import pack
 
-_HEADER, _ENTRY, _WIDTH = tl.constexpr(TABLE_HEADER), tl.constexpr(TABLE_ENTRY), tl.constexpr(TABLE_WIDTH)
+TILINGS = [
+    {"tile": 128, "num_stages": 3, "num_warps": 8},
+    {"tile": 64, "num_stages": 3, "num_warps": 8},
+    {"tile": 64, "num_stages": 2, "num_warps": 8},
+]
+
+_MAX_PEERS = tl.constexpr(pack.MAX_PEERS)
+_PEERS = tl.constexpr(pack.TABLE_PEERS)
+_SEGMENTS = tl.constexpr(pack.TABLE_SEGMENTS)
+_ENTRY = tl.constexpr(pack.TABLE_ENTRY)
+_WIDTH = tl.constexpr(pack.TABLE_WIDTH)
 
 
 @triton.jit
@@ -64,11 +74,8 @@ def attend(
     stride: tl.constexpr = (shared + 2) * width
     first, head = tl.program_id(0) * queries, tl.program_id(1) // shared * head_dim
     header = table + first // block_rows * _WIDTH
-    lane_start, lane_rows, causal = (
-        tl.load(header),
-        tl.load(header + 1).to(tl.int32),
-        tl.load(header + 2) != 0,
-    )
+    lane_start = tl.load(header)
+    causal = tl.load(header + 2) != 0
     rows = (first + tl.arange(0, queries)).to(tl.int64)
     channels = tl.program_id(1) * head_dim + tl.arange(0, head_dim)[None, :]
     query = tl.load(qkv + rows[:, None] * stride + channels)
@@ -76,20 +83,27 @@ def attend(
     state = (tl.zeros([queries, head_dim], tl.float32), nothing - float("inf"), nothing)
 
     for segment in range(tl.load(header + 3).to(tl.int32)):
-        entry = header + _HEADER + segment * _ENTRY
+        entry = header + _SEGMENTS + segment * _ENTRY
         size, tokens = tl.load(entry) * width, tl.load(entry).to(tl.int32)
-        keys, values = _plane(entry + 1, layer, size, qkv) + head, _plane(entry + 3, layer, size, qkv) + head
+        keys = _plane(entry + 1, layer, size, qkv) + head
+        values = _plane(entry + 3, layer, size, qkv) + head
         whole, limits = tokens // tile * tile, tl.zeros([queries], tl.int32) + tokens
         state = _absorb(state, query, keys, values, 0, whole, None, width, tile)
         state = _absorb(state, query, keys, values, whole, tokens, limits, width, tile)
 
-    own = qkv + lane_start * stride + shared * width + head
-    limits = tl.where(causal, tl.minimum((rows - lane_start + 1).to(tl.int32), lane_rows), lane_rows)
-    whole = tl.min(limits, axis=0) // tile * tile
-    state = _absorb(state, query, own, own + width, 0, whole, None, stride, tile)
-    total, _, mass = _absorb(
-        state, query, own, own + width, whole, tl.max(limits, axis=0), limits, stride, tile
-    )
-    tl.store(
-        out + rows[:, None] * shared * width + channels, (total / mass[:, None]).to(out.dtype.element_ty)
-    )
+    for index in range(
+        _MAX_PEERS + 1
+    ):  # The lane's peers, of which an absent one has no rows, and then itself.
+        own = index == _MAX_PEERS
+        span = header + tl.where(own, 0, _PEERS + 2 * index)
+        keys = qkv + tl.load(span) * stride + shared * width + head
+        tokens = tl.load(span + 1).to(tl.int32)
+        limits = tl.where(causal & own, tl.minimum((rows - lane_start + 1).to(tl.int32), tokens), tokens)
+        whole = tl.min(limits, axis=0) // tile * tile
+        end = tl.max(limits, axis=0)
+        state = _absorb(state, query, keys, keys + width, 0, whole, None, stride, tile)
+        state = _absorb(state, query, keys, keys + width, whole, end, limits, stride, tile)
+
+    total, _, mass = state
+    attended = (total / mass[:, None]).to(out.dtype.element_ty)
+    tl.store(out + rows[:, None] * shared * width + channels, attended)

@@ -64,7 +64,8 @@ def interleave(
     x, channel = tl.program_id(0) // 2 * pixels + tl.arange(0, pixels)[:, None], tl.arange(0, span)[None, :]
     phase, inside = 2 * i + j, (x < width) & (channel < channels)
     values = tl.load(phases + (((y + i) * (width + 1) + x + j) * 4 + phase) * channels + channel, inside)
-    source = tl.load(sources + phase * channels + channel, channel < channels, other=0)
-    shortcut = tl.load(skip + (y * width + x) * skip_channels + source, inside).to(tl.float32)
-    total = values.to(tl.float32) + tl.load(bias + channel, channel < channels) + shortcut
+    total = values.to(tl.float32) + tl.load(bias + channel, channel < channels)
+    if skip is not None:
+        source = tl.load(sources + phase * channels + channel, channel < channels, other=0)
+        total += tl.load(skip + (y * width + x) * skip_channels + source, inside).to(tl.float32)
     tl.store(out + ((row * width + x) * 2 + j) * channels + channel, total.to(out.dtype.element_ty), inside)

@@ -2,28 +2,49 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from inkmill.pipeline.kernels import triton_attention, triton_int8, triton_pixels, triton_rows
+from inkmill.pipeline.kernels.formats import Format
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (89, 99)], ids=["A100", "L40S"])
-def test_triton_kernels_fit_the_card_and_no_new_size_compiles_again(capability, shared_kib):
-    command = [sys.executable, "-m", f"{__package__}.compile_for", str(capability), str(shared_kib * 1024)]
-    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
-    report = json.loads(printed)
+CAPABILITIES = ["80", "86", "89", "90", "100", "103", "120"]
+
+
+@pytest.fixture(scope="module")
+def reports():
+    command = [sys.executable, "-m", f"{__package__}.compile_for", *CAPABILITIES]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_triton_kernel_fits_the_card_and_no_new_size_compiles_again(reports, capability):
+    modules = (triton_attention, triton_int8, triton_pixels, triton_rows)
+    kernels = {name for module in modules for name, value in vars(module).items() if hasattr(value, "run")}
+    needs_fp8 = {"expand"} if int(capability) < 89 else set()
+    report = reports[capability]
+    assert set(report["names"]) == {name for name in kernels if not name.startswith("_")} - needs_fp8
     first, *later = report["counts"]
-    assert first >= 8
     assert later == [first, first]
-    assert report["shared"] <= shared_kib * 1024
     assert report["wide"]
 
 
-def test_hopper_kernels_compile_with_their_products_overlapped():
+def test_a_card_with_too_little_shared_memory_gets_the_next_tiling(reports):
+    assert (reports["90"]["tile"], reports["89"]["tile"]) == (128, 64)
+
+
+@pytest.mark.parametrize(
+    ("part", "form"),
+    [("attention", Format.FULL), ("int8", Format.FULL), *(("products", form) for form in Format)],
+)
+def test_hopper_kernels_compile_with_their_products_overlapped_and_their_sums_in_registers(part, form):
     pytest.importorskip("cuda.bindings", reason="this build of torch has no CUDA")
     from inkmill.pipeline.kernels import cuda_driver, hopper
 
-    binary, log = cuda_driver.compile_source(hopper.source(), [*hopper.OPTIONS, "--ptxas-options=-v"])
-    assert all(name in binary for name in (b"attend", b"qkv_bf16", b"swiglu_fp8", b"accumulate_bf16"))
+    _, log = cuda_driver.compile_source(hopper.source(part, form), [*hopper.OPTIONS, "--ptxas-options=-v"])
     assert "Performance Loss" not in log  # how ptxas reports that it serialized wgmma, or ignored setmaxnreg
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 16
