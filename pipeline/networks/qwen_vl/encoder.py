@@ -1,27 +1,26 @@
-"""Qwen3-VL's language model, run one stretch at a time so that earlier stretches can be kept."""
+"""Qwen-VL's language model, run one stretch at a time so that earlier stretches can be kept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import Qwen3VLConfig
-from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
 
-from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS
-from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.graphs import Graphs
-from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, joined, lay_out
-from inkmill.pipeline.kernels.plain import PlainKernels
-from inkmill.pipeline.networks.qwen_vl.layers import LANGUAGE, LayerLoader
-from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures, VisionTower
-from inkmill.pipeline.pictures.sizes import Size
+from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment, joined
+from inkmill.pipeline.networks.matrices import MatrixLoader
+from inkmill.pipeline.networks.qwen_vl.config import EncoderConfig, ImageProcessor, Qwen3Config
+from inkmill.pipeline.networks.qwen_vl.layers import language_prefix, load_layer
+from inkmill.pipeline.networks.qwen_vl.vision import (
+    Qwen3VisionTower,
+    Qwen25VisionTower,
+    VisionFeatures,
+    VisionTower,
+)
 from inkmill.pipeline.timeline import upload
-from inkmill.pipeline.weights.stored import Weights
 
-GRAPH_ROWS = 256  # most prompts, and each written token
+Piece = Sequence[int] | Tensor | VisionFeatures  # Tokens, on the host or on the device, or a picture.
 
 
 @dataclass(frozen=True)
@@ -37,109 +36,147 @@ class Reading:
 
 
 class Encoder:
+    """Reads prompts and references for a picture model. With its head, it can also choose the next token."""
+
     def __init__(
         self,
-        config: Qwen3VLConfig,
-        weights: Weights,
-        device: torch.device,
-        kernels: PlainKernels,
-        fp8: Fp8Choice | None = None,
+        config: EncoderConfig,
+        processor: ImageProcessor,
+        loader: MatrixLoader,
         offload: bool = False,
         writes: bool = False,
     ) -> None:
-        text: Any = config.text_config
-        self._device, self._kernels, self._offloaded = device, kernels, offload
-        self._tower = VisionTower(config, weights, device)
-        loader = LayerLoader(text, weights, device, kernels, fp8, offload)
-        self._layers = [loader.layer(index) for index in range(text.num_hidden_layers)]
-        self._final_gain = weights.take(f"{LANGUAGE}.norm.weight", text.hidden_size).to(device)
+        text = config.text_config
+        weights = loader.weights
+        device = loader.device
+        self._device = device
+        self._kernels = loader.kernels
+        self._offloaded = offload
+        self.tower: VisionTower
+        if isinstance(config, Qwen3Config):
+            self.tower = Qwen3VisionTower(config.vision_config, processor, weights, device)
+        else:
+            self.tower = Qwen25VisionTower(config.vision_config, processor, weights, device)
+        layers = (load_layer(config, loader, index) for index in range(text.num_hidden_layers))
+        self._layers = [layer.on_host() if offload else layer for layer in layers]
+
+        prefix = language_prefix(config)
         table = (text.vocab_size, text.hidden_size)
-        self._words = self._head = weights.take(f"{LANGUAGE}.embed_tokens.weight", *table).to(device)
+        self._final_gain = loader.vector(f"{prefix}.norm.weight", text.hidden_size)
+        self._words = weights.take(f"{prefix}.embed_tokens.weight", *table).to(device)
+        self._head = self._words
         if writes and not config.tie_word_embeddings:
             self._head = weights.take("lm_head.weight", *table).to(device)
         weights.skip("lm_head.weight", *table, required=False)
         weights.finish()
 
-        self._rotary = Qwen3VLTextRotaryEmbedding(text).to(device)
-        self._key_width = text.num_key_value_heads * text.head_dim
+        exponents = torch.arange(0, text.head_dim, 2) / text.head_dim
+        self._frequencies = (1 / text.rope_theta**exponents).to(device)
+        self._axes = _frequency_axes(config)
+        self._key_width = text.key_width
         self._open_gate = torch.ones(text.hidden_size, device=device)
-        self._graphs = Graphs(kernels, self._forward)
+        self._graphs = Graphs(self._kernels, self._forward)
 
-    def record_graphs(self) -> None:
-        if self._offloaded:  # fetching the layers takes far longer than launching them
+    def record_graphs(self, most_rows: int = 256) -> None:
+        """`most_rows` should hold most prompts. A written token takes the least."""
+        # Fetching offloaded layers takes far longer than launching them.
+        if self._offloaded or self._device.type != "cuda":
             return
-        for rows in range(GRAPH_ROWS, 0, -self._kernels.block_rows):
-            pack = self._pack(_positions(0, rows, None), earlier=())
+        for rows in range(most_rows, 0, -self._kernels.block_rows):
+            pack = self._pack(_positions(0, [range(rows)]), earlier=())
             self._graphs.record(pack, self._words.new_zeros(rows, self._words.shape[1]))
 
-    def see(self, patches: Tensor, size: Size) -> VisionFeatures:
-        return self._tower.see(patches, size)
-
     def read(
-        self,
-        ids: Sequence[int] | Tensor,
-        sight: VisionFeatures | None,
-        earlier: Sequence[Reading],
-        absorb: bool = False,
+        self, pieces: Sequence[Piece], earlier: Sequence[Reading] = (), absorb: bool = False
     ) -> tuple[Tensor, Reading]:
-        """Read text, and then any picture. Gives the text's states from before the final norm.
+        """Read text and pictures in one pass. Gives every token's state from before the final norm.
 
         With `absorb`, the reading holds the earlier ones too, and so stands for them all.
         """
-        positions = _positions(earlier[-1].end_position if earlier else 0, len(ids), sight)
+        positions = _positions(earlier[-1].end_position if earlier else 0, pieces)
         pack = self._pack(positions, earlier)
         x = self._words.new_zeros(pack.rows, self._words.shape[1])
-        x[: len(ids)] = self._words[
-            ids if isinstance(ids, Tensor) else upload(torch.tensor(ids), self._device)
-        ]
-        if sight is None:
-            x, keys, values = self._graphs(pack, x)
-        else:
-            slots = x[len(ids) : positions.shape[1]].copy_(sight.embeddings)
-            x, keys, values = self._forward(pack, x, slots, sight.deep)
+        deep = []
+        start = 0
+        for piece in pieces:
+            embeddings = self._embed(piece)
+            rows = x[start : start + len(embeddings)].copy_(embeddings)
+            start += len(embeddings)
+            if isinstance(piece, VisionFeatures) and piece.deep:
+                deep.append((rows, piece.deep))
+        x, keys, values = self._forward(pack, x, deep) if deep else self._graphs(pack, x)
         segments = [*(pack.lanes[0].prefix if absorb else ()), Segment(Plane(keys), Plane(values))]
-        return x[: len(ids)], Reading(joined(segments), int(positions.max()) + 1)
+        return x[:start], Reading(joined(segments), int(positions.max()) + 1)
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        return functional.rms_norm(states, states.shape[1:], self._final_gain, self._kernels.eps)
 
     def likeliest(self, states: Tensor) -> Tensor:
         """The token that follows these, as [1] on the device."""
-        normed = functional.rms_norm(states[-1:], states.shape[1:], self._final_gain, self._kernels.eps)
-        return functional.linear(normed, self._head).argmax(dim=1)
+        return functional.linear(self.final_norm(states[-1:]), self._head).argmax(dim=1)
+
+    def _embed(self, piece: Piece) -> Tensor:
+        if isinstance(piece, VisionFeatures):
+            return piece.embeddings
+        return self._words[piece if isinstance(piece, Tensor) else upload(torch.tensor(piece), self._device)]
 
     def _pack(self, positions: Tensor, earlier: Sequence[Reading]) -> Pack:
-        kernels, in_fp32 = self._kernels, self._open_gate
-        halves = self._rotary(in_fp32, upload(positions, self._device)[:, None])
-        rotation = torch.stack(halves, dim=-1)[0, :, : kernels.head_dim // 2].flatten(1)
-        lane = Lane(rotation, tuple(reading.segment for reading in earlier), causal=True)
-        return lay_out([lane], kernels.block_rows, kernels.dtype, kernels.address)
+        angles = upload(positions[self._axes].T.contiguous(), self._device) * self._frequencies
+        rotation = torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1)
+        return self._kernels.pack(
+            [Lane(rotation, tuple(reading.segment for reading in earlier), causal=True)]
+        )
 
     def _forward(
-        self, pack: Pack, x: Tensor, slots: Tensor | None = None, deep: Sequence[Tensor] = ()
+        self, pack: Pack, x: Tensor, deep: Sequence[tuple[Tensor, Sequence[Tensor]]] = ()
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Take `x` through the layers in place. Gives it, and every layer's keys and values."""
-        kernels, rows = self._kernels, pack.lanes[0].rows
+        """Take `x` through the layers in place. Gives it, and every layer's keys and values.
+
+        `deep` has each picture's rows of `x`, with what is added to them after the first layers.
+        """
+        kernels = self._kernels
+        rows = pack.lanes[0].rows
         # A stride is compiled in, and `expand` would give a lone block another.
         gate = self._open_gate.as_strided((len(pack.table), x.shape[1]), (0, 1))
         keys, values = (x.new_empty(len(self._layers), rows, self._key_width) for _ in range(2))
         for index, stored in enumerate(self._layers):
             layer = stored.fetched(self._device) if self._offloaded else stored
-            normed = kernels.rms_norm(x, layer.attention_gain, pack, layer.qkv.fp8)
-            qkv = kernels.qkv(normed, layer.qkv, layer.gains, pack)
+            to_qkv, out, gate_up, down = layer.matrices
+            normed = kernels.rms_norm(x, layer.attention_gain, pack, to_qkv.format)
+            qkv = kernels.qkv(normed, [to_qkv], layer.gains, pack)
             _, keys[index], values[index] = kernels.split(qkv[:rows])
-            attended = kernels.operand(kernels.attend(qkv, pack, index), layer.out.fp8)
-            kernels.accumulate(x, attended, layer.out, gate, pack)
-            normed = kernels.rms_norm(x, layer.mlp_gain, pack, layer.gate_up.fp8)
-            hidden = kernels.operand(kernels.swiglu(normed, layer.gate_up, pack), layer.down.fp8)
-            kernels.accumulate(x, hidden, layer.down, gate, pack)
-            if slots is not None and index < len(deep):
-                slots += deep[index]
+            attended = kernels.operand(kernels.attend(qkv, pack, index), out.format)
+            kernels.accumulate(x, attended, [out], gate, pack)
+            normed = kernels.rms_norm(x, layer.mlp_gain, pack, gate_up.format)
+            hidden = kernels.operand(kernels.swiglu(normed, [gate_up], pack), down.format)
+            kernels.accumulate(x, hidden, [down], gate, pack)
+            for slots, additions in deep:
+                if index < len(additions):
+                    slots += additions[index]
         return x, keys, values
 
 
-def _positions(start: int, tokens: int, sight: VisionFeatures | None) -> Tensor:
+def _frequency_axes(config: EncoderConfig) -> Tensor:
+    """The axis that each rotary frequency follows. Only Qwen3-VL interleaves the three."""
+    sections = config.text_config.mrope_section
+    if not isinstance(config, Qwen3Config):
+        return torch.repeat_interleave(torch.tensor(sections))
+    axes = torch.zeros(config.text_config.head_dim // 2, dtype=torch.long)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes
+
+
+def _positions(start: int, pieces: Sequence[Piece]) -> Tensor:
     """[3, tokens]: text advances on all three axes, and a picture's slots spread out from its end."""
-    text = torch.arange(start, start + tokens).expand(3, -1)
-    if sight is None:
-        return text.contiguous()
-    sides = (1, sight.size.height // SLOT_PIXELS, sight.size.width // SLOT_PIXELS)
-    slots = torch.stack(torch.meshgrid(*map(torch.arange, sides), indexing="ij")).flatten(1)
-    return torch.cat([text, slots + start + tokens], dim=1)
+    parts = []
+    for piece in pieces:
+        if isinstance(piece, VisionFeatures):
+            offsets = torch.stack(
+                torch.meshgrid(*map(torch.arange, (1, *piece.grid)), indexing="ij")
+            ).flatten(1)
+        else:
+            offsets = torch.arange(len(piece)).expand(3, -1)
+        parts.append(start + offsets)
+        start += int(offsets.max()) + 1
+    return torch.cat(parts, dim=1)

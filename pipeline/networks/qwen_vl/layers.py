@@ -1,77 +1,74 @@
 """The weights of the encoder's language layers, in the form that the kernels read."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.kernels.formats import Fp8Choice
 from inkmill.pipeline.kernels.operands import Operand
-from inkmill.pipeline.kernels.plain import PlainKernels
-from inkmill.pipeline.weights.stored import Weights
-
-LANGUAGE = "model.language_model"
+from inkmill.pipeline.networks.matrices import MatrixLoader, fetched, on_host
+from inkmill.pipeline.networks.qwen_vl.config import EncoderConfig, Qwen3Config
+from inkmill.pipeline.weights.layouts import Layout
 
 
 @dataclass(frozen=True)
 class LanguageLayer:
     attention_gain: Tensor
-    qkv: Operand
-    gains: Tensor  # [2, head_dim], for queries and keys
-    out: Operand
+    gains: Tensor | None  # [1, 2, head_dim], if queries and keys are normed
     mlp_gain: Tensor
-    gate_up: Operand
-    down: Operand
+    matrices: list[Operand]  # qkv, out, gate_up and down
+
+    def on_host(self) -> "LanguageLayer":
+        return replace(self, matrices=[on_host(matrix) for matrix in self.matrices])
 
     def fetched(self, device: torch.device) -> "LanguageLayer":
-        """A copy on the device, of one whose matrices are on the host."""
-        qkv, out, gate_up, down = (
-            matrix._replace(data=matrix.data.to(device, non_blocking=True))
-            for matrix in (self.qkv, self.out, self.gate_up, self.down)
-        )
-        return replace(self, qkv=qkv, out=out, gate_up=gate_up, down=down)
+        return replace(self, matrices=[fetched(matrix, device) for matrix in self.matrices])
 
 
-@dataclass(frozen=True)
-class LayerLoader:
-    config: Any  # transformers' Qwen3VLTextConfig
-    weights: Weights
-    device: torch.device
-    kernels: PlainKernels
-    fp8: Fp8Choice | None
-    offload: bool
+def language_prefix(config: EncoderConfig) -> str:
+    """How the names of the language model's tensors begin, in the published checkpoints."""
+    return "model.language_model" if isinstance(config, Qwen3Config) else "model"
 
-    def layer(self, index: int) -> LanguageLayer:
-        config, at = self.config, f"{LANGUAGE}.layers.{index}"
-        width, hidden, head = config.hidden_size, config.intermediate_size, config.head_dim
-        queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
-        gains = [self._take(f"{at}.self_attn.{side}_norm", head) for side in "qk"]
-        return LanguageLayer(
-            attention_gain=self._take(f"{at}.input_layernorm", width).float(),
-            qkv=self._matrix(f"{at}.self_attn", width, q_proj=queries, k_proj=keys, v_proj=keys),
-            gains=torch.stack(gains).float(),
-            out=self._matrix(f"{at}.self_attn", queries, o_proj=width),
-            mlp_gain=self._take(f"{at}.post_attention_layernorm", width).float(),
-            gate_up=self._matrix(f"{at}.mlp", width, gate_proj=hidden, up_proj=hidden),
-            down=self._matrix(f"{at}.mlp", hidden, down_proj=width),
-        )
 
-    def _take(self, name: str, *shape: int) -> Tensor:
-        tensor = self.weights.take(f"{name}.weight", *shape).to(self.device)
-        if not name.endswith(("q_proj", "k_proj", "q_norm", "k_norm")):
-            return tensor
-        # Qwen3 rotates each channel with the one half a head away, and the kernels rotate neighbours.
+def load_layer(config: EncoderConfig, loader: MatrixLoader, index: int) -> LanguageLayer:
+    text = config.text_config
+    at = f"{language_prefix(config)}.layers.{index}"
+    width = text.hidden_size
+    hidden = text.intermediate_size
+    queries = text.head_dim * text.num_attention_heads
+
+    def neighbours_rotate(layer: str, rows: Tensor) -> Tensor:
+        # Qwen rotates each channel with the one half a head away, and the kernels rotate neighbours.
         # Queries and keys are reordered alike, which changes no score.
-        return tensor.view(-1, 2, self.config.head_dim // 2, *shape[1:]).transpose(1, 2).flatten(0, 2)
+        if not layer.endswith(("q_proj", "k_proj", "q_norm", "k_norm")):
+            return rows
+        return rows.view(-1, 2, text.head_dim // 2, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
 
-    def _matrix(self, at: str, inner: int, **parts: int) -> Operand:
-        """`parts` are layers that read the same input, and their columns."""
-        names = {f"{at}.{part}": columns for part, columns in parts.items()}
-        stacked = torch.cat([self._take(name, columns, inner) for name, columns in names.items()])
-        matrix = self.kernels.matrix(stacked, bool(self.fp8 and self.fp8.allows(*names)))
-        if not self.offload:
-            return matrix
-        # Pinned, so that a GPU can fetch it at the link's full speed.
-        host = torch.empty_like(matrix.data, device="cpu", pin_memory=self.device.type == "cuda")
-        return matrix._replace(data=host.copy_(matrix.data))
+    loader = replace(loader, reorder=neighbours_rotate)
+
+    def matrix(module: str, inner: int, biased: bool = False, **parts: int) -> Operand:
+        layout = Layout(inner, {f"{at}.{module}.{part}": columns for part, columns in parts.items()})
+        return loader.streams({"": layout}, biased)[0]
+
+    gains = None
+    if isinstance(config, Qwen3Config):
+        sides = [loader.vector(f"{at}.self_attn.{side}_norm.weight", text.head_dim) for side in "qk"]
+        gains = torch.stack(sides).float()[None]
+    return LanguageLayer(
+        attention_gain=loader.vector(f"{at}.input_layernorm.weight", width).float(),
+        gains=gains,
+        mlp_gain=loader.vector(f"{at}.post_attention_layernorm.weight", width).float(),
+        matrices=[
+            matrix(
+                "self_attn",
+                width,
+                gains is None,
+                q_proj=queries,
+                k_proj=text.key_width,
+                v_proj=text.key_width,
+            ),
+            matrix("self_attn", queries, o_proj=width),
+            matrix("mlp", width, gate_proj=hidden, up_proj=hidden),
+            matrix("mlp", hidden, down_proj=width),
+        ],
+    )

@@ -23,6 +23,8 @@ class _Next(NamedTuple):
 
 @dataclass
 class Writing:
+    """One job's text, as far as it has been written."""
+
     stretches: list[tuple[int, ...]]  # the tokens before each picture, and after the last
     max_tokens: int
     prompt_tokens: int = 0
@@ -37,13 +39,16 @@ class Writing:
 
 
 class Writer:
-    def __init__(self, encoder: Encoder, template: Template) -> None:
-        self._encoder, self._template = encoder, template
+    """Writes a rewrite of a prompt, or an answer to it."""
 
-    def begin(self, writing: Writing, sights: Sequence[VisionFeatures]) -> None:
+    def __init__(self, encoder: Encoder, template: Template) -> None:
+        self._encoder = encoder
+        self.template = template
+
+    def begin(self, writing: Writing, pictures: Sequence[VisionFeatures]) -> None:
         earlier: list[Reading] = []
-        for ids, sight in zip(writing.stretches[:-1], sights, strict=True):
-            earlier = [self._encoder.read(ids, sight, earlier, absorb=True)[1]]
+        for ids, picture in zip(writing.stretches[:-1], pictures, strict=True):
+            earlier = [self._encoder.read([ids, picture], earlier, absorb=True)[1]]
         writing.next = self._read(writing.stretches[-1], earlier)
         writing.prompt_tokens = writing.next.reading.segment.tokens
 
@@ -53,15 +58,15 @@ class Writer:
             return
         chosen.arrival.wait()
         token = int(chosen.on_host)
-        stopped = token in self._template.stop_tokens
+        stopped = token in self.template.stop_tokens
         ends = stopped or len(writing.ids) + 1 == writing.max_tokens
         writing.next = None if ends else self._read(chosen.on_device, [chosen.reading])
         writing.ids += [] if stopped else [token]
-        text = self._template.decode(writing.ids)
+        text = self.template.decode(writing.ids)
         writing.text = text if ends else text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character, so far
         writing.finish_reason = "stop" if stopped else "length" if ends else None
 
     def _read(self, ids: Sequence[int] | Tensor, earlier: Sequence[Reading]) -> _Next:
-        states, reading = self._encoder.read(ids, None, earlier, absorb=True)
+        states, reading = self._encoder.read([ids], earlier, absorb=True)
         token = self._encoder.likeliest(states)
         return _Next(reading, token, download(token), Moment(token.device))

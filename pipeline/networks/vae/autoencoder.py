@@ -1,77 +1,59 @@
-"""The RGBA autoencoder, 16 pixels to a token. Still images make it plain 2D, in [height, width, channels]."""
+"""Pictures to tokens and back, at 16 pixels to a token's side, whichever layers do it."""
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from inkmill.pipeline.families.qwen_image_21.config import TOKEN_PIXELS, VaeConfig
-from inkmill.pipeline.kernels.plain import PlainKernels
-from inkmill.pipeline.networks.vae.blocks import Conv, DownStage, Head, Middle, RowLocal, UpStage
-from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.weights.stored import Weights
+from inkmill.pipeline.networks.vae.blocks import RowLocal
+from inkmill.pipeline.networks.vae.config import STRIP_PIXELS, VaeConfig
+from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
 
-STRIP_PIXELS = 600_000  # decoding takes about 2 KB a pixel at full size
+Layer = Callable[[Tensor], Tensor]
 
 
 class Vae:
-    def __init__(self, config: VaeConfig, weights: Weights, kernels: PlainKernels) -> None:
-        blocks, latent, in_time = config.num_res_blocks, config.z_dim, config.temperal_downsample
-        last = len(config.dim_mult) - 1
+    """A subclass sets the three lists of layers."""
 
-        widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
-        self._encoder: list[Callable[[Tensor], Tensor]] = [
-            Conv(weights, "encoder.conv_in", config.in_channels, widths[0]),
-            *(
-                DownStage(weights, kernels, index, pair, blocks, None if index == last else in_time[index])
-                for index, pair in enumerate(pairwise(widths))
-            ),
-            Middle(weights, kernels, "encoder.mid_block", widths[-1]),
-            Head(weights, kernels, "encoder", widths[-1], 2 * latent),
-            Conv(weights, "quant_conv", 2 * latent, 2 * latent, kernel=1),
-        ]
+    alpha: bool  # whether its pictures are RGBA, and not RGB
+    patch: int  # latents to a token's side
+    encoder: Sequence[Layer]
+    whole: Sequence[Layer]  # the decoder's first layers, which see the whole picture
+    local: Sequence[RowLocal]  # and the rest, which can run in strips
 
-        base = config.decoder_base_dim or config.base_dim
-        widths = [base * factor for factor in (config.dim_mult[-1], *config.dim_mult[::-1])]
-        first, *stages = (
-            UpStage(weights, kernels, index, pair, blocks + 1, None if index == last else in_time[-1 - index])
-            for index, pair in enumerate(pairwise(widths))
-        )
-        self._whole: list[Callable[[Tensor], Tensor]] = [
-            Conv(weights, "post_quant_conv", latent, latent, kernel=1),
-            Conv(weights, "decoder.conv_in", latent, widths[0]),
-            Middle(weights, kernels, "decoder.mid_block", widths[0]),
-            first,
-        ]
-        self._local: list[RowLocal] = [
-            *stages,
-            Head(weights, kernels, "decoder", widths[-1], config.out_channels),
-        ]
-        weights.finish()
-
-        self._dtype, device = kernels.dtype, first.device
+    def __init__(self, config: VaeConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self.config = config
+        self._dtype = dtype
         self._mean = torch.tensor(config.latents_mean, device=device)
         self._deviation = torch.tensor(config.latents_std, device=device)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """RGBA bytes to normalised latents, [tokens, channels]."""
-        x = (pixels / 127.5 - 1).to(self._dtype)
-        for layer in self._encoder:
+        x = (pixels[..., : 3 + self.alpha] / 127.5 - 1).to(self._dtype)
+        for layer in self.encoder:
             x = layer(x)
-        mean = x.flatten(0, 1)[:, : len(self._mean)]
-        return (mean - self._mean) / self._deviation
+        latents = (x[..., : len(self._mean)] - self._mean) / self._deviation
+        return (
+            latents.unfold(0, self.patch, self.patch)
+            .unfold(1, self.patch, self.patch)
+            .flatten(2)
+            .flatten(0, 1)
+        )
 
-    def decode(self, latents: Tensor, size: Size, strip_pixels: int = STRIP_PIXELS) -> Tensor:
+    def decode(self, tokens: Tensor, size: Size, strip_pixels: int = STRIP_PIXELS) -> Tensor:
         """Normalised latents to RGBA, about -1 to 1. Strips bound the memory, and overlap to be exact."""
-        x = (latents * self._deviation + self._mean).to(self._dtype).unflatten(0, size.grid)
-        for layer in self._whole:
+        patches = tokens.view(*size.grid, -1, self.patch, self.patch)
+        latents = patches.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+        x = (latents * self._deviation + self._mean).to(self._dtype)
+        for layer in self.whole:
             x = layer(x)
         strips = math.ceil(size.pixels / strip_pixels)
         rows = math.ceil(size.grid[0] / strips) * TOKEN_PIXELS
         tops = range(0, size.height, rows)
-        return torch.cat([_strip(self._local, x, top, min(top + rows, size.height)) for top in tops])
+        image = torch.cat([_strip(self.local, x, top, min(top + rows, size.height)) for top in tops])
+        return image if self.alpha else functional.pad(image, (0, 1), value=1)
 
 
 def _strip(layers: Sequence[RowLocal], x: Tensor, top: int, bottom: int) -> Tensor:
@@ -84,7 +66,3 @@ def _strip(layers: Sequence[RowLocal], x: Tensor, top: int, bottom: int) -> Tens
     stop = min(height, math.ceil(bottom / layer.zoom) + layer.reach)
     offset = start * layer.zoom
     return layer(_strip(earlier, x, start, stop))[top - offset : bottom - offset]
-
-
-def to_bytes(image: Tensor) -> Tensor:
-    return ((image.float() * 0.5 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8)

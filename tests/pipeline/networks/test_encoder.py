@@ -5,16 +5,24 @@ import shutil
 
 import pytest
 import torch
-from transformers import Qwen3VLConfig, Qwen3VLModel
+from transformers import Qwen2_5_VLConfig, Qwen3VLConfig, Qwen3VLModel
 
-from benchmarks.accuracy import error
 from harness.full_size import Bench, picture
+from harness.small_checkpoint import error
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.families.qwen_image_21.config import LanguageConfig
-from inkmill.pipeline.kernels.formats import Fp8Choice
+from inkmill.pipeline.kernels.formats import Format, KeptLayers
 from inkmill.pipeline.kernels.fused import FusedKernels
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.networks.matrices import MatrixLoader
+from inkmill.pipeline.networks.qwen_vl.config import (
+    ImageProcessor,
+    LanguageConfig,
+    Qwen3Config,
+    Qwen3Tower,
+    Qwen25LanguageConfig,
+    Qwen25Tower,
+)
 from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
 from inkmill.pipeline.weights.stored import StoredWeights
 
@@ -32,16 +40,17 @@ def wanted(checkpoint):
 
 
 @torch.inference_mode()
-def read_in_stretches(checkpoint, **modes):
+def read_in_stretches(checkpoint, form=Format.FULL, keep=(), offload=False):
     folder = checkpoint / "text_encoder"
-    config = Qwen3VLConfig.from_pretrained(folder)
-    text = LanguageConfig.model_validate(config.text_config.to_dict())
+    config = Qwen3Config.model_validate_json((folder / "config.json").read_text())
+    text = config.text_config
     kernels = KERNELS(DTYPE, text.head_dim, text.rms_norm_eps, text.shared_heads)
-    encoder = Encoder(config, StoredWeights(folder, DEVICE, DTYPE), DEVICE, kernels, **modes)
+    loader = MatrixLoader(StoredWeights(folder, DEVICE, DTYPE), DEVICE, kernels, form, KeptLayers(keep))
+    encoder = Encoder(config, ImageProcessor(), loader, offload)
     encoder.record_graphs()
     states, readings = [], []
     for ids in (IDS[:20], IDS[20:21], IDS[21:280], IDS[280:]):
-        state, reading = encoder.read(ids, None, readings)
+        state, reading = encoder.read([ids], readings)
         states.append(state), readings.append(reading)
     return torch.cat(states).float().cpu()
 
@@ -54,10 +63,15 @@ def test_stretches_read_as_one_text_and_offloading_changes_no_bit(checkpoint, wa
 
 def test_fp8_stays_close_and_leaves_the_layers_that_it_is_told_to(checkpoint, wanted):
     whole, attention, nothing = (
-        error(read_in_stretches(checkpoint, fp8=Fp8Choice(keep)), wanted)
+        error(read_in_stretches(checkpoint, Format.FP8, keep), wanted)
         for keep in ([], ["mlp"], ["language_model"])
     )
     assert nothing < ROUNDING < attention < whole < 0.3
+
+
+def test_int8_is_closer_than_fp8(checkpoint, wanted):
+    int8, fp8 = (error(read_in_stretches(checkpoint, form), wanted) for form in (Format.INT8, Format.FP8))
+    assert 1e-3 < int8 < 0.6 * fp8
 
 
 def test_no_length_has_a_stride_of_its_own_to_compile_for(checkpoint, monkeypatch):
@@ -68,8 +82,18 @@ def test_no_length_has_a_stride_of_its_own_to_compile_for(checkpoint, monkeypatc
 
 
 def test_a_missing_key_means_what_it_does_to_transformers():
-    theirs = Qwen3VLConfig().text_config
-    assert dict(LanguageConfig()) == {name: getattr(theirs, name) for name in LanguageConfig.model_fields}
+    assert LanguageConfig() == LanguageConfig.model_validate(Qwen3VLConfig().text_config.to_dict())
+    assert Qwen3Tower() == Qwen3Tower.model_validate(Qwen3VLConfig().vision_config.to_dict())
+    assert Qwen25Tower() == Qwen25Tower.model_validate(Qwen2_5_VLConfig().vision_config.to_dict())
+    theirs = Qwen2_5_VLConfig().text_config.to_dict()
+    sizes = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
+    assert Qwen25LanguageConfig(**{name: theirs[name] for name in sizes}) == Qwen25LanguageConfig(**theirs)
 
 
 @pytest.mark.parametrize("change", [{"attention_bias": True}, {"hidden_act": "gelu"}])

@@ -51,7 +51,7 @@ def test_writing_ends_at_a_stop_token(bench, monkeypatch):
     task = bench.start(output="text", max_tokens=8)
     bench.finish(task)
     ids = task.writing.ids
-    monkeypatch.setattr(bench.engine.preparer.template, "stop_tokens", {ids[4]})
+    monkeypatch.setattr(bench.model.architecture.template, "stop_tokens", {ids[4]})
     stopped = bench.start(output="text", max_tokens=8)
     bench.finish(stopped)
     assert (stopped.writing.ids, stopped.writing.finish_reason) == (ids[: ids.index(ids[4])], "stop")
@@ -104,5 +104,6 @@ def test_a_model_that_cannot_write_or_may_not_says_so_and_refuses(checkpoint):
         for request in ({"rewrite": "think"}, {"output": "text"}):
             with pytest.raises(InputError, match=reason):
                 model.links({"prompt": "a kite"} | request)
+    plan = open_model(str(checkpoint), None, Limits()).plan({"prompt": "", "output": "text"}, [])
     with pytest.raises(InputError, match="--no-writing"):
-        Bench(checkpoint, device="cpu", no_writing=True).task(output="text")
+        Bench(checkpoint, device="cpu", no_writing=True).engine.prepare(plan.input, [], owner="", indexes=[0])

@@ -1,0 +1,175 @@
+"""The dimensions of Qwen2.5-VL and Qwen3-VL. A missing key means what it does to transformers."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+
+from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.pictures.sizes import Size
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class LanguageConfig(_File):
+    """The language model. These defaults are Qwen3-VL's."""
+
+    vocab_size: PositiveInt = 151936
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 22016
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt = 32
+    head_dim: PositiveInt = 128
+    rms_norm_eps: float = 1e-6
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: Literal[False] = False
+    use_sliding_window: Literal[False] = False
+    rope_theta: float = 500_000
+    rope_type: Literal["default"] = "default"
+    mrope_section: tuple[int, int, int] = (24, 20, 20)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_the_rotary_settings(cls, values: Any) -> Any:
+        """Transformers 4 keeps them in `rope_scaling`, and transformers 5 in `rope_parameters`."""
+        if not isinstance(values, dict):
+            return values
+        return values | (values.get("rope_scaling") or {}) | (values.get("rope_parameters") or {})
+
+    @property
+    def shared_heads(self) -> int:
+        """How many heads of queries share each head of keys and values."""
+        return self.num_attention_heads // self.num_key_value_heads
+
+    @property
+    def key_width(self) -> int:
+        return self.num_key_value_heads * self.head_dim
+
+    @property
+    def layer_parameters(self) -> int:
+        attention = 2 * self.head_dim * (self.num_attention_heads + self.num_key_value_heads)
+        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+
+
+class Qwen25LanguageConfig(LanguageConfig):
+    vocab_size: PositiveInt = 152064
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1_000_000
+    mrope_section: tuple[int, int, int] = (16, 24, 24)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _heads_fill_the_width(cls, values: Any) -> Any:
+        try:
+            return values | {"head_dim": values["hidden_size"] // values["num_attention_heads"]}
+        except (KeyError, TypeError, ZeroDivisionError):
+            raise ValueError("it should have hidden_size and num_attention_heads") from None
+
+
+class _Tower(_File):
+    depth: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_heads: PositiveInt = 16
+    out_hidden_size: PositiveInt = 3584
+    patch_size: PositiveInt
+    temporal_patch_size: PositiveInt = 2
+    spatial_merge_size: Literal[2] = 2
+    in_channels: Literal[3] = 3
+
+    @property
+    def slot_pixels(self) -> int:
+        """The side of the square that becomes one of the language model's tokens."""
+        return self.patch_size * self.spatial_merge_size
+
+
+class Qwen3Tower(_Tower):
+    depth: PositiveInt = 27
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 4304
+    patch_size: PositiveInt = 16
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    num_position_embeddings: PositiveInt = 2304
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+
+
+class Qwen25Tower(_Tower):
+    depth: PositiveInt = 32
+    hidden_size: PositiveInt = 3584
+    intermediate_size: PositiveInt = 3420
+    patch_size: PositiveInt = 14
+    hidden_act: Literal["silu"] = "silu"
+    window_size: PositiveInt = 112
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+
+
+class Qwen3Config(_File):
+    model_type: Literal["qwen3_vl"]
+    text_config: LanguageConfig
+    vision_config: Qwen3Tower = Qwen3Tower()
+    tie_word_embeddings: bool = False
+
+
+class Qwen25Config(_File):
+    """It has biases on its queries, keys and values, where Qwen3-VL has norms."""
+
+    model_type: Literal["qwen2_5_vl"]
+    text_config: Qwen25LanguageConfig
+    vision_config: Qwen25Tower = Qwen25Tower()
+    tie_word_embeddings: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _older_files_are_flat(cls, values: Any) -> Any:
+        return {"text_config": values} | values if isinstance(values, dict) else values
+
+
+EncoderConfig = Qwen3Config | Qwen25Config
+
+
+class ImageProcessor(_File):
+    """How a picture's bytes become the vision tower's input."""
+
+    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
+    image_std: tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    size: dict[str, int | None] | None = None
+
+    @property
+    def least_pixels(self) -> int:
+        size = self.size or {}
+        return self.min_pixels or size.get("shortest_edge") or size.get("min_pixels") or 56 * 56
+
+    @property
+    def most_pixels(self) -> int:
+        size = self.size or {}
+        return self.max_pixels or size.get("longest_edge") or size.get("max_pixels") or 28 * 28 * 1280
+
+    def fit(self, size: Size, slot_pixels: int) -> Size:
+        """The nearest size in whole slots that is within the bounds, rounded as the model was trained."""
+        slots = [round(side / slot_pixels) for side in size]
+        pixels = math.prod(slots) * slot_pixels**2
+        if pixels > self.most_pixels:
+            shrink = math.sqrt(size.pixels / self.most_pixels)
+            slots = [max(1, math.floor(side / shrink / slot_pixels)) for side in size]
+        elif pixels < self.least_pixels:
+            growth = math.sqrt(self.least_pixels / size.pixels)
+            slots = [math.ceil(side * growth / slot_pixels) for side in size]
+        return Size(*(count * slot_pixels for count in slots))
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "ImageProcessor":
+        nested = "processor/processor_config.json"
+        if checkpoint.has(nested):
+            found = checkpoint.read(nested, _Processor).image_processor
+            if found:
+                return found
+        return checkpoint.read("processor/preprocessor_config.json", cls)
+
+
+class _Processor(_File):
+    image_processor: ImageProcessor | None = None
