@@ -1,0 +1,133 @@
+"""Qwen-Image-Edit, which runs on the worker's own device, or with `--upstream` on vLLM-Omni."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+from pydantic import Field, JsonValue
+
+from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.declared import ImageLink
+from inkmill.pipeline.diffusion.model import PictureModel
+from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.engine import Artifact, Engine, EngineOptions
+from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.families.qwen_image.model import QwenImageArchitecture
+from inkmill.pipeline.family import Limits
+from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageModel
+from inkmill.pipeline.forwarded.model import Errand
+from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor
+from inkmill.pipeline.pictures.fields import ImageRequest
+from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, fit
+from inkmill.pipeline.pictures.write import on_white
+
+if TYPE_CHECKING:
+    from inkmill.pipeline.diffusion.parts import Opener
+
+_FORWARDED_FIELDS = {*ImageRequest.model_fields, "negative_prompt", "true_cfg_scale"}
+_MOST_FORWARDED_GUIDANCE = 20  # vLLM-Omni's bound
+
+
+class QwenImageEditArchitecture(QwenImageArchitecture):
+    pipeline = "QwenImageEditPlusPipeline"
+    description = "Qwen-Image-Edit changes or combines reference images."
+    references = range(1, 5)
+    system_prompt = (
+        "Describe the key features of the input image (color, shape, size, texture, objects, background), "
+        "then explain how the user's text instruction should alter or modify the image. Generate a new "
+        "image that meets the user's requirements while maintaining consistency with the original input "
+        "where appropriate."
+    )
+    dropped_tokens = 64
+    most_tokens = 1024
+    tokenizer_folder = "processor/"
+
+    def read_configuration(self) -> None:
+        super().read_configuration()
+        self.image_processor = ImageProcessor.read(self.checkpoint)
+
+    def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
+        """The first reference's, brought within the operator's limits."""
+        size, field = super().default_size(request, references, limits)
+        shrink = min(1, math.sqrt(limits.max_output_pixels / size.pixels))
+        return Size(*(max(LEAST_SIDE, min(int(side * shrink), limits.max_side)) for side in size)), field
+
+
+class QwenImageEditInput(Request):
+    """Changes or combines the reference images as the prompt says."""
+
+    images: list[ImageLink] = Field(min_length=1, description=Request.model_fields["images"].description)
+
+
+class QwenImageEdit(PictureModel, ImageModel[Request]):
+    """An API cannot know which way its workers run the model, so it never needs the checkpoint."""
+
+    family = "qwen-image-edit"
+    request_type = QwenImageEditInput
+    added_fields = frozenset(Request.model_fields.keys() - _FORWARDED_FIELDS)
+    native_fields = added_fields
+
+    def open_architecture(self, source: str, revision: str | None) -> QwenImageEditArchitecture:
+        self._revision = revision
+        folder = Path(source).expanduser()
+        architecture = QwenImageEditArchitecture(Checkpoint(source, folder))
+        with suppress(SetupError):  # A worker that loads it says what is wrong.
+            architecture.read_configuration()
+        return architecture
+
+    def bounds(self) -> dict[str, Any]:
+        is_undated = self.source.rstrip("/").lower().endswith("qwen-image-edit")
+        most_images = min(1 if is_undated else max(self.architecture.references), self.limits.max_images)
+        most_steps = min(self.limits.max_steps, MOST_STEPS)
+        usual_steps = (
+            len(self.architecture.sample_sigmas or ()) or self.architecture.defaults.num_inference_steps
+        )
+        return super().bounds() | {
+            "images": Field(max_length=most_images),
+            "num_inference_steps": Field(min(usual_steps, most_steps), le=most_steps),
+        }
+
+    def capabilities(self, forwarding: bool) -> frozenset[str]:
+        return super().capabilities(forwarding) | (set() if forwarding else {"any_guidance"})
+
+    def needs(self, filled: Mapping[str, JsonValue]) -> frozenset[str]:
+        scale = filled["true_cfg_scale"]
+        assert isinstance(scale, int | float)
+        return super().needs(filled) | (set() if 0 < scale <= _MOST_FORWARDED_GUIDANCE else {"any_guidance"})
+
+    def load(self, options: EngineOptions, open_weights: "Opener | None" = None) -> Engine:
+        self.check_device(options)
+        architecture = QwenImageEditArchitecture(Checkpoint.locate(self.source, self._revision))
+        architecture.read_configuration()
+        self.architecture = architecture
+        return super().load(options, open_weights)
+
+    async def make(self, request: Request, errand: Errand) -> Artifact:
+        # The server takes an empty form field for a missing one.
+        negative = " " if request.negative_prompt == "" else request.negative_prompt
+        guidance: dict[str, JsonValue] = {
+            "negative_prompt": negative,
+            "true_cfg_scale": request.true_cfg_scale,
+        }
+        return await self.draw(request, errand, guidance)
+
+    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
+        """The reference, but for the two departures that docs/qwen-image.md lists."""
+        encoder = pipeline.text_encoder
+
+        def give_pictures_rows_and_columns(_module: object, args: Any, kwargs: Any) -> Any:
+            is_picture = kwargs["input_ids"] == encoder.config.image_token_id
+            return args, kwargs | {"mm_token_type_ids": is_picture.int()}
+
+        pictures = [on_white(picture.convert("RGBA")) for picture in arguments.pop("image")]
+        size = fit(Size(*pictures[0].size), resolution)
+        module = sys.modules[type(pipeline).__module__]
+        with (
+            encoder.register_forward_pre_hook(give_pictures_rows_and_columns, with_kwargs=True),
+            patch.object(module, "VAE_IMAGE_SIZE", resolution**2),
+        ):
+            return pipeline(image=pictures, **size._asdict() | arguments)
