@@ -39,12 +39,15 @@ def run(args: argparse.Namespace) -> int:
 
     from inkmill.cli.private_service import private_service
     from inkmill.client import Client, InkmillError
-    from inkmill.pipeline.checkpoint import Checkpoint
-    from inkmill.pipeline.families.qwen_image_21.config import Config
-    from inkmill.pipeline.families.qwen_image_21.parity import Diffusers, cases
+    from inkmill.pipeline import catalog
+    from inkmill.pipeline.diffusion.model import PictureModel
+    from inkmill.pipeline.diffusion.parity import Diffusers, cases
+    from inkmill.pipeline.family import Limits
 
-    checkpoint = Checkpoint.locate(args.model, args.revision)
-    requests = cases(Config.read(checkpoint), args.steps)
+    model = catalog.open_model(args.model, args.revision, Limits())
+    if not isinstance(model, PictureModel):
+        raise Misconfigured(f"compare checks pictures, and {args.model} makes none.")
+    requests = cases(model.architecture, args.steps)
     chosen = {
         "--model": args.model,
         "--revision": args.revision,
@@ -62,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
         raise Misconfigured(str(error)) from error
 
     precision = (jobs["plain"].run or {})["precision"]
-    reference, worst = Diffusers(checkpoint, args.device, precision), 0.0
+    reference = Diffusers(model, args.revision, args.device, precision)
+    worst = 0.0
     print(f"Mean and largest difference from diffusers in {precision}, of 255")
     for name, request in requests.items():
         theirs = reference.draw(request)

@@ -9,11 +9,13 @@ from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
+from inkmill.infra.store import open_store
 from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline import catalog
 from inkmill.pipeline.checkpoint import SANDBOX
+from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.engine import EngineOptions
-from inkmill.pipeline.family import Limits, Model
+from inkmill.pipeline.family import Limits, Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel
 
 _DECLARATION = re.compile(r"(?:(?P<name>[^=:]+?)\s*=\s*)?(?P<family>[^=:]+?)(?:\s*:\s*(?P<source>.+))?")
@@ -32,16 +34,19 @@ def model_name(settings: Settings) -> str:
     return settings.model_name or _usual_name(model_source(settings))
 
 
-def open_family(settings: Settings, family: str, source: str, revision: str | None) -> Model:
+def open_family(settings: Settings, family: str | None, source: str, revision: str | None) -> Model:
+    """With no `family`, the checkpoint's own configuration says which it is."""
     limits = Limits(**{field.name: getattr(settings, field.name) for field in fields(Limits)})
     loras = open_loras(settings) if settings.loras else None
-    return catalog.find_family(family)(source, revision, limits, loras)
+    opener = catalog.find_family(family) if family else catalog.open_model
+    model = opener(source, revision, limits, loras)
+    if isinstance(model, PictureModel):
+        model.calibrations = open_store(settings)
+    return model
 
 
 def open_model(settings: Settings) -> Model:
-    return open_family(
-        settings, settings.family or catalog.DEFAULT_FAMILY, model_source(settings), settings.revision
-    )
+    return open_family(settings, settings.family, model_source(settings), settings.revision)
 
 
 def open_worker_model(settings: Settings) -> Model:
@@ -49,7 +54,7 @@ def open_worker_model(settings: Settings) -> Model:
     if settings.upstream and not settings.family:
         raise Misconfigured("--upstream needs --family, such as openai-image.")
     model = open_model(settings)
-    if isinstance(model, ForwardedModel) and not settings.upstream and not hasattr(model, "load"):
+    if isinstance(model, ForwardedModel) and not settings.upstream and not isinstance(model, NativeModel):
         raise Misconfigured(
             f"The family {model.family} runs on another server. Give its URL with --upstream."
         )

@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -9,18 +10,21 @@ from typing import Any
 
 import torch
 
-from harness.random_checkpoint import RandomWeights, Shape, empty_components, write_configuration
-from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.loading import assemble
-from inkmill.pipeline.diffusion.model import QwenImage
+from harness import random_checkpoint, random_qwen_image
+from harness.random_checkpoint import RandomWeights, Shape, empty_components, stored_name
+from inkmill import pipeline
+from inkmill.pipeline import catalog
+from inkmill.pipeline.diffusion import parity
 from inkmill.pipeline.diffusion.task import ImageTask
 from inkmill.pipeline.engine import EngineOptions
-from inkmill.pipeline.families.qwen_image_21 import parity
-from inkmill.pipeline.family import Attachment, Limits, LoraStore
-from inkmill.pipeline.kernels.select import choose_modes
+from inkmill.pipeline.family import Limits, LoraStore
+from inkmill.pipeline.local import InputWarning, Pipeline
 
 PROMPT = "a red kite over the blue sea, and the provided sky"
+FAMILIES = ("qwen-image-2.1", "qwen-image", "qwen-image-edit")
 LOSSY = {
+    "int8 transformer": {"precision": "int8"},
+    "int8 encoder": {"encoder_precision": "int8"},
     "fp8 transformer": {"precision": "fp8"},
     "fp8 transformer, MLPs kept in bf16": {"precision": "fp8", "keep_bf16": ("img_mlp",)},
     "fp8 encoder": {"encoder_precision": "fp8"},
@@ -30,8 +34,13 @@ LOSSY = {
 
 
 @cache
-def configuration() -> Path:
-    return write_configuration(Path(tempfile.mkdtemp(prefix="inkmill-")), Shape())
+def configuration(family: str = FAMILIES[0]) -> Path:
+    """A folder with all of a full-size checkpoint but its weights. The edit model is like 2511."""
+    folder = Path(tempfile.mkdtemp(prefix="inkmill-"))
+    if family == FAMILIES[0]:
+        return random_checkpoint.write_configuration(folder, Shape())
+    edits = family == "qwen-image-edit"
+    return random_qwen_image.write_configuration(folder, Shape(transformer={"zero_cond_t": edits}), edits)
 
 
 def picture(seed: int, width: int = 1024, height: int = 1024, alpha: bool = False) -> bytes:
@@ -43,67 +52,63 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def random_weights(_component: str, device: torch.device, dtype: torch.dtype) -> RandomWeights:
+    return RandomWeights(device, dtype)
+
+
 class Bench:
-    """An engine with no service around it. With no `source`, it has the published size and random weights."""
+    """`inkmill.pipeline.load` with a prompt and a seed filled in.
+
+    With no `source`, the model has its family's published size, and random weights.
+    """
 
     def __init__(
-        self, source: str | Path | None = None, loras: LoraStore | None = None, **choices: Any
+        self,
+        source: str | Path | None = None,
+        loras: LoraStore | None = None,
+        family: str = FAMILIES[0],
+        weights: Any = random_weights,
+        **choices: Any,
     ) -> None:
-        checkpoint, options = Checkpoint.locate(str(source or configuration())), EngineOptions(**choices)
-        self.model = QwenImage(checkpoint, Limits(max_images=10), loras)
         if source:
-            self.engine: Any = self.model.load(options)
+            self.pipeline = pipeline.load(source, loras=loras, max_images=10, model_name="", **choices)
         else:
-            modes = choose_modes(self.model.config, options)
-            self.engine = assemble(
-                checkpoint, self.model.config, options, modes, lambda _, *to: RandomWeights(*to), loras
-            )
+            model = catalog.open_model(str(configuration(family)), None, Limits(max_images=10), loras)
+            self.pipeline = Pipeline(model, model.load(EngineOptions(**choices), weights))
+        self.model: Any = self.pipeline.model
+        self.engine: Any = self.pipeline.engine
+        self.denoise = self.pipeline.run
 
     def task(self, files: Sequence[bytes] = (), owner: str = "owner", **request: Any) -> ImageTask:
-        request = {"prompt": PROMPT, "seed": 7, "images": ["file"] * len(files)} | request
-        if mask := request.get("mask"):
-            files, request["mask"] = [*files, mask], "file"
-        plan = self.model.plan(request, [Attachment(data, "file") for data in files])
-        return self.engine.prepare(plan.input, files, owner=owner, indexes=range(plan.outputs))
+        with warnings.catch_warnings(action="ignore", category=InputWarning):
+            return self.pipeline.prepare(
+                **{"prompt": PROMPT, "seed": 7, "images": files} | request, owner=owner
+            )
 
     def start(self, files: Sequence[bytes] = (), **request: Any) -> ImageTask:
         task = self.task(files, **request)
         self.engine.start(task)
         return task
 
-    def denoise(self, *tasks: ImageTask) -> None:
-        """Step started tasks together to their ends."""
-        while batch := [sample for task in tasks for sample in task.samples if sample.step < sample.steps]:
-            self.engine.step(batch)
-
     def finish(self, *tasks: ImageTask) -> list[bytes]:
         """Every file of every task."""
-        self.denoise(*tasks)
-        files = [self.engine.finish(sample).encode().data for task in tasks for sample in task.samples]
-        for task in tasks:
-            self.engine.release(task)
-        return files
+        return [artifact.data for artifact in self.pipeline.finish(*tasks)]
 
     def draw(self, files: Sequence[bytes] = (), **request: Any) -> bytes:
         return self.finish(self.start(files, **request))[0]
 
 
-def reference_pipeline(dtype: torch.dtype, device: str = "cuda") -> Any:
-    from diffusers import FlowMatchEulerDiscreteScheduler, QwenImage21Pipeline
-    from transformers import Qwen3VLProcessor
+def reference_pipeline(dtype: torch.dtype, family: str = FAMILIES[0], device: str = "cuda") -> Any:
+    from diffusers import DiffusionPipeline
 
-    folder, weights = configuration(), RandomWeights(torch.device(device), dtype)
+    folder = configuration(family)
+    weights = RandomWeights(torch.device(device), dtype)
     components = empty_components(folder)
     for network in components.values():
         shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
-        network.load_state_dict(
-            {name: weights.take(name, *shape) for name, shape in shapes.items()}, assign=True
-        )
+        tensors = {name: weights.take(stored_name(network, name), *shape) for name, shape in shapes.items()}
+        network.load_state_dict(tensors, assign=True)
         network.to(device).eval().requires_grad_(False)
-    pipeline = QwenImage21Pipeline(
-        scheduler=FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
-        processor=Qwen3VLProcessor.from_pretrained(folder / "processor"),
-        **components,
-    )
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+    reference = DiffusionPipeline.from_pretrained(folder, **components)
+    reference.set_progress_bar_config(disable=True)
+    return reference

@@ -12,19 +12,16 @@ import torch
 from safetensors.torch import save, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import Tensor
-from transformers import (
-    Qwen2Tokenizer,
-    Qwen2VLImageProcessor,
-    Qwen3VLConfig,
-    Qwen3VLForConditionalGeneration,
-    Qwen3VLProcessor,
-    Qwen3VLVideoProcessor,
-)
 
-from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
-from inkmill.pipeline.families.qwen_image_21.layouts import matrix_layouts
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig, matrix_layouts
 
 TURBO_SIGMAS = [1.0, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568]
+DYNAMIC_SHIFT = {
+    "use_dynamic_shifting": True,
+    "shift_terminal": 0.02,
+    "max_shift": 0.9,
+    "max_image_seq_len": 8192,
+}
 _GAINS = {".timestep_embedder": 2, ".quant_conv": 4, ".decoder.conv_out": 0.6}
 _MARKS = "endoftext im_start im_end vision_start vision_end image_pad video_pad".split()  # noqa: SIM905
 _CORPUS = (
@@ -63,7 +60,9 @@ def random_tensor(name: str, shape: tuple[int, ...], device: torch.device | str)
         values = (1 + 0.2 * values) * (sharpness if "norm_q" in name else 1)
     elif "embed_tokens" not in name:
         gain = next((gain for part, gain in _GAINS.items() if part in f".{name}"), 1)
-        values *= gain / math.sqrt(math.prod(shape[1:]))
+        # A still picture meets only one frame of a video autoencoder's kernel.
+        frames = shape[2] if len(shape) == 5 and "patch_embed" not in name else 1
+        values *= gain / math.sqrt(math.prod(shape[1:]) / frames)
     return values.bfloat16()
 
 
@@ -78,6 +77,9 @@ class RandomWeights:
         maker = "cuda" if torch.cuda.is_available() else "cpu"
         return random_tensor(name, shape, maker).to(self.device, self.dtype)
 
+    def take_rotated(self, name: str, rows: int, columns: int) -> None:
+        return None
+
     def skip(self, name: str, *shape: int, required: bool = True) -> None:
         pass
 
@@ -86,22 +88,27 @@ class RandomWeights:
 
 
 class RandomLoras:
-    """One LoRA of rank 32, on every layer of the published model."""
+    """One LoRA on every layer of `layouts`, which by default are those of the published Qwen-Image-2.1."""
 
     NAME = "random"
+
+    def __init__(self, layouts=None, rank=32):
+        self._layouts = layouts or matrix_layouts(TransformerConfig())
+        self._rank = rank
 
     def versions(self) -> dict[str, float]:
         return {self.NAME: 0}
 
     def read(self, name: str) -> bytes:
         shapes = {}
-        for layout in matrix_layouts(TransformerConfig()).values():
+        for layout in self._layouts.values():
             for layer, columns in layout.parts.items():
                 shapes |= {
-                    f"{layer}.lora_A.weight": (32, layout.inner),
-                    f"{layer}.lora_B.weight": (columns, 32),
+                    f"{layer}.lora_A.weight": (self._rank, layout.inner),
+                    f"{layer}.lora_B.weight": (columns, self._rank),
                 }
-        return save({key: random_tensor(key, shape, "cpu") / 3 for key, shape in shapes.items()})
+        maker = "cuda" if torch.cuda.is_available() else "cpu"
+        return save({key: (random_tensor(key, shape, maker) / 3).cpu() for key, shape in shapes.items()})
 
 
 def write_configuration(folder: Path, shape: Shape) -> Path:
@@ -124,24 +131,7 @@ def write_configuration(folder: Path, shape: Shape) -> Path:
         "intermediate_size": 4304,
         "out_hidden_size": text["hidden_size"],
     }
-    marks = {
-        "image": "image_pad",
-        "video": "video_pad",
-        "vision_start": "vision_start",
-        "vision_end": "vision_end",
-    }
-    ids = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for key, mark in marks.items()}
     channels = shape.vae.get("z_dim", 64)
-    latents = {
-        "latents_mean": [math.sin(index) for index in range(channels)],
-        "latents_std": [1.5 + math.cos(index) / 2 for index in range(channels)],
-    }
-    dynamic = {
-        "use_dynamic_shifting": True,
-        "shift_terminal": 0.02,
-        "max_shift": 0.9,
-        "max_image_seq_len": 8192,
-    }
     files = {
         "model_index.json": {
             "_class_name": "QwenImage21Pipeline",
@@ -158,13 +148,34 @@ def write_configuration(folder: Path, shape: Shape) -> Path:
             "text_config": text,
             "vision_config": vision | shape.vision,
         }
-        | ids,
+        | mark_ids(tokenizer),
         "transformer/config.json": {"in_channels": channels, "out_channels": channels}
         | {"context_in_dim": text["hidden_size"]}
         | shape.transformer,
-        "vae/config.json": latents | shape.vae,
-        "scheduler/scheduler_config.json": {"shift": 1.0} if shape.turbo else dynamic,
+        "vae/config.json": latent_statistics(channels) | shape.vae,
+        "scheduler/scheduler_config.json": {"shift": 1.0} if shape.turbo else DYNAMIC_SHIFT,
     }
+    return write_json_files(folder, files)
+
+
+def mark_ids(tokenizer: Any) -> dict[str, int]:
+    marks = {
+        "image": "image_pad",
+        "video": "video_pad",
+        "vision_start": "vision_start",
+        "vision_end": "vision_end",
+    }
+    return {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for key, mark in marks.items()}
+
+
+def latent_statistics(channels: int) -> dict[str, list[float]]:
+    return {
+        "latents_mean": [math.sin(index) for index in range(channels)],
+        "latents_std": [1.5 + math.cos(index) / 2 for index in range(channels)],
+    }
+
+
+def write_json_files(folder: Path, files: dict[str, Any]) -> Path:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps(content))
@@ -173,14 +184,24 @@ def write_configuration(folder: Path, shape: Shape) -> Path:
 
 def empty_components(folder: Path) -> dict[str, Any]:
     """The reference's own networks, without weights. They, and not our code, say which tensors exist."""
+    import diffusers
+    import transformers
     from accelerate import init_empty_weights
-    from diffusers import AutoencoderKLQwenImage21, QwenImage21Transformer2DModel
 
-    kinds = {"transformer": QwenImage21Transformer2DModel, "vae": AutoencoderKLQwenImage21}
+    index = json.loads((folder / "model_index.json").read_text())
+    kinds = {name: getattr(diffusers, index[name][1]) for name in ("transformer", "vae")}
+    encoder_kind = getattr(transformers, index["text_encoder"][1])
     with init_empty_weights():
         components = {name: kind.from_config(kind.load_config(folder / name)) for name, kind in kinds.items()}
-        encoder = Qwen3VLForConditionalGeneration(Qwen3VLConfig.from_pretrained(folder / "text_encoder"))
+        encoder = encoder_kind(transformers.AutoConfig.from_pretrained(folder / "text_encoder"))
     return components | {"text_encoder": encoder}
+
+
+def stored_name(network: Any, name: str) -> str:
+    """Qwen2.5-VL's files were written by transformers 4, which named its tensors otherwise."""
+    if not type(network).__name__.startswith("Qwen2_5_VL"):
+        return name
+    return name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
 
 
 def write_weights(folder: Path, shape: Shape, device: str = "cpu") -> Path:
@@ -194,7 +215,8 @@ def write_weights(folder: Path, shape: Shape, device: str = "cpu") -> Path:
     with ThreadPoolExecutor() as pool:
         writes = []
         for component, network in empty_components(folder).items():
-            shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+            tensors = network.state_dict().items()
+            shapes = {stored_name(network, name): tuple(tensor.shape) for name, tensor in tensors}
             stem, count = (
                 "model" if component == "text_encoder" else "diffusion_pytorch_model",
                 shards[component],
@@ -212,15 +234,25 @@ def write_weights(folder: Path, shape: Shape, device: str = "cpu") -> Path:
     return folder
 
 
-def _write_processor(folder: Path, shape: Shape) -> Any:
+def train_tokenizer(*texts: str, vocabulary: int = 400) -> Any:
+    """A small tokenizer of Qwen's kind, in which the words of `texts` tend to be one token each."""
+    from transformers import Qwen2Tokenizer
+
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, show_progress=False)
-    trained.train_from_iterator([_CORPUS, "\n\n"], trainer)
+    trainer = trainers.BpeTrainer(vocab_size=vocabulary, initial_alphabet=alphabet, show_progress=False)
+    trained.train_from_iterator([_CORPUS, "\n\n", *texts], trainer)
     model = json.loads(trained.to_str())["model"]
     tokenizer = Qwen2Tokenizer(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]])
     tokenizer.add_tokens([f"<|{mark}|>" for mark in _MARKS], special_tokens=True)
+    return tokenizer
+
+
+def _write_processor(folder: Path, shape: Shape) -> Any:
+    from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
+
+    tokenizer = train_tokenizer()
     size = {"shortest_edge": shape.least_resolution**2, "longest_edge": 4096**2}
     vision = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     images = Qwen2VLImageProcessor(size=size, **vision)

@@ -18,7 +18,7 @@ import weakref
 from pathlib import Path
 
 from harness.waiting import until
-from inkmill.pipeline import catalog
+from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.errors import DeviceFault, GenerationError
 from inkmill.pipeline.timeline import Moment
 
@@ -93,12 +93,5 @@ def _slow_down(factor):
 def install():
     if factor := float(os.environ.get("INKMILL_TEST_SLOWDOWN", 0)):
         _slow_down(factor)
-    open_model = catalog.open_model
-
-    def open_sabotaged(*arguments):
-        model = open_model(*arguments)
-        load = model.load
-        model.load = lambda options: Saboteur(load(options))
-        return model
-
-    catalog.open_model = open_sabotaged
+    load = PictureModel.load
+    PictureModel.load = lambda *arguments: Saboteur(load(*arguments))

@@ -52,3 +52,8 @@ def pixels(data):
 
 def difference(first, second):
     return np.abs(pixels(first) - pixels(second)).mean()
+
+
+def error(got, wanted):
+    """The length of the difference between two tensors, as a share of the second's."""
+    return float((got.float() - wanted.float()).norm() / wanted.float().norm())

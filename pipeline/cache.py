@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 
 class Sized(Protocol):
@@ -11,7 +11,7 @@ class Sized(Protocol):
 
 
 Kept = TypeVar("Kept", bound=Sized)
-_MAX_ENTRIES = 256  # a prompt alone is small, and few come twice
+_MAX_ENTRIES = 1024  # A prompt alone is small, and few come twice.
 
 
 class Cache:
@@ -26,12 +26,18 @@ class Cache:
         return key in self._entries
 
     def get(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
-        if key in self._entries:
-            self.hits += 1
-            self._entries.move_to_end(key)
-            return cast(Kept, self._entries[key][0])
-        value = make()
-        if (size := value.nbytes) <= self._room_bytes:
+        return cast(Kept, self.find(key)) if key in self else self.keep(key, make())
+
+    def find(self, key: Hashable) -> Any:
+        """The value of a key that the cache has."""
+        self.hits += 1
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def keep(self, key: Hashable, value: Kept) -> Kept:
+        """Add the value of a new key, unless it alone would overfill the cache."""
+        size = value.nbytes
+        if size <= self._room_bytes:
             self._entries[key] = (value, size)
             self.nbytes += size
             self._trim()

@@ -4,31 +4,54 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.model import QwenImage
+from inkmill.pipeline.diffusion.config import ConfigFile, ModelIndex
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.family import Limits, LoraStore, Model, NativeModel
+from inkmill.pipeline.family import Limits, LoraStore, Model
 
 Family = Callable[[str, str | None, Limits, LoraStore | None], Model]  # like `open_model`
 
 ENTRY_POINTS = "inkmill.families"
-DEFAULT_FAMILY = QwenImage.family
+DEFAULT_FAMILY = "qwen-image-2.1"
 DEFAULT_MODEL = "Qwen/Qwen-Image-2.1"
 
 # Each family's place under inkmill.pipeline, and the model that it serves unless told another.
 _BUILT_IN = {
-    DEFAULT_FAMILY: ("catalog:open_model", DEFAULT_MODEL),
+    DEFAULT_FAMILY: ("families.qwen_image_21.model:QwenImage21", DEFAULT_MODEL),
+    "qwen-image": ("families.qwen_image.model:QwenImage", "Qwen/Qwen-Image-2512"),
+    "qwen-image-edit": ("families.qwen_image.edit:QwenImageEdit", "Qwen/Qwen-Image-Edit-2511"),
     "hunyuan-image-3.0": ("forwarded.hunyuan_image:HunyuanImage", "tencent/HunyuanImage-3.0-Instruct"),
-    "qwen-image-edit": ("forwarded.qwen_image_edit:QwenImageEdit", "Qwen/Qwen-Image-Edit-2511"),
-    "qwen3-tts": ("forwarded.qwen3_tts:Qwen3Tts", "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"),
+    "qwen3-tts": ("families.qwen3_tts.model:Qwen3Tts", "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"),
     "openai-image": ("forwarded.openai_image:OpenAIImage", None),
+}
+# The native family for each name that a checkpoint's model_index.json may give its pipeline.
+_BY_PIPELINE = {
+    "QwenImage21Pipeline": DEFAULT_FAMILY,
+    "QwenImagePipeline": "qwen-image",
+    "QwenImageEditPlusPipeline": "qwen-image-edit",
 }
 
 
-def open_model(
-    source: str, revision: str | None, limits: Limits, loras: LoraStore | None = None
-) -> NativeModel:
-    """Open a hub id, a folder or `sandbox` in the default family. Raises SetupError."""
-    return QwenImage(Checkpoint.locate(source, revision), limits, loras)
+class _Root(ConfigFile):
+    """config.json, which a checkpoint in transformers' layout has."""
+
+    model_type: str | None = None
+
+
+def open_model(source: str, revision: str | None, limits: Limits, loras: LoraStore | None = None) -> Model:
+    """Open a hub id, a folder or `sandbox`, in the native family that its configuration names.
+
+    Raises SetupError.
+    """
+    checkpoint = Checkpoint.locate(source, revision)
+    if checkpoint.has("config.json") and checkpoint.read("config.json", _Root).model_type == "qwen3_tts":
+        return find_family("qwen3-tts")(source, revision, limits, loras)
+    pipeline = checkpoint.read("model_index.json", ModelIndex).pipeline
+    if pipeline not in _BY_PIPELINE:
+        raise SetupError(
+            f"In model_index.json of the model {source}, _class_name is {pipeline}, but the native families "
+            f"run {', '.join(_BY_PIPELINE)}. For another model, give --family and --upstream."
+        )
+    return find_family(_BY_PIPELINE[pipeline])(source, revision, limits, loras)
 
 
 def find_family(name: str) -> Family:

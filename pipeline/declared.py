@@ -24,6 +24,7 @@ from inkmill.pipeline.validation import shown, validate
 ImageLink = Annotated[str, Field(json_schema_extra={"format": "uri", "contentMediaType": "image/*"})]
 AudioLink = Annotated[str, Field(json_schema_extra={"format": "uri", "contentMediaType": "audio/*"})]
 LONG_TEXT: JsonDict = {"format": "textarea"}
+ADDED: JsonDict = {"x-added": True}  # It marks a field that the first release's workers would refuse.
 
 
 class Declaration(BaseModel):
@@ -47,6 +48,12 @@ class Declaration(BaseModel):
             raise ValueError("should not be true or false")  # Python would take it for 0 or 1
         return value
 
+    @field_validator("seed", mode="before", check_fields=False)
+    @classmethod
+    def _minus_one_draws_a_seed(cls, value: Any) -> Any:
+        """That is what it means in other tools."""
+        return None if value in (-1, "-1") and cls.model_fields["seed"].default is None else value
+
     @field_validator("output_format", mode="before", check_fields=False)
     @classmethod
     def _format_as_others_spell_it(cls, value: Any) -> Any:
@@ -69,6 +76,8 @@ class DeclaredModel(ABC, Generic[Request]):
     description: str
     request_type: type[Request]
     file_fields: ClassVar[Sequence[str]] = ()  # each holds a link, or a list of them
+    added_fields: ClassVar[frozenset[str]] = frozenset()  # more to mark as ADDED, in a shared declaration
+    native_fields: ClassVar[frozenset[str]] = frozenset()  # the added ones that no upstream can be sent
 
     def __init__(
         self,
@@ -77,13 +86,17 @@ class DeclaredModel(ABC, Generic[Request]):
         limits: Limits | None = None,
         loras: LoraStore | None = None,
     ) -> None:
-        self.source, self.limits = source, limits or Limits()
+        self.source = source
+        self.limits = limits or Limits()
         declared = self.request_type
-        fields: dict[str, Any] = {
-            name: Annotated[field.annotation, field, bounds]
-            for name, bounds in self.bounds().items()
-            if (field := declared.model_fields.get(name))
-        }
+        bounds = self.bounds()
+        fields: dict[str, Any] = {}
+        for name, field in declared.model_fields.items():
+            narrowing = [bounds[name]] if name in bounds else []
+            if name in self.added_fields:
+                narrowing.append(Field(json_schema_extra=ADDED))
+            if narrowing:
+                fields[name] = Annotated[field.annotation, field, *narrowing]
         self.input_type = create_model(
             declared.__name__, __base__=declared, __doc__=declared.__doc__, **fields
         )
@@ -113,6 +126,15 @@ class DeclaredModel(ABC, Generic[Request]):
     def features(self) -> dict[str, JsonValue]:
         return {}
 
+    def capabilities(self, forwarding: bool) -> frozenset[str]:
+        """What a worker of this model can do, beyond what the first release's could."""
+        added = self._added()
+        return added - self.native_fields if forwarding else added
+
+    def needs(self, filled: Mapping[str, JsonValue]) -> frozenset[str]:
+        """The capabilities that a plan's input calls for."""
+        return self._added().intersection(filled)
+
     def links(self, request: Mapping[str, JsonValue]) -> list[Link]:
         parsed = validate(self.input_type, request, under="input")
         self.check(parsed)
@@ -132,10 +154,22 @@ class DeclaredModel(ABC, Generic[Request]):
         for name in self.file_fields:
             if value := filled[name]:
                 filled[name] = [next(labels) for _ in value] if isinstance(value, list) else next(labels)
+        outputs = filled.get("n", 1)
+        return self.settle(filled, warnings, self.steps(parsed), outputs * self.cost(parsed))
+
+    def settle(self, filled: dict[str, Any], warnings: list[str], steps: int, cost: float) -> Plan:
+        """Draw the seed, and leave out the added fields that are unused, which older workers would refuse."""
         if filled.get("seed", 0) is None:
             filled["seed"] = secrets.randbits(31)
-        outputs = filled.get("n", 1)
-        return Plan(filled, warnings, outputs, self.steps(parsed), outputs * self.cost(parsed))
+        declared = self.request_type.model_fields
+        unused = {name for name in self._added() if filled.get(name) == declared[name].default}
+        used = {name: value for name, value in filled.items() if name not in unused}
+        return Plan(used, warnings, filled.get("n", 1), steps, cost, self.needs(used))
+
+    def _added(self) -> frozenset[str]:
+        marks = {name: field.json_schema_extra for name, field in self.request_type.model_fields.items()}
+        marked = (name for name, mark in marks.items() if isinstance(mark, dict) and mark.get("x-added"))
+        return self.added_fields.union(marked)
 
 
 def refusal(request: Declaration, name: str, rule: str) -> InputError:

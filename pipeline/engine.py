@@ -1,7 +1,9 @@
 """All that a worker knows of a loaded model: prepare, step, finish, cost. No torch here."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Protocol
 
 from pydantic import JsonValue
@@ -15,7 +17,7 @@ class EngineOptions:
     device: str | None = None
     precision: str | None = None
     encoder_precision: str | None = None
-    keep_bf16: tuple[str, ...] = ()  # patterns for the layers that fp8 leaves alone
+    keep_bf16: tuple[str, ...] = ()  # patterns for the layers that fp8 and int8 leave alone
     prefix_fp8: str = "none"  # or "values", or "both" for keys and values
     kernels: str | None = None  # hopper, fused or plain, in place of the fastest that can run
     gpus: int = 1  # that share each step
@@ -62,80 +64,65 @@ class Frame(Protocol):
         """Wait for it and make the file. Call it off the device's thread. Raises GenerationError."""
 
 
-class Sample(Protocol):
-    """One output in the making."""
+class Sample:
+    """One output in the making. A subclass sets `steps`, and whichever defaults do not suit it."""
 
-    @property
-    def index(self) -> int:
-        """Its place in the job's `output`."""
+    steps: int
+    step: int = 0
+    index: int = 0  # Its place in the job's `output`.
 
     @property
     def tokens(self) -> int:
-        """The rows that it adds to a step, guidance included. 0 while it is writing text."""
-
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def steps(self) -> int: ...
+        """The rows that it adds to a step, guidance included. It is 0 while it is writing text."""
+        return 1
 
     @property
     def step_cost(self) -> float:
-        """One of its steps, in the unit of `Plan.cost`."""
+        """One of the steps that it has left, in the unit of `Plan.cost`."""
+        return 0.0
 
     @property
     def finish_cost(self) -> float:
-        """Decoding it, likewise."""
+        """Decoding it, in the same unit."""
+        return 0.0
 
 
-class Task(Protocol):
-    """A job with all its CPU work done."""
+class Task:
+    """A job with all its CPU work done. A subclass sets `samples` and `cost`."""
 
-    @property
-    def samples(self) -> Sequence[Sample]: ...
-
-    @property
-    def memory_bytes(self) -> int:
-        """The most that it holds on the device, from `start` to `release`."""
-
-    @property
-    def cost(self) -> float:
-        """All of it, in the unit of `Plan.cost`."""
+    samples: Sequence[Sample]
+    cost: float  # All of it, in the unit of `Plan.cost`.
+    memory_bytes: int = 0  # The most that it holds on the device, from `start` to `release`.
+    lora_digests: Mapping[str, str] = MappingProxyType({})  # The SHA-256 of each LoRA's file, by its name.
 
     @property
     def gpu_seconds(self) -> float:
         """Its share of the device's time so far. Any thread may ask."""
+        return 0.0
 
     @property
     def text(self) -> str:
         """All that the model has written for it so far. It only ever grows, and any thread may ask."""
+        return ""
 
 
-class Engine(Protocol):
-    """A model resident on one device.
+class Engine(ABC):
+    """A model resident on one device. A subclass sets `provenance`, and writes the three abstract methods.
 
     `prepare` may be called from any thread, and the other methods only from the one that owns the device.
     They raise GenerationError when the work that they were given failed, and DeviceFault when the device did.
     """
 
-    @property
-    def provenance(self) -> Provenance: ...
-
-    @property
-    def token_budget(self) -> int:
-        """The rows in a step past which this device stops gaining."""
-
-    @property
-    def memory_bytes(self) -> int:
-        """What all started tasks may hold together."""
-
-    @property
-    def pace(self) -> float:
-        """Seconds on this device for one unit of cost, as `warm_up` measured it."""
+    provenance: Provenance
+    token_budget: int = 1  # The rows in a step past which this device stops gaining.
+    memory_bytes: int = 0  # What all started tasks may hold together.
+    pace: float = 1.0  # Seconds on this device for one unit of cost, as `warm_up` measured it.
 
     def warm_up(self) -> None:
         """Compile and run everything once, so that the first job is as fast as any other."""
+        return
 
+    @abstractmethod
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
     ) -> Task:
@@ -146,15 +133,20 @@ class Engine(Protocol):
 
     def start(self, task: Task) -> None:
         """Compute what the task's steps share."""
+        return
 
+    @abstractmethod
     def step(self, samples: Sequence[Sample]) -> None:
         """Advance each sample by one step, in one pass. If it fails, none has moved."""
 
-    def preview(self, sample: Sample) -> Frame:
-        """A small, cheap guess at the result. It changes nothing."""
+    def preview(self, sample: Sample) -> Frame | None:
+        """A small, cheap guess at the result, if the engine can make one. It changes nothing."""
+        return None
 
+    @abstractmethod
     def finish(self, sample: Sample) -> Frame:
         """Decode a sample that has taken all its steps."""
 
     def release(self, task: Task) -> None:
         """Free all that the task holds, whether or not it was started or finished."""
+        return

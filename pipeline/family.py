@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from pydantic import BaseModel, JsonValue
 
@@ -62,6 +62,7 @@ class Plan:
     outputs: int
     steps: int  # for each output
     cost: float  # GPU-seconds on an H100; `Engine.pace` converts it for a worker's own device
+    needs: frozenset[str] = frozenset()  # what a worker must have among its model's `capabilities`
 
 
 class Model(Protocol):
@@ -88,8 +89,9 @@ class Model(Protocol):
         """Finish checking, given one attachment a link. It decodes files, so it blocks. Raises InputError."""
 
 
+@runtime_checkable
 class NativeModel(Model, Protocol):
-    """One that runs on the worker's own device. The other kind is `forwarded.model.ForwardedModel`."""
+    """One that runs on the worker's own device. A `ForwardedModel` may be one too."""
 
     def check_device(self, options: EngineOptions) -> None:
         """Raise SetupError, before any download, if the device cannot hold or run this model."""

@@ -62,7 +62,10 @@ class Ticket:
     def cost_left(self) -> float:
         if not self.begun:
             return self.task.cost
-        return sum((each.steps - each.step) * each.step_cost + each.finish_cost for each in self.unfinished)
+        unfinished = self.unfinished
+        # The first release's guide left `finish_cost` out of its example, so plug-ins may lack it.
+        finishing = sum(getattr(sample, "finish_cost", 0.0) for sample in unfinished)
+        return finishing + sum((sample.steps - sample.step) * sample.step_cost for sample in unfinished)
 
     @property
     def step_cost(self) -> float:

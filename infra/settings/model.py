@@ -11,7 +11,7 @@ from pydantic import (
 
 from inkmill.infra.settings.section import Section
 
-Precision = Literal["bf16", "fp32", "fp8"]
+Precision = Literal["bf16", "fp32", "fp8", "int8"]
 
 
 class ModelSection(Section):
@@ -20,7 +20,7 @@ class ModelSection(Section):
     model: str | None = None
     """A hub id, a folder, `sandbox`, or its name on --upstream. Default: the family's own."""
     family: str | None = None
-    """qwen-image-2.1 (default), hunyuan-image-3.0, qwen-image-edit, qwen3-tts, openai-image or a plug-in."""
+    """A built-in family, such as qwen-image or qwen-image-edit, or a plug-in. Default: that of --model."""
     more_models: str = ""
     """Other models to take jobs for, even with no worker: comma-separated [NAME=]FAMILY[:MODEL]."""
     revision: str | None = None
@@ -45,11 +45,11 @@ class EngineSection(Section):
     device: str | None = None
     """cpu, cuda or cuda:N. `up` deals a comma-separated list out to its workers. Default: CUDA if present."""
     precision: Precision | None = None
-    """bf16, fp32 or fp8, for the transformer. Default: bf16 on CUDA, fp32 on a CPU."""
+    """bf16, fp32, int8 or fp8, for the transformer. Default: bf16 on CUDA, fp32 on a CPU."""
     encoder_precision: Precision | None = None
     """The same choice, for the encoder."""
     keep_bf16: str = ""
-    """Comma-separated patterns for the layers that fp8 leaves alone."""
+    """Comma-separated patterns for the layers that int8 and fp8 leave alone."""
     prefix_fp8: Literal["none", "values", "both"] = "none"
     """What the prefix cache holds in fp8: none, values, or both keys and values."""
     kernels: Literal["hopper", "fused", "plain"] | None = None

@@ -2,56 +2,59 @@
 
 from collections.abc import Iterator
 
+from inkmill.pipeline.declared import idle, refusal
+from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.diffusion.sizing import asked_size
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS
+from inkmill.pipeline.pictures.fields import idle_output_fields
 from inkmill.pipeline.pictures.sizes import Size
 
 _READ_FOR_TEXT = {"prompt", "images", "resolution", "output", "system_prompt", "history", "max_tokens", "n"}
 
 
-def refuse_contradictions(request: Request) -> None:
-    masked, text = request.mask is not None, request.output == "text"
-    rules = [
-        (masked and not request.images, "mask", "marks part of the first reference, but there are no images"),
-        (masked and text, "mask", 'is for edits, but output is "text"'),
-        (
-            text and request.n > 1,
-            "n",
-            f"is {request.n}, but a text answer is always the same, so it must be 1",
-        ),
-        (
-            request.background == "transparent" and request.output_format == "jpeg",
-            "background",
-            'is "transparent", but JPEG has no alpha. Use png or webp',
-        ),
-    ]
-    for broken, field, reason in rules:
-        if broken:
-            raise InputError(f"input.{field} {reason}.", param=f"input.{field}")
+def refuse_contradictions(request: Request, architecture: Architecture) -> None:
+    if request.images and not max(architecture.references):
+        raise refusal(request, "images", "this model draws from text alone, and cannot edit")
+    if request.mask is not None and not request.images:
+        raise InputError(
+            "input.mask marks part of the first reference, but there are no images.", param="input.mask"
+        )
+    if request.mask is not None and request.output == "text":
+        raise InputError('input.mask is for edits, but output is "text".', param="input.mask")
+    if request.output == "text" and request.n > 1:
+        raise refusal(request, "n", "a text answer is always the same, so it must be 1")
+    if request.background == "transparent" and not architecture.alpha:
+        raise refusal(request, "background", "this model cannot draw transparency")
+    if request.background == "transparent" and request.output_format == "jpeg":
+        raise refusal(request, "background", "JPEG has no alpha. Use png or webp")
+    if request.step_cache and request.steps_computed is not None:
+        raise refusal(request, "step_cache", "input.steps_computed skips steps too. Give one or the other")
 
 
-def warn(request: Request, size: Size, steps: int) -> Iterator[str]:
+def warn(request: Request, architecture: Architecture, size: Size, steps: int) -> Iterator[str]:
     if request.output == "text":
-        idle = sorted(request.model_fields_set - _READ_FOR_TEXT)
-        yield from (f'{field} has no effect when output is "text".' for field in idle)
-    else:
-        yield from _changes(request, size, steps)
-        yield from _idle_fields(request)
+        for field in sorted(request.model_fields_set - _READ_FOR_TEXT):
+            yield f'input.{field} has no effect when output is "text".'
+        return
+    yield from _changes(request, architecture.size_multiple, size, steps)
+    yield from _idle_fields(request)
+    if not architecture.scheduler.shift_terminal:
+        yield from idle(request, ["terminal_shift"], "on this checkpoint, whose scheduler has no such shift")
 
 
-def _changes(request: Request, size: Size, steps: int) -> Iterator[str]:
+def _changes(request: Request, multiple: int, size: Size, steps: int) -> Iterator[str]:
     asked = asked_size(request)
     for field, wanted, side in zip(size._fields, asked, size, strict=True):
         if wanted not in (None, side):
-            yield f"{field} {wanted} was floored to {side}, a multiple of {SLOT_PIXELS}."
-    if not request.images and None in asked and request.resolution % SLOT_PIXELS:
-        yield f"resolution {request.resolution} gives {size}: sides are multiples of {SLOT_PIXELS}."
+            yield f"input.{field} {wanted} was floored to {side}, a multiple of {multiple}. See exact_size."
+    if not request.images and not request.exact_size and None in asked and request.resolution % multiple:
+        yield f"input.resolution {request.resolution} gives {size}: sides are multiples of {multiple}."
     if steps != request.num_inference_steps and "num_inference_steps" in request.model_fields_set:
+        owner = "input.sigmas is a" if request.sigmas else "this checkpoint has its own"
         yield (
-            f"num_inference_steps {request.num_inference_steps} has no effect: this checkpoint has its own "
-            f"schedule of {steps} steps."
+            f"input.num_inference_steps {request.num_inference_steps} has no effect: {owner} schedule of "
+            f"{steps} steps."
         )
     if request.mask is not None and asked != (None, None):
         yield f"The edit is generated at {size}, but under a mask the output has the first reference's size."
@@ -61,15 +64,20 @@ def _changes(request: Request, size: Size, steps: int) -> Iterator[str]:
 
 def _idle_fields(request: Request) -> Iterator[str]:
     given = request.model_fields_set
-    if "true_cfg_scale" in given and request.negative_prompt is None:
-        yield "true_cfg_scale has no effect without a negative_prompt, which may be empty."
+    asked = asked_size(request)
+    yield from idle_output_fields(request, sized=not request.images or asked != (None, None))
+    if "true_cfg_scale" in given and request.negative_prompt is None and request.true_cfg_scale > 1:
+        yield "input.true_cfg_scale has no effect without a negative_prompt, which may be empty."
     if request.negative_prompt is not None and not request.guided:
-        yield "negative_prompt has no effect unless true_cfg_scale is above 1."
-    if "resolution" in given and not (request.images or request.aspect_ratio or None in asked_size(request)):
-        yield "resolution has no effect when there are no images and the size is given."
+        yield "input.negative_prompt has no effect unless true_cfg_scale is above 1."
+    if "resolution" in given and not (request.images or request.aspect_ratio or None in asked):
+        yield "input.resolution has no effect when there are no images and the size is given."
     for field in ("system_prompt", "max_tokens"):
         if field in given and not request.writes:
-            yield f'{field} has no effect without rewrite, or output "text".'
-    if request.history:
-        yield 'history has no effect unless output is "text".'
-    yield from (f"The LoRA {lora.name} has no effect at scale 0." for lora in request.loras if not lora.scale)
+            yield f'input.{field} has no effect without rewrite, or output "text".'
+    yield from idle(request, ["history"], 'unless output is "text"')
+    if request.mask is None:
+        yield from idle(request, ["mask_mode"], "without a mask")
+    for lora in request.loras:
+        if not lora.scale:
+            yield f"The LoRA {lora.name} has no effect at scale 0."

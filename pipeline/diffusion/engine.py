@@ -1,82 +1,86 @@
-"""Qwen-Image-2.1, resident on one device."""
+"""The diffusion engine: any picture family's denoiser, resident on one device."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from pydantic import JsonValue
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.device import gib
 from inkmill.pipeline.diffusion import sampler
+from inkmill.pipeline.diffusion.denoiser import Denoiser, Move
 from inkmill.pipeline.diffusion.frames import PendingFrame
 from inkmill.pipeline.diffusion.memory import Footprint
 from inkmill.pipeline.diffusion.outputs import Answer, write_output
 from inkmill.pipeline.diffusion.preparation import Preparer
 from inkmill.pipeline.diffusion.preview import Previewer
 from inkmill.pipeline.diffusion.request import Request
-from inkmill.pipeline.diffusion.stepper import Stepper
-from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe
+from inkmill.pipeline.diffusion.task import Computed, ImageSample, ImageTask, Recipe, Unmasked
 from inkmill.pipeline.diffusion.warm_up import warm_up
-from inkmill.pipeline.engine import Frame, Provenance, Sample, Task
-from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError
-from inkmill.pipeline.families.qwen_image_21.prefix import Prefixes
-from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
-from inkmill.pipeline.networks.qwen_vl.writer import Writer
-from inkmill.pipeline.networks.vae.autoencoder import Vae
+from inkmill.pipeline.engine import Engine, Frame, Provenance, Sample, Task
+from inkmill.pipeline.errors import GenerationError, InputError
+from inkmill.pipeline.operations import operation
 from inkmill.pipeline.pictures.write import write_preview
 from inkmill.pipeline.timeline import Moment, upload
 
-log = logging.getLogger(__name__)
-
 # For the vision tower and the VAE. cuDNN's attention is left out: it plans each new length for 58 ms.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class _Move(NamedTuple):
+class _Progress(NamedTuple):
+    """A sample's state after a pass. It is applied only once the whole batch has succeeded."""
+
+    step: int
     latents: Tensor
     velocity: Tensor
-    stride: int  # how many of the schedule's steps it covers
+    history: Sequence[Computed]
 
 
-@dataclass
-class QwenImageEngine:
-    preparer: Preparer
-    prefixes: Prefixes
-    writer: Writer | None
-    transformer: Transformer
-    stepper: Stepper
-    vae: Vae
-    previewer: Previewer
-    cache: Cache
-    footprint: Footprint
-    provenance: Provenance
-    model_name: str
-    memory_bytes: int
-    pace: float = 1.0
-    _started: dict[Recipe, ImageTask] = field(default_factory=dict)
+class DiffusionEngine(Engine):
+    """Batches, samples, forecasts, previews and decodes, for whichever family's denoiser it is given."""
 
-    @property
-    def token_budget(self) -> int:
-        return self.footprint.token_budget
+    def __init__(
+        self,
+        preparer: Preparer,
+        previewer: Previewer,
+        footprint: Footprint,
+        provenance: Provenance,
+        model_name: str,
+        memory_bytes: int,
+    ) -> None:
+        self.preparer = preparer
+        self.architecture = preparer.architecture
+        self.denoiser = preparer.denoiser
+        self.cache = self.denoiser.cache
+        self.provenance = provenance
+        self.memory_bytes = memory_bytes
+        self.token_budget = footprint.token_budget
+        self._previewer = previewer
+        self._footprint = footprint
+        self._model_name = model_name
+        self._started: dict[Recipe, ImageTask] = {}
 
     def warm_up(self) -> None:
-        self.pace = warm_up(self, self.preparer.config, self.transformer.device)
+        self.pace = warm_up(self, self.architecture, self.denoiser.device)
+        self.settle()
+
+    def settle(self) -> None:
+        """Forget the warm-up's jobs, and get ready for the default one."""
         self.cache.clear()
+        with self._operation():
+            self.denoiser.expect(self.preparer.default_timesteps())
 
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
     ) -> ImageTask:
         task = self.preparer(Request.model_validate(request), files, owner, indexes)
-        if task.writing and not self.writer:
+        if task.writing and not self.denoiser.writer:
             raise InputError("This worker was started with --no-writing.", code="cannot_write")
-        task.memory_bytes = self.footprint.task_bytes(task)
+        task.memory_bytes = self._footprint.task_bytes(task)
         if task.memory_bytes > self.memory_bytes:
             raise InputError(
                 f"This job needs {gib(task.memory_bytes)} beside the model, and the {self.provenance.device} "
@@ -92,66 +96,92 @@ class QwenImageEngine:
         self._started[task.recipe] = task
         self._make_room()
         with self._operation(), self._charged(task.recipe):
-            if task.writing and self.writer:
-                pictures = task.references[: len(task.recipe.request.images)]
-                self.writer.begin(
-                    task.writing, [self.prefixes.sight(task.owner, picture) for picture in pictures]
-                )
-            else:
-                self._ready(task)
+            self._begin(task.recipe)
+            for sample in task.samples:
+                sample.latents = upload(sample.latents, self.denoiser.device)
+                sample.noise = sample.latents if task.recipe.canvas else None
 
-    def _ready(self, task: ImageTask) -> None:
-        """Compute what a task's image steps share."""
-        recipe, model, host = task.recipe, self.transformer, task.adapter
-        adapter = self.cache.get(host.digest, partial(model.place, host)) if host else None
-        timesteps = torch.tensor(recipe.sigmas[:-1]) * self.preparer.config.scheduler.num_train_timesteps
-        recipe.modulation = model.modulation(upload(timesteps, model.device), adapter)
-        lanes = self.prefixes.lanes(
-            task.owner, adapter, task.references, task.leads, task.instructions, recipe.size
-        )
-        for sample in task.samples:
-            sample.latents = upload(sample.latents, model.device)
-        recipe.lanes = lanes
+    def _begin(self, recipe: Recipe) -> None:
+        denoiser = self.denoiser
+        if recipe.writing and denoiser.writer:
+            pictures = recipe.references[: len(recipe.request.images)]
+            denoiser.writer.begin(
+                recipe.writing, [denoiser.features(recipe.owner, each) for each in pictures]
+            )
+        else:
+            self._condition(recipe)
+
+    def _condition(self, recipe: Recipe) -> None:
+        """Compute what a job's image steps share."""
+        adapter = None
+        if recipe.adapter:
+            adapter = self.cache.get(
+                recipe.adapter.digest, partial(self.denoiser.loader.place, recipe.adapter)
+            )
+        if recipe.canvas:
+            original = self.denoiser.latents(recipe.owner, recipe.canvas.picture)
+            recipe.unmasked = Unmasked(original, upload(recipe.canvas.changes, self.denoiser.device))
+        recipe.branches = self.denoiser.condition(recipe, adapter)
 
     def step(self, samples: Sequence[Sample]) -> None:
         batch = cast(Sequence[ImageSample], samples)
-        device, drawing = self.transformer.device, [sample for sample in batch if sample.tokens]
+        device = self.denoiser.device
+        drawing = [sample for sample in batch if sample.tokens]
         with self._operation():
             began = Moment(device)
-            moves, nearly_done = self._draw(drawing) if drawing else ([], began)
+            results, nearly_done = self._draw(drawing)
             ended = Moment(device)
             # A writer waits for its last token, and meanwhile the device has the pass just queued.
             for recipe in dict.fromkeys(sample.recipe for sample in batch if not sample.tokens):
                 with self._charged(recipe):
                     self._write(self._started[recipe])
-            nearly_done.wait()
-        total = sum(sample.step_cost for sample in drawing)
-        for sample, (latents, velocity, stride) in zip(drawing, moves, strict=True):
-            sample.latents, sample.velocity, sample.velocity_step = latents, velocity, sample.step
-            sample.step += stride
-            sample.recipe.meter.charge(began, ended, sample.step_cost / total)
+            (nearly_done or began).wait()
+        total = sum(sample.recipe.costs.step for sample in drawing)
+        for sample, progress in zip(drawing, results, strict=True):
+            sample.velocity_step = sample.step
+            sample.step, sample.latents, sample.velocity, sample.history = progress
+            sample.recipe.meter.charge(began, ended, sample.recipe.costs.step / total)
 
     def _write(self, task: ImageTask) -> None:
         """Write one token. When a rewrite ends, the task turns to its images."""
-        writing, recipe = task.writing, task.recipe
+        recipe = task.recipe
+        writing = recipe.writing
         assert writing
-        assert self.writer
-        self.writer.advance(writing)
+        assert self.denoiser.writer
+        self.denoiser.writer.advance(writing)
         if recipe.request.output == "text":
             task.samples[0].step = task.samples[0].steps if writing.ended else len(writing.ids)
         elif writing.ended:
             self.preparer.revise(task)
-            self._ready(task)
+            self._condition(recipe)
 
-    def _draw(self, batch: Sequence[ImageSample]) -> tuple[list[_Move], Moment]:
-        rows = [(sample, lane) for sample in batch for lane in sample.recipe.lanes]
-        velocities, nearly_done = self.stepper.velocities(
-            [lane for _, lane in rows],
-            [sample.latents for sample, _ in rows],
-            [cast(Tensor, sample.recipe.modulation)[sample.step] for sample, _ in rows],
-        )
-        branches = iter(velocities)
-        return [_move(sample, [next(branches) for _ in sample.recipe.lanes]) for sample in batch], nearly_done
+    def _draw(self, batch: Sequence[ImageSample]) -> tuple[list[_Progress], Moment | None]:
+        if not batch:
+            return [], None
+        moves: list[Move[Any]] = [
+            Move(branch, sample.latents, sample.step) for sample in batch for branch in sample.recipe.branches
+        ]
+        outputs, nearly_done = self.denoiser.advance(moves)
+        hidden = iter(outputs)
+        results = [self._euler(sample, [next(hidden) for _ in sample.recipe.branches]) for sample in batch]
+        return results, nearly_done
+
+    def _euler(self, sample: ImageSample, hidden: Sequence[Tensor]) -> _Progress:
+        """Take the step that was computed, and any that are skipped or forecast after it."""
+        recipe = sample.recipe
+        sigmas = recipe.sigmas
+        velocity = guided_velocity(self.denoiser, recipe, hidden, sample.step)
+        step = sample.step + _stride(sample, velocity)
+        latents = sample.latents.add(velocity, alpha=sigmas[step] - sigmas[sample.step])
+        if recipe.computed is None:
+            return _Progress(step, _within_mask(sample, latents, step), velocity, ())
+        # A copy, because a view would keep the whole batch's rows alive.
+        history = (*sample.history[-1:], Computed(sample.step, [rows.clone() for rows in hidden]))
+        while step < sample.steps and step not in recipe.computed:
+            velocity = guided_velocity(self.denoiser, recipe, sampler.forecast(history, step), step)
+            latents = latents.add(velocity, alpha=sigmas[step + 1] - sigmas[step])
+            step += 1
+        return _Progress(step, _within_mask(sample, latents, step), velocity, history)
 
     def preview(self, sample: Sample) -> Frame:
         assert isinstance(sample, ImageSample)
@@ -160,7 +190,7 @@ class QwenImageEngine:
             if sample.velocity is not None:
                 guess = guess.add(sample.velocity, alpha=-sample.recipe.sigmas[sample.step])
             return PendingFrame(
-                self.previewer(guess, sample.recipe.size), partial(write_preview, seed=sample.seed)
+                self._previewer(guess, sample.recipe.size), partial(write_preview, seed=sample.seed)
             )
 
     def finish(self, sample: Sample) -> Frame:
@@ -169,14 +199,14 @@ class QwenImageEngine:
         if recipe.writing and recipe.request.output == "text":
             return Answer(recipe.writing, sample.seed)
         with self._operation(), self._charged(recipe):
-            image = self.vae.decode(sample.latents, recipe.size)
+            image = self.denoiser.vae.decode(sample.latents, recipe.size)
         with self._operation():
-            return PendingFrame(image, partial(write_output, recipe, self.model_name, sample.seed))
+            return PendingFrame(image, partial(write_output, recipe, self._model_name, sample.seed))
 
     def release(self, task: Task) -> None:
         assert isinstance(task, ImageTask)
         task.drop_tensors()
-        self.stepper.forget()
+        self.denoiser.forget()
         self._started.pop(task.recipe, None)
         self._make_room()
 
@@ -185,42 +215,46 @@ class QwenImageEngine:
 
     @contextmanager
     def _charged(self, recipe: Recipe) -> Iterator[None]:
-        began = Moment(self.transformer.device)
+        began = Moment(self.denoiser.device)
         yield
-        recipe.meter.charge(began, Moment(self.transformer.device))
+        recipe.meter.charge(began, Moment(self.denoiser.device))
 
     @contextmanager
     def _operation(self) -> Iterator[None]:
-        """Run on the device, and sort any failure into the job's or the device's."""
-        device = self.transformer.device
+        advice = "Use a smaller size, a lower resolution or fewer references."
         try:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            with torch.inference_mode(), sdpa_kernel(_ATTENTION):
+            with operation(self.denoiser.device, advice), sdpa_kernel(ATTENTION):
                 yield
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            self.cache.clear()
-            raise GenerationError(
-                "The device ran out of memory. Use a smaller size, a lower resolution or fewer references.",
-                code="out_of_memory",
-            ) from error
-        except Exception as error:
-            try:
-                Moment(device).wait()
-            except RuntimeError:
-                raise DeviceFault(str(error)) from error
-            log.exception("An operation failed, but the device still answers")
-            raise GenerationError(
-                "The model failed on this job. The worker's log has the cause.", code="engine_error"
-            ) from error
+        except GenerationError as error:
+            if error.code == "out_of_memory":
+                self.cache.clear()
+            raise
 
 
-def _move(sample: ImageSample, branches: Sequence[Tensor]) -> _Move:
-    """One Euler step."""
-    request, sigmas, step = sample.recipe.request, sample.recipe.sigmas, sample.step
-    velocity, stride = sampler.guide(branches, request.true_cfg_scale), 1
-    if request.step_cache and sample.velocity is not None:
-        change = float((velocity - sample.velocity).norm() / velocity.norm())
-        drift = change / max(abs(sigmas[step] - sigmas[sample.velocity_step]), 1e-9)
-        stride = sampler.stride(sigmas, step, drift, request.step_cache)
-    return _Move(sample.latents.add(velocity, alpha=sigmas[step + stride] - sigmas[step]), velocity, stride)
+def guided_velocity(denoiser: Denoiser[Any], recipe: Recipe, hidden: Sequence[Tensor], step: int) -> Tensor:
+    """The one velocity that a step follows, from the last block's output for each guidance branch."""
+    branches = zip(recipe.branches, hidden, strict=True)
+    wanted, *unwanted = (denoiser.read_out(branch, rows, step) for branch, rows in branches)
+    if not unwanted:
+        return wanted
+    return denoiser.guide(wanted, unwanted[0], recipe.request.true_cfg_scale)
+
+
+def _within_mask(sample: ImageSample, latents: Tensor, step: int) -> Tensor:
+    """Outside a mask, put back the original as it would be at this step's level of noise."""
+    unmasked = sample.recipe.unmasked
+    if unmasked is None or sample.noise is None:
+        return latents
+    noised = torch.lerp(unmasked.latents, sample.noise, sample.recipe.sigmas[step])
+    return torch.where(unmasked.changes, latents, noised)
+
+
+def _stride(sample: ImageSample, velocity: Tensor) -> int:
+    """How many steps this velocity serves, which is more than one only under the step cache."""
+    threshold = sample.recipe.request.step_cache
+    if not threshold or sample.velocity is None:
+        return 1
+    sigmas = sample.recipe.sigmas
+    change = float((velocity - sample.velocity).norm() / velocity.norm())
+    drift = change / max(abs(sigmas[sample.step] - sigmas[sample.velocity_step]), 1e-9)
+    return sampler.stride(sigmas, sample.step, drift, threshold)

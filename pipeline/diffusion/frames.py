@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.pipeline.networks.vae.autoencoder import to_bytes
 from inkmill.pipeline.timeline import Moment, download
 
 
@@ -16,7 +16,7 @@ class PendingFrame:
     def __init__(self, image: Tensor, write: Callable[[NDArray[np.uint8]], Artifact]) -> None:
         """`image` is [height, width, 4], from -1 to 1."""
         self._finite = download(image.isfinite().all())
-        self._pixels = download(to_bytes(image))
+        self._pixels = download(((image.float() * 0.5 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8))
         self._write = write
         self._arrival = Moment(image.device)
 

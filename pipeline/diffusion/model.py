@@ -1,111 +1,185 @@
-"""Qwen-Image-2.1 as the API sees it: checks a request, fills in its defaults and prices it."""
+"""A native picture model as the API sees it: checks a request, fills in its defaults and prices it."""
 
-import difflib
-import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
+from inkmill.pipeline import preflight
 from inkmill.pipeline.checkpoint import SANDBOX, Checkpoint
+from inkmill.pipeline.declared import DeclaredModel
 from inkmill.pipeline.device import chosen_gpu, gib
-from inkmill.pipeline.diffusion import advice, cost, wording
-from inkmill.pipeline.diffusion.request import WRITING_FIELDS, Request, declare
-from inkmill.pipeline.diffusion.sizing import asked_size, generated_size
+from inkmill.pipeline.diffusion import advice, wording
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.computed_steps import CalibrationStore, check_steps, choose_steps
+from inkmill.pipeline.diffusion.cost import price
+from inkmill.pipeline.diffusion.lora_library import LoraLibrary
+from inkmill.pipeline.diffusion.request import WRITING_FIELDS, Request
+from inkmill.pipeline.diffusion.sizing import asked_size, planned_size
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
-from inkmill.pipeline.families.qwen_image_21.config import MAX_POSITIONS, Config
-from inkmill.pipeline.family import Attachment, Limits, Link, LoraStore, Plan
-from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
+from inkmill.pipeline.family import Attachment, Limits, LoraStore, Plan
 from inkmill.pipeline.pictures import masks
 from inkmill.pipeline.pictures.read import read_picture
 from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size, fit
 from inkmill.pipeline.validation import shown, validate
+from inkmill.pipeline.weights.digests import file_digests
 
-_TOKENIZER = "processor/tokenizer.json"
+if TYPE_CHECKING:
+    from inkmill.pipeline.diffusion.parts import Opener
+
+_UNAVAILABLE = Field(json_schema_extra={"x-unavailable": True})  # Forms and help texts hide such a field.
 
 
-class QwenImage:
-    family = "qwen-image-2.1"
+class PictureModel(DeclaredModel[Request]):
+    """One checkpoint of a family that runs on the diffusion engine. A subclass names its `Architecture`."""
 
-    def __init__(self, checkpoint: Checkpoint, limits: Limits, loras: LoraStore | None = None) -> None:
-        self.checkpoint, self.limits, self._loras = checkpoint, limits, loras
-        self.config = Config.read(checkpoint)
-        self.description = self.config.description
-        self._writes = self.config.writes and not limits.no_writing
-        unavailable = [*(() if self._writes else WRITING_FIELDS), *(() if loras else ["loras"])]
-        self.input_type = declare(self.config, limits, unavailable)
+    architecture_type: ClassVar[type[Architecture]]
+    request_type: type[Request] = Request
+    file_fields: ClassVar[Sequence[str]] = ("images", "mask")
+    calibrations: CalibrationStore | None = None
+
+    def __init__(
+        self,
+        source: str,
+        revision: str | None = None,
+        limits: Limits | None = None,
+        loras: LoraStore | None = None,
+    ) -> None:
+        self.architecture = self.open_architecture(source, revision)
+        self.description = self.architecture.description
+        self._loras = loras
+        super().__init__(source, revision, limits, loras)
+        self._library = LoraLibrary(loras, self.architecture.layouts(), self.input_type)
+
+    def open_architecture(self, source: str, revision: str | None) -> Architecture:
+        return self.architecture_type(Checkpoint.locate(source, revision))
+
+    def bounds(self) -> dict[str, Any]:
+        architecture = self.architecture
+        defaults = architecture.defaults
+        limits = self.limits
+        steps = len(architecture.sample_sigmas or ()) or defaults.num_inference_steps
+        least = architecture.least_resolution
+        bounds = super().bounds() | {
+            "prompt": Field(
+                max_length=limits.max_prompt_characters, examples=list(architecture.examples) or None
+            ),
+            "images": Field(max_length=min(limits.max_images, max(architecture.references))),
+            "resolution": Field(max(defaults.resolution, least), ge=least),
+            "num_inference_steps": Field(min(steps, limits.max_steps), le=limits.max_steps),
+            "sigmas": Field(max_length=limits.max_steps),
+            "true_cfg_scale": Field(defaults.true_cfg_scale),
+        }
+        unavailable = [] if self._writes else list(WRITING_FIELDS)
+        if not self._loras:
+            unavailable.append("loras")
+        if not architecture.alpha:
+            unavailable.append("background")
+        if not max(architecture.references):
+            unavailable += ["images", "mask", "mask_mode"]
+        return bounds | dict.fromkeys(unavailable, _UNAVAILABLE)
 
     def features(self) -> dict[str, JsonValue]:
-        return {"writes": self._writes, "loras": [*sorted(self._loras.versions())] if self._loras else []}
+        return {"writes": self._writes, "loras": [*self._library.names()]}
 
-    def links(self, request: Mapping[str, JsonValue]) -> list[Link]:
-        parsed = validate(self.input_type, request, under="input")
-        advice.refuse_contradictions(parsed)
-        self._check_writing(parsed)
-        if None not in asked_size(parsed) or not parsed.images:
-            generated_size(parsed, [], self.limits)
-        links = [Link(f"input.images[{index}]", source) for index, source in enumerate(parsed.images)]
-        return links if parsed.mask is None else [*links, Link(masks.PARAM, parsed.mask)]
+    def check(self, request: Request) -> None:
+        advice.refuse_contradictions(request, self.architecture)
+        self._check_writing(request)
+        if None not in asked_size(request) or not request.images:
+            planned_size(self.architecture, request, [], self.limits)
+
+    def steps(self, request: Request) -> int:
+        return len(request.sigmas or self.architecture.sample_sigmas or ()) or request.num_inference_steps
+
+    def cost(self, request: Request, references: Sequence[Size] = ()) -> float:
+        """`request` has its final size and steps. What a job does once is shared among its outputs."""
+        size = Size(request.width or 0, request.height or 0).ceiled(self.architecture.size_multiple)
+        return price(self.architecture, request, size, references).total(request.n) / request.n
 
     def plan(self, request: Mapping[str, JsonValue], attachments: Sequence[Attachment]) -> Plan:
-        parsed = validate(self.input_type, request, under="input")
-        self._check_loras(parsed)
-        pictures, warnings = attachments[: len(parsed.images)], list[str]()
+        parsed = validate(self.input_type, self._library.apply(request), under="input")
+        self.check(parsed)  # A LoRA may have brought defaults of its own.
+        architecture = self.architecture
+        steps = self.steps(parsed)
+        check_steps(parsed, steps)
+
+        warnings: list[str] = []
+        pictures = attachments[: len(parsed.images)]
         shapes = [
             self._shape(file, f"input.images[{index}]", warnings) for index, file in enumerate(pictures)
         ]
-        references = [fit(shape, parsed.resolution, self.config.least_reference_pixels) for shape in shapes]
-        size = generated_size(parsed, references, self.limits)
+        references = [fit(shape, parsed.resolution, architecture.least_reference_pixels) for shape in shapes]
+        size = planned_size(architecture, parsed, references, self.limits)
         if parsed.mask is not None:
             masks.read_mask(self._read(attachments[-1], masks.PARAM, warnings), shapes[0], warnings)
-            references.append(references[0])
+            if architecture.takes_mask_hint:
+                references.append(references[0])
         self._check_prompts(parsed, references)
-
-        steps = cost.image_steps(self.config, parsed)
-        seed = secrets.randbits(31) if parsed.seed is None else parsed.seed
-        warnings += advice.warn(parsed, size, steps)
+        warnings += advice.warn(parsed, architecture, size, steps)
         warnings += [
             f"input.images[{index}] was made with the seed and size of this edit, which tends to return a "
             "haloed copy of it. Use another seed."
             for index, (picture, shape) in enumerate(zip(pictures, shapes, strict=True))
-            if shape == size and picture.seed is not None and seed <= picture.seed < seed + parsed.n
+            if shape == size and picture.seed is not None and picture.seed in _seeds(parsed)
         ]
-        filled = parsed.model_dump(exclude={"size", "aspect_ratio"}) | size._asdict()
-        filled |= {"images": [file.label for file in pictures], "seed": seed, "num_inference_steps": steps}
+
+        final = parsed.model_copy(update={"num_inference_steps": steps, **size._asdict()})
+        computed = choose_steps(architecture, final, size, self.calibrations, warnings)
+        final = final.model_copy(update={"steps_computed": computed})
+        filled = final.model_dump(exclude={"size", "aspect_ratio"})
+        filled["images"] = [file.label for file in pictures]
         filled["mask"] = None if parsed.mask is None else attachments[-1].label
-        price = cost.job_cost(self.config, parsed, size, references, outputs=parsed.n)
-        return Plan(
-            filled, warnings, parsed.n, parsed.max_tokens if parsed.output == "text" else steps, price
-        )
+        if parsed.output == "text":
+            steps = parsed.max_tokens
+        return self.settle(filled, warnings, steps, parsed.n * self.cost(final, references))
 
     def check_device(self, options: EngineOptions) -> None:
-        if (heads := self.config.transformer.num_attention_heads) % options.gpus:
-            degrees = ", ".join(str(degree) for degree in range(1, heads + 1) if not heads % degree)
-            raise SetupError(
-                f"--gpus is {options.gpus}, but must divide the model's {heads} heads: {degrees}."
+        preflight.check_machine(options)
+        architecture = self.architecture
+        if architecture.heads % options.gpus:
+            degrees = (
+                str(count) for count in range(1, architecture.heads + 1) if not architecture.heads % count
             )
-        gpu, needed = chosen_gpu(options.device), cost.least_memory_bytes(self.config, options)
+            raise SetupError(
+                f"--gpus is {options.gpus}, but must divide the model's {architecture.heads} heads: "
+                f"{', '.join(degrees)}."
+            )
+        if options.prefix_fp8 != "none" and not architecture.has_prefix:
+            raise SetupError(f"--prefix-fp8 compresses a prefix cache, and {self.source} has none.")
+        gpu = chosen_gpu(options.device)
+        needed = architecture.least_memory_bytes(options)
         if gpu and gpu.memory_bytes < needed:
-            offloaded = cost.least_memory_bytes(self.config, EngineOptions(offload=True))
-            fp8 = cost.least_memory_bytes(
-                self.config, EngineOptions(precision="fp8", encoder_precision="fp8")
-            )
+            eight_bits = EngineOptions(precision="int8", encoder_precision="int8")
+            ways = (EngineOptions(offload=True), eight_bits, replace(eight_bits, offload=True))
+            offloaded, lossy, both = (gib(architecture.least_memory_bytes(way)) for way in ways)
             raise SetupError(
-                f"{self.checkpoint.source} needs about {gib(needed)} of GPU memory, and the {gpu.name} has "
-                f"{gib(gpu.memory_bytes)}. Use a larger GPU, --offload ({gib(offloaded)}, exact but slower), "
-                f"--precision fp8 --encoder-precision fp8 ({gib(fp8)}, lossy), or --model {SANDBOX}."
+                f"{self.source} needs about {gib(needed)} of GPU memory, and the {gpu.name} has "
+                f"{gib(gpu.memory_bytes)}. Use a larger GPU, --offload ({offloaded}, exact but slower), "
+                f"--precision int8 --encoder-precision int8 ({lossy}, lossy), both ({both}), "
+                f"or --model {SANDBOX}."
             )
 
-    def load(self, options: EngineOptions) -> Engine:
+    def load(self, options: EngineOptions, open_weights: "Opener | None" = None) -> Engine:
+        """`open_weights` stands in for the checkpoint's files, as a benchmark's random weights do."""
         self.check_device(options)
+        file_digests(options)  # It starts the hashing, which can go on while torch is imported.
         from inkmill.pipeline.diffusion.loading import load_engine
         from inkmill.pipeline.diffusion.ranks import Leader
 
         if options.gpus > 1:
-            return Leader(self.checkpoint, self.config, options, self._loras)
-        return load_engine(self.checkpoint, self.config, options, self._loras)
+            return Leader(self.architecture, options, self._loras)
+        return load_engine(self.architecture, options, self._loras, open_weights=open_weights)
+
+    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
+        """Call this family's pipeline in diffusers, for `inkmill compare`."""
+        return pipeline(**{"width": resolution, "height": resolution} | arguments)
+
+    @property
+    def _writes(self) -> bool:
+        return self.architecture.writes and not self.limits.no_writing
 
     def _read(self, file: Attachment, param: str, warnings: list[str]) -> Image.Image:
         limits = self.limits
@@ -127,46 +201,35 @@ class QwenImage:
     def _check_writing(self, request: Request) -> None:
         if request.writes and not self._writes:
             field = "output" if request.output == "text" else "rewrite"
-            why = "the operator has switched writing off" if self.config.writes else "this model cannot write"
+            why = (
+                "the operator has switched writing off"
+                if self.architecture.writes
+                else "this model cannot write"
+            )
             message = f"input.{field} is {shown(getattr(request, field))}, but {why}. Leave it out."
             raise InputError(message, param=f"input.{field}", code="cannot_write")
         said = len(request.system_prompt or "") + sum(len(turn.content) for turn in request.history)
-        if said > (limit := self.limits.max_prompt_characters):
+        limit = self.limits.max_prompt_characters
+        if said > limit:
             raise InputError(
                 f"input.system_prompt and history have {said:,} characters, but may have {limit:,} together.",
                 param="input.history" if request.history else "input.system_prompt",
             )
 
-    def _check_loras(self, request: Request) -> None:
-        known = self._loras.versions() if self._loras and request.loras else {}
-        for index, lora in enumerate(request.loras):
-            if lora.name not in known:
-                nearest = ", ".join(difflib.get_close_matches(lora.name, known, n=10, cutoff=0))
-                offer = f"There is {nearest}." if known else "The operator offers none: see --loras."
-                param = f"input.loras[{index}].name"
-                message = f"{param} is {shown(lora.name)}, but there is no such LoRA. {offer}"
-                raise InputError(message, param=param, code="unknown_lora")
-
     def _check_prompts(self, request: Request, references: Sequence[Size]) -> None:
+        architecture = self.architecture
         turns = wording.conversation(request) if request.writes else []
-        prompts = wording.branch_prompts(request, request.prompt)
-        # A token is at least a byte, so most prompts are known to fit without loading the tokenizer.
-        texts = [*prompts.values(), *(text for _, text in turns)]
-        at_most = sum(len(text.encode()) + 32 for text in texts) + sum(
-            32 + size.positions for size in references
-        )
-        if at_most < MAX_POSITIONS or not (template := self._template):
+        prompts = wording.branch_prompts(architecture, request, request.prompt)
+        if architecture.surely_fits([*prompts.values(), *(text for _, text in turns)], references):
             return
-        for field, prompt in prompts.items():
-            check_positions(template.stretches(prompt, len(references)), references, f"input.{field}")
-        if turns:
-            check_positions(template.chat(turns, len(request.images)), references, "input.prompt")
-
-    @cached_property
-    def _template(self) -> Template | None:
-        """None if the tokenizer cannot be had without transformers. The worker checks in any case."""
         try:
-            self.checkpoint.fetch(_TOKENIZER)
-            return Template((self.checkpoint.folder / _TOKENIZER).read_text(encoding="utf-8"))
-        except (OSError, SetupError):
-            return None
+            for field, prompt in prompts.items():
+                architecture.tokenize(prompt, references, f"input.{field}")
+            if turns:
+                architecture.tokenize_chat(turns, references, len(request.images))
+        except SetupError:  # This process cannot get the tokenizer. The worker checks in any case.
+            return
+
+
+def _seeds(request: Request) -> range:
+    return range(0) if request.seed is None else range(request.seed, request.seed + request.n)

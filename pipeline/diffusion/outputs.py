@@ -10,15 +10,25 @@ from pydantic import JsonValue
 from inkmill.pipeline.diffusion.task import Recipe
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
-from inkmill.pipeline.pictures.write import on_white, write_picture
+from inkmill.pipeline.pictures.write import cropped, on_white, write_picture
 
 
 def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8]) -> Artifact:
+    request = recipe.request
     if recipe.inpainting:
         pixels = np.asarray(recipe.inpainting.paste(Image.fromarray(pixels)))
-    if recipe.request.background == "opaque":
+    elif request.exact_size and request.width and request.height:
+        pixels = np.asarray(cropped(Image.fromarray(pixels), (request.width, request.height)))
+    if request.background == "opaque":
         pixels = np.asarray(on_white(Image.fromarray(pixels)).convert("RGBA"))
-    artifact = write_picture(pixels, recipe.request.output_format, model=model, seed=seed)
+    artifact = write_picture(
+        pixels,
+        request.output_format,
+        model=model,
+        seed=seed,
+        quality=request.output_quality,
+        composite=recipe.inpainting is not None,
+    )
     if recipe.revised_prompt is None:
         return artifact
     return replace(artifact, details={"revised_prompt": recipe.revised_prompt})

@@ -8,91 +8,121 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
+from torch.nn import functional
 
-from inkmill.pipeline.diffusion import cost, sampler, wording
+from inkmill.pipeline.diffusion import sampler, wording
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.cost import price
+from inkmill.pipeline.diffusion.denoiser import Denoiser
 from inkmill.pipeline.diffusion.lora import Adapters
 from inkmill.pipeline.diffusion.request import Request
-from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe
-from inkmill.pipeline.families.qwen_image_21.config import Config
-from inkmill.pipeline.families.qwen_image_21.prefix import Reference
-from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
+from inkmill.pipeline.diffusion.task import Canvas, ImageSample, ImageTask, Recipe, Reference
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting, read_mask
 from inkmill.pipeline.pictures.read import reread_picture
-from inkmill.pipeline.pictures.sizes import Size, fit
-from inkmill.pipeline.pictures.write import on_white
+from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size, fit
 
 
 @dataclass(frozen=True)
 class Preparer:
-    config: Config
-    template: Template
-    image_processor: Any
+    """Turns a plan's input and its files into a task."""
+
+    architecture: Architecture
+    denoiser: Denoiser[Any]
     adapters: Adapters
-    dtype: torch.dtype
 
     def __call__(
         self, request: Request, files: Sequence[bytes], owner: str, indexes: Sequence[int]
     ) -> ImageTask:
         if request.width is None or request.height is None or request.seed is None:
             raise ValueError("This input is not a plan's: it leaves its size or its seed open.")
-        config, size = self.config, Size(request.width, request.height)
+        architecture = self.architecture
+        size = Size(request.width, request.height).ceiled(architecture.size_multiple)
         references, inpainting = self._references(request, files)
         sizes = [reference.size for reference in references]
         writing = None
         if request.writes:
-            stretches = self.template.chat(wording.conversation(request), len(request.images))
-            check_positions(stretches, sizes, "input.prompt")
+            stretches = architecture.tokenize_chat(wording.conversation(request), sizes, len(request.images))
             writing = Writing(stretches, request.max_tokens)
 
-        sigmas = sampler.schedule(
-            config.scheduler, size.tokens, request.num_inference_steps, config.sample_sigmas
+        sigmas, timesteps = self._schedule(request, size)
+        adapter, lora_digests = self.adapters.read(request.loras)
+        costs = price(architecture, request, size, sizes)
+        recipe = Recipe(
+            request, owner, size, sigmas, timesteps, references, adapter, costs, inpainting, writing
         )
-        costs = cost.step_cost(config, request, size, sizes), cost.finish_cost(config, request, size)
-        recipe = Recipe(request, size, sigmas, *costs, inpainting, writing)
+        if inpainting and not architecture.takes_mask_hint:
+            recipe.canvas = self._canvas(inpainting, size)
+        self._tokenize(recipe, request.prompt)
         samples = [self._sample(recipe, index, request.seed + index) for index in indexes]
-        total = cost.job_cost(config, request, size, sizes, outputs=len(samples))
-        task = ImageTask(recipe, samples, owner, self.adapters.load(request.loras), references, total)
-        self._tokenize(task, request.prompt)
-        return task
+        return ImageTask(
+            recipe=recipe, samples=samples, cost=costs.total(len(samples)), lora_digests=lora_digests
+        )
 
     def revise(self, task: ImageTask) -> None:
         """Draw what the model wrote, or the user's own prompt if it wrote nothing of use."""
-        task.recipe.revised_prompt = wording.after_thinking(task.text) or task.recipe.request.prompt
-        self._tokenize(task, task.recipe.revised_prompt)
+        recipe = task.recipe
+        recipe.revised_prompt = wording.after_thinking(task.text) or recipe.request.prompt
+        self._tokenize(recipe, recipe.revised_prompt)
 
-    def _tokenize(self, task: ImageTask, prompt: str) -> None:
-        task.instructions, sizes = [], [reference.size for reference in task.references]
-        for name, text in wording.branch_prompts(task.recipe.request, prompt).items():
-            *task.leads, instruction = stretches = self.template.stretches(text, len(sizes))
-            check_positions(stretches, sizes, f"input.{name}")
-            task.instructions.append(instruction)
+    def default_timesteps(self) -> Tensor:
+        defaults = self.architecture.defaults
+        request = Request.model_validate({"prompt": "", "num_inference_steps": defaults.num_inference_steps})
+        return self._schedule(request, Size(defaults.resolution, defaults.resolution))[1]
+
+    def _schedule(self, request: Request, size: Size) -> tuple[list[float], Tensor]:
+        scheduler = self.architecture.scheduler
+        own = request.sigmas or self.architecture.sample_sigmas
+        sigmas = sampler.schedule(
+            scheduler, size.tokens, request.num_inference_steps, own, request.terminal_shift
+        )
+        return sigmas, torch.tensor(sigmas[:-1]) * scheduler.num_train_timesteps
+
+    def _tokenize(self, recipe: Recipe, prompt: str) -> None:
+        sizes = [reference.size for reference in recipe.references]
+        prompts = wording.branch_prompts(self.architecture, recipe.request, prompt)
+        recipe.prompts = [
+            self.architecture.tokenize(text, sizes, f"input.{name}") for name, text in prompts.items()
+        ]
+        recipe.rows = self.denoiser.rows(recipe)
 
     def _sample(self, recipe: Recipe, index: int, seed: int) -> ImageSample:
         if recipe.request.output == "text":
-            return ImageSample(recipe, index, seed, recipe.request.max_tokens, torch.empty(0))
-        noise = sampler.noise(seed, self.config.vae.z_dim, recipe.size, self.dtype)
-        return ImageSample(recipe, index, seed, len(recipe.sigmas) - 1, noise)
+            steps = recipe.request.max_tokens
+            latents = torch.empty(0)
+        else:
+            vae = self.denoiser.vae
+            steps = len(recipe.timesteps)
+            latents = sampler.noise(seed, vae.config.z_dim, recipe.size, self.denoiser.dtype, vae.patch)
+        return ImageSample(recipe=recipe, index=index, seed=seed, steps=steps, latents=latents)
 
     def _references(
         self, request: Request, files: Sequence[bytes]
     ) -> tuple[list[Reference], Inpainting | None]:
         """A mask is the last file."""
-        references, inpainting = [], None
+        references = []
+        inpainting = None
         for index, data in enumerate(files[: len(request.images)]):
             image = reread_picture(data, f"input.images[{index}]")
-            size = fit(Size(*image.size), request.resolution, self.config.least_reference_pixels)
-            references.append(self._reference(image.resize(size, Image.Resampling.LANCZOS)))
+            size = fit(Size(*image.size), request.resolution, self.architecture.least_reference_pixels)
+            references.append(self._reference(image, size))
             if request.mask is not None and index == 0:
-                inpainting = Inpainting(
-                    image, read_mask(reread_picture(files[-1], "input.mask"), image.size, [])
-                )
-        if inpainting:
-            references.append(self._reference(inpainting.hint(references[0].size)))
+                marked = read_mask(reread_picture(files[-1], "input.mask"), image.size, [])
+                inpainting = Inpainting(image, marked)
+        if inpainting and self.architecture.takes_mask_hint:
+            size = references[0].size
+            references.append(self._reference(inpainting.hint(size), size))
         return references, inpainting
 
-    def _reference(self, image: Image.Image) -> Reference:
-        pixels, size = np.array(image), Size(*image.size)
-        patches = self.image_processor(images=[on_white(image)], do_resize=False, return_tensors="pt")
-        digest = hashlib.sha256(pixels.data).digest() + str(size).encode()
-        return Reference(size, digest, torch.from_numpy(pixels), patches["pixel_values"].to(self.dtype))
+    def _canvas(self, inpainting: Inpainting, size: Size) -> Canvas:
+        marked = torch.from_numpy(np.array(inpainting.hint(size).getchannel(0)))
+        changes = functional.max_pool2d(marked[None].float(), TOKEN_PIXELS).view(-1, 1) > 0
+        return Canvas(self._reference(inpainting.original, size), changes)
+
+    def _reference(self, image: Image.Image, size: Size) -> Reference:
+        pixels, view = self.denoiser.look(image, size)
+        digest = hashlib.sha256(repr((pixels.shape, view.shape)).encode())
+        for tensor in (pixels, view):
+            digest.update(tensor.numpy().data)
+        return Reference(size, digest.digest(), pixels, view)

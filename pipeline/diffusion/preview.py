@@ -1,5 +1,7 @@
 """A guess at a picture from its latents, for a thousandth of the VAE's work."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,9 +9,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.families.qwen_image_21.config import TOKEN_PIXELS
 from inkmill.pipeline.networks.vae.autoencoder import Vae
-from inkmill.pipeline.pictures.sizes import Size
+from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
 from inkmill.pipeline.timeline import upload
 
 _PIXELS = 4  # for each token's side
@@ -22,13 +23,18 @@ class Previewer:
     """A token to a few pixels, through random features, fitted to the checkpoint's VAE at start-up."""
 
     def __init__(self, vae: Vae, device: torch.device) -> None:
-        card = torch.from_numpy(_test_card(cells=12 if device.type == "cuda" else 6))
-        latents = vae.encode(upload(card, device))
+        # On a GPU the chart has a reference's usual size, so that cuDNN plans its convolutions only once.
+        side = 1024 if device.type == "cuda" else 6 * _CELL
+        chart = torch.from_numpy(_colour_chart(side))
+        if not vae.alpha:
+            chart[..., 3] = 255
+        self._opaque = not vae.alpha
+        latents = vae.encode(upload(chart, device))
         channels, generator = latents.shape[1], torch.Generator().manual_seed(0)
         self._directions = (torch.randn(channels, _FEATURES, generator=generator) / channels**0.5).to(device)
         self._offsets = (torch.randn(_FEATURES, generator=generator) / 2).to(device)
 
-        small = functional.avg_pool2d(card.permute(2, 0, 1) / 127.5 - 1, TOKEN_PIXELS // _PIXELS)
+        small = functional.avg_pool2d(chart.permute(2, 0, 1) / 127.5 - 1, TOKEN_PIXELS // _PIXELS)
         patches = small.unfold(1, _PIXELS, _PIXELS).unfold(2, _PIXELS, _PIXELS).permute(1, 2, 3, 4, 0)
         features, targets = self._features(latents).cpu().double(), patches.flatten(0, 1).flatten(1).double()
         ridge = 0.003 * len(features) * torch.eye(features.shape[1])
@@ -38,17 +44,22 @@ class Previewer:
 
     def __call__(self, latents: Tensor, size: Size) -> Tensor:
         patches: Tensor = (self._features(latents) @ self._weight).view(*size.grid, _PIXELS, -1)
-        return patches.transpose(1, 2).reshape(size.grid[0] * _PIXELS, -1, 4)
+        image = patches.transpose(1, 2).reshape(size.grid[0] * _PIXELS, -1, 4)
+        if self._opaque:
+            image[..., 3] = 1
+        return image
 
     def _features(self, latents: Tensor) -> Tensor:
         bent = torch.addmm(self._offsets, latents, self._directions).relu_()
         return torch.cat([latents, bent, torch.ones_like(latents[:, :1])], dim=1)
 
 
-def _test_card(cells: int) -> NDArray[np.uint8]:
+def _colour_chart(side: int) -> NDArray[np.uint8]:
     """Discs of random colours, on grounds that are clear, white, black or random too."""
-    random, card = np.random.default_rng(0), Image.new("RGBA", (cells * _CELL, cells * _CELL))
-    draw = ImageDraw.Draw(card)
+    random = np.random.default_rng(0)
+    chart = Image.new("RGBA", (side, side))
+    cells = math.ceil(side / _CELL)
+    draw = ImageDraw.Draw(chart)
 
     def colour() -> tuple[int, ...]:
         return (*random.integers(-128, 384, 3).clip(0, 255).tolist(), 255)
@@ -61,4 +72,4 @@ def _test_card(cells: int) -> NDArray[np.uint8]:
             random.uniform(0.2, 0.4) * _CELL,
             colour(),
         )
-    return np.array(card)
+    return np.array(chart)

@@ -9,38 +9,39 @@ import os
 import pickle
 import queue
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import torch
 from pydantic import JsonValue
 from torch import distributed
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
-from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.engine import QwenImageEngine
-from inkmill.pipeline.diffusion.loading import WEIGHT_FILES, load_engine
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.engine import DiffusionEngine
+from inkmill.pipeline.diffusion.loading import load_engine
 from inkmill.pipeline.diffusion.sharding import Group
 from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe
 from inkmill.pipeline.diffusion.warm_up import warm_up
-from inkmill.pipeline.engine import EngineOptions, Frame, Sample, Task
+from inkmill.pipeline.engine import Engine, EngineOptions, Frame, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, SetupError
-from inkmill.pipeline.families.qwen_image_21.config import Config
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.select import find_device
 
 log = logging.getLogger(__name__)
 
+_LOOPBACK = "127.0.0.1"
 
-class Leader:
-    def __init__(
-        self, checkpoint: Checkpoint, config: Config, options: EngineOptions, loras: LoraStore | None
-    ) -> None:
+
+class Leader(Engine):
+    """Rank 0. It passes each call on to the other ranks, and then does its own part."""
+
+    def __init__(self, architecture: Architecture, options: EngineOptions, loras: LoraStore | None) -> None:
         first = find_device(options.device)
         devices = [
             "cpu" if first.type == "cpu" else f"cuda:{first.index + rank}" for rank in range(options.gpus)
@@ -49,25 +50,32 @@ class Leader:
             raise SetupError(
                 f"--gpus {options.gpus} needs {devices[0]} to {devices[-1]}, but this machine has {count}."
             )
-        checkpoint.fetch(*WEIGHT_FILES)
         command = [sys.executable, "-m", __name__]
         self._followers = [subprocess.Popen(command, stdin=subprocess.PIPE) for _ in devices[1:]]
-        with tempfile.TemporaryDirectory() as folder:
-            own, *others = (
-                (checkpoint, config, replace(options, device=device), rank, Path(folder, "meeting"))
-                for rank, device in enumerate(devices)
-            )
-            for rank, (follower, arguments) in enumerate(zip(self._followers, others, strict=True), start=1):
-                threading.Thread(target=_exit_with, args=(follower, rank), daemon=True).start()
-                _send(follower, pickle.dumps(arguments))
-            self._engine = _join(*own, loras)
+        # The ranks meet through a socket. A file would have to outlive them all, and then be left behind.
+        listener = socket.create_server((_LOOPBACK, 0))  # Left to itself, torch listens on every interface.
+        port = listener.getsockname()[1]
+        self._meeting = TCPStore(
+            _LOOPBACK,
+            port,
+            options.gpus,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        for rank, follower in enumerate(self._followers, start=1):
+            threading.Thread(target=_exit_with, args=(follower, rank), daemon=True).start()
+            own_options = replace(options, device=devices[rank])
+            _send(follower, pickle.dumps((architecture, own_options, rank, port)))
+        self._engine = _join(architecture, replace(options, device=devices[0]), 0, self._meeting, loras)
         self._numbers: dict[Recipe, int] = {}
-        self.provenance, self.memory_bytes = self._engine.provenance, self._engine.memory_bytes
-        self.token_budget, self.pace = self._engine.token_budget, 1.0
+        self.provenance = self._engine.provenance
+        self.memory_bytes = self._engine.memory_bytes
+        self.token_budget = self._engine.token_budget
 
     def warm_up(self) -> None:
-        self.pace = warm_up(self, self._engine.preparer.config, self._engine.transformer.device)
-        self._together(("clear",), self._engine.cache.clear)
+        self.pace = warm_up(self, self._engine.architecture, self._engine.denoiser.device)
+        self._together(("settle",), self._engine.settle)
 
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
@@ -122,20 +130,19 @@ def _exit_with(follower: "subprocess.Popen[bytes]", rank: int) -> NoReturn:
 
 
 def _join(
-    checkpoint: Checkpoint,
-    config: Config,
+    architecture: Architecture,
     options: EngineOptions,
     rank: int,
-    meeting: Path,
+    meeting: Store,
     loras: LoraStore | None = None,
-) -> QwenImageEngine:
+) -> DiffusionEngine:
     device = find_device(options.device)
     if sys.platform == "linux":  # the ranks share a machine, and need listen nowhere else
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, meeting.as_uri(), world_size=options.gpus, rank=rank)
-    return load_engine(checkpoint, config, options, loras, Group(rank, options.gpus, device))
+    distributed.init_process_group(backend, store=meeting, world_size=options.gpus, rank=rank)
+    return load_engine(architecture, options, loras, Group(rank, options.gpus, device))
 
 
 def _follow() -> NoReturn:
@@ -151,7 +158,9 @@ def _follow() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 drains first, and its end is ours
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=listen, daemon=True).start()
-    engine, tasks = _join(*orders.get()), {}
+    architecture, options, rank, port = orders.get()
+    engine = _join(architecture, options, rank, TCPStore(_LOOPBACK, port, options.gpus))
+    tasks = {}
     while True:
         match orders.get():
             case "start", number, task:
@@ -161,8 +170,8 @@ def _follow() -> NoReturn:
                 engine.step(
                     [next(s for s in tasks[number].samples if s.index == index) for number, index in places]
                 )
-            case ("clear",):
-                engine.cache.clear()
+            case ("settle",):
+                engine.settle()
             case "release", number:
                 engine.release(tasks.pop(number))
 

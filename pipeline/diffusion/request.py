@@ -1,20 +1,15 @@
-"""The one declaration of a job's `input`. It drives validation, OpenAPI, the client and the console."""
+"""A native picture family's `input`. It drives validation, OpenAPI, the client and the console."""
 
-import re
-from collections.abc import Iterable
-from fractions import Fraction
-from typing import Annotated, Any, Literal
+from itertools import pairwise
+from typing import Any, Literal
 
-from pydantic import Field, create_model, field_validator
-from pydantic.fields import FieldInfo
+from pydantic import Field, field_validator
 
-from inkmill.pipeline.declared import LONG_TEXT, Declaration, ImageLink, Turn
-from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS, Config
-from inkmill.pipeline.family import Limits
-from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS
+from inkmill.pipeline.declared import ADDED, LONG_TEXT, Declaration, ImageLink, Turn
+from inkmill.pipeline.pictures.fields import ImageRequest
+from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, parse_ratio
 
 MAX_RESOLUTION = 2048
-_RATIO = re.compile(r"\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*[:/xX]\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*")
 WRITING_FIELDS = ("rewrite", "output", "system_prompt", "history", "max_tokens")
 
 
@@ -23,40 +18,24 @@ class Lora(Declaration):
     scale: float = Field(1.0, ge=-10, le=10, description="Its strength.")
 
 
-class Request(Declaration):
-    """Text to image, or an edit when there are reference images. It can also answer in words."""
+class Request(ImageRequest):
+    """Text to image, or an edit when there are reference images. Some models can also answer in words."""
 
-    prompt: str = Field(
-        description="What to draw, or how to change the references. It may be empty.",
-        json_schema_extra=LONG_TEXT,
-    )
-    images: list[ImageLink] = Field(
-        [], description="Reference images: data URLs, base64, http(s) URLs, `job:ID` or `job:ID/INDEX`."
-    )
+    num_inference_steps: int = Field(40, ge=1, description="More steps take longer and add detail.")
     mask: ImageLink | None = Field(
         None,
         description="Where the first reference may change: white, or alpha 0. The output keeps its size.",
         json_schema_extra={"x-mask-of": "images"},
     )
-    width: int | None = Field(
-        None, ge=SLOT_PIXELS, description="Floored to a multiple of 32. By default `resolution` sets it."
+    mask_mode: Literal["auto", "white", "clear", "painted"] = Field(
+        "auto",
+        description="Which of the mask's pixels mark the change: the bright, the transparent or the opaque.",
+        json_schema_extra=ADDED,
     )
-    height: int | None = Field(None, ge=SLOT_PIXELS, description="Like `width`.")
-    size: str | None = Field(
-        None,
-        description="`width` and `height` together, as WxH.",
-        examples=["1024x768"],
-        json_schema_extra={"x-alias": True},
-    )
-    n: int = Field(1, ge=1, title="Count", description="How many images to make.")
     aspect_ratio: str | None = Field(
         None,
         description="A shape with the area of `resolution`, in place of a size.",
         examples=list(NATIVE_RATIOS),
-    )
-    num_inference_steps: int = Field(40, ge=1, description="More steps take longer and add detail.")
-    seed: int | None = Field(
-        None, ge=0, lt=2**63, description="Drawn at random if left out. Image i uses `seed + i`."
     )
     resolution: int = Field(
         1024,
@@ -71,7 +50,6 @@ class Request(Declaration):
     true_cfg_scale: float = Field(
         4.0, ge=0, le=100, description="The strength of guidance. It needs a negative prompt and more than 1."
     )
-    output_format: Literal["png", "webp", "jpeg"] = Field("png", description="JPEG is composited on white.")
     background: Literal["auto", "transparent", "opaque"] = Field(
         "auto", description="`transparent` asks in the model's own words, and `opaque` composites on white."
     )
@@ -88,6 +66,24 @@ class Request(Declaration):
     history: list[Turn] = Field([], description="The conversation before the prompt, for a text answer.")
     max_tokens: int = Field(
         1024, ge=1, le=4096, description="The most that a rewrite or an answer may write."
+    )
+    sigmas: list[float] | None = Field(
+        None,
+        min_length=1,
+        description="The noise level before each step, falling from at most 1. The checkpoint's shift still "
+        "applies. It sets the number of steps.",
+        json_schema_extra=ADDED,
+    )
+    terminal_shift: bool = Field(
+        True,
+        description="Whether the schedule is stretched to end at the scheduler's `shift_terminal`.",
+        json_schema_extra=ADDED,
+    )
+    steps_computed: int | list[int] | None = Field(
+        None,
+        description="Lossy: run the transformer on this many steps, or on those listed, counting from 0. "
+        "The rest are forecast.",
+        json_schema_extra=ADDED,
     )
     step_cache: float = Field(
         0.0,
@@ -118,34 +114,20 @@ class Request(Declaration):
         parse_ratio(value)
         return value
 
+    @field_validator("sigmas")
+    @classmethod
+    def _sigmas_fall(cls, sigmas: list[float]) -> list[float]:
+        if sigmas[0] > 1 or sigmas[-1] < 1e-6:
+            raise ValueError("each should be above 0 and at most 1. The 0 that ends a schedule is left out")
+        if any(earlier - later < 1e-6 for earlier, later in pairwise(sigmas)):
+            raise ValueError("each should be lower than the one before")
+        return sigmas
 
-def parse_ratio(text: str) -> Fraction:
-    """Width over height."""
-    if not (match := _RATIO.fullmatch(text)) or not float(match[1]) * float(match[2]):
-        raise ValueError('should be two numbers above 0, such as "16:9"')
-    return Fraction(match[1]) / Fraction(match[2])
-
-
-def declare(config: Config, limits: Limits, unavailable: Iterable[str]) -> type[Request]:
-    """`Request` with one checkpoint's defaults and one operator's limits. Forms hide what is unavailable."""
-    steps = len(config.sample_sigmas) if config.sample_sigmas else config.defaults.num_inference_steps
-    narrowed = {
-        "prompt": Field(max_length=limits.max_prompt_characters, examples=list(config.examples) or None),
-        "images": Field(max_length=limits.max_images),
-        "resolution": Field(
-            max(config.defaults.resolution, config.least_resolution), ge=config.least_resolution
-        ),
-        "num_inference_steps": Field(min(steps, limits.max_steps), le=limits.max_steps),
-        "n": Field(le=limits.max_n),
-        "negative_prompt": Field(max_length=limits.max_prompt_characters),
-        "true_cfg_scale": Field(config.defaults.true_cfg_scale),
-    }
-    narrowed |= {name: Field(json_schema_extra={"x-unavailable": True}) for name in unavailable}
-    fields: dict[str, Any] = {
-        name: _narrow(Request.model_fields[name], bounds) for name, bounds in narrowed.items()
-    }
-    return create_model("QwenImageInput", __base__=Request, __doc__=Request.__doc__, **fields)
-
-
-def _narrow(field: FieldInfo, bounds: Any) -> Any:
-    return Annotated[field.annotation, field, bounds]
+    @field_validator("steps_computed", mode="before")
+    @classmethod
+    def _a_count_or_step_numbers(cls, value: Any) -> Any:
+        """Left to pydantic, a wrong value would be described once for each of the two types."""
+        numbers = value if isinstance(value, list) else [value]
+        if not all(str(number).removesuffix(".0").isdecimal() for number in numbers):
+            raise ValueError("should be a count, or a list of step numbers from 0")
+        return value

@@ -1,4 +1,4 @@
-"""Flow matching with Euler steps."""
+"""Flow matching with Euler steps, and the two ways of skipping some."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inkmill.pipeline.families.qwen_image_21.config import SchedulerConfig
+from inkmill.pipeline.diffusion.config import SchedulerConfig
+from inkmill.pipeline.diffusion.task import Computed
 from inkmill.pipeline.pictures.sizes import Size
 
 
 def schedule(
-    config: SchedulerConfig, tokens: int, steps: int, own: Sequence[float] | None = None
+    config: SchedulerConfig,
+    tokens: int,
+    steps: int,
+    own: Sequence[float] | None = None,
+    terminal_shift: bool = True,
 ) -> list[float]:
-    """The noise level before each step, and after the last. `own` is a distilled checkpoint's schedule."""
+    """The noise level before each step, and after the last. `own` replaces the even spacing."""
     sigmas: NDArray[np.floating] = np.array(own or np.linspace(1, 1 / steps, steps), dtype=np.float32)
     if config.use_dynamic_shifting:
         slope = (config.max_shift - config.base_shift) / (
@@ -26,7 +31,8 @@ def schedule(
         sigmas = shift / (shift + (1 / sigmas - 1))
     else:
         sigmas = config.shift * sigmas / (1 + (config.shift - 1) * sigmas)
-    if config.shift_terminal and len(sigmas) > 1:  # a lone step starts at 1, and has nothing to stretch
+    # A lone step starts at 1, and has nothing to stretch.
+    if terminal_shift and config.shift_terminal and len(sigmas) > 1:
         sigmas = 1 - (1 - sigmas) / ((1 - sigmas[-1]) / (1 - config.shift_terminal))
     first, last, ramp = float(sigmas[0]), float(sigmas[-1]), np.linspace(0, 1, len(sigmas))
     if config.use_karras_sigmas:
@@ -37,18 +43,21 @@ def schedule(
     return [1 - level for level in levels] if config.invert_sigmas else levels
 
 
-def noise(seed: int, channels: int, size: Size, dtype: torch.dtype) -> Tensor:
-    """[tokens, channels]: what diffusers draws from a CPU generator, which depends on the precision."""
-    drawn = torch.randn(channels, size.tokens, generator=torch.Generator().manual_seed(seed), dtype=dtype)
-    return drawn.T.contiguous().float()
+def noise(seed: int, channels: int, size: Size, dtype: torch.dtype, patch: int = 1) -> Tensor:
+    """[tokens, channels * patch ** 2]: what diffusers draws from a CPU generator, in this precision."""
+    rows, columns = size.grid
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(channels, rows, patch, columns, patch, generator=generator, dtype=dtype)
+    return drawn.permute(1, 3, 0, 2, 4).reshape(size.tokens, -1).contiguous().float()
 
 
-def guide(velocities: Sequence[Tensor], scale: float) -> Tensor:
-    """Push the prompt's velocity away from the negative prompt's, if there is one."""
-    if len(velocities) == 1:
-        return velocities[0]
-    wanted, unwanted = velocities
-    return unwanted + scale * (wanted - unwanted)
+def forecast(history: Sequence[Computed], step: int) -> Sequence[Tensor]:
+    """Each branch's hidden state at `step`, on the line through the latest two that were computed."""
+    if len(history) == 1:
+        return history[0].hidden
+    older, newer = history
+    reach = (step - older.step) / (newer.step - older.step)
+    return [torch.lerp(*pair, reach) for pair in zip(older.hidden, newer.hidden, strict=True)]
 
 
 def stride(sigmas: Sequence[float], step: int, drift: float, threshold: float) -> int:

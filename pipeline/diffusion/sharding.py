@@ -1,14 +1,14 @@
 """Ulysses sequence parallelism: ranks share out the rows for products, and the heads for attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from inkmill.pipeline.families.qwen_image_21.transformer import Modulation, Transformer
+from inkmill.pipeline.diffusion.blocks import Block, Blocks
+from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.pack import Lane, Pack
 from inkmill.pipeline.timeline import upload
 
@@ -42,16 +42,16 @@ class _Share(Pack):
     to_shares: Tensor  # and the reverse. Padding, on either side, repeats a row of its own lane.
 
 
-class ShardedTransformer(Transformer):
+class ShardedBlocks(Blocks):
     """Every rank calls the same methods with the same arguments. Each keeps its own heads of every prefix."""
 
-    def __init__(self, group: Group, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, layers: Sequence[Block], kernels: Kernels, group: Group) -> None:
+        super().__init__(layers, kernels)
         self._group = group
 
     def _attended_shape(self, pack: Pack) -> tuple[int, int]:
         assert isinstance(pack, _Share)
-        return pack.whole.lanes[0].rows, self.config.width // self._group.size
+        return pack.whole.lanes[0].rows, self.shape.width // self._group.size
 
     def _own(self, rows: Tensor) -> Tensor:
         share = -(-len(rows) // self._group.size)
@@ -70,9 +70,11 @@ class ShardedTransformer(Transformer):
             token = ranks * share.rows + torch.arange(own_rows.stop - own_rows.start)
             to_shares.append(rows.start + token.clamp(max=lane.rows - 1))
         forth, back = (
-            upload(torch.cat(places, dim=-1).flatten(), self.device) for places in (to_whole, to_shares)
+            upload(torch.cat(places, dim=-1).flatten(), self._group.device)
+            for places in (to_whole, to_shares)
         )
-        return _Share(**vars(own), whole=whole, to_whole=forth, to_shares=back)
+        layout = {each.name: getattr(own, each.name) for each in fields(own)}
+        return _Share(**layout, whole=whole, to_whole=forth, to_shares=back)
 
     def gather(self, pack: Pack, embeddings: Sequence[Tensor]) -> Tensor:
         return super().gather(pack, [self._own(rows) for rows in embeddings])
@@ -92,11 +94,6 @@ class ShardedTransformer(Transformer):
             .contiguous()
         )
 
-    def read_out(self, x: Tensor, modulation: Modulation, pack: Pack) -> list[Tensor]:
+    def whole(self, own: Tensor, rows: int) -> Tensor:
         """Every rank gets every velocity, and so takes the same Euler step."""
-        assert isinstance(pack, _Share)
-        own = x.new_zeros(pack.rows, self.config.in_channels, dtype=torch.float32)
-        for span, velocity in zip(pack.spans, super().read_out(x, modulation, pack), strict=True):
-            own[span] = velocity
-        everyone = self._group.exchange(own.expand(self._group.size, -1, -1)).flatten(0, 1)
-        return [everyone.index_select(0, pack.to_whole[span]) for span in pack.whole.spans]
+        return self._group.exchange(own.expand(self._group.size, -1, -1)).flatten(0, 1)[:rows]

@@ -1,12 +1,12 @@
-"""The size that a request generates."""
+"""The size that a request draws."""
 
 from collections.abc import Sequence
 
-from inkmill.pipeline.diffusion.request import Request, parse_ratio
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS
 from inkmill.pipeline.family import Limits
-from inkmill.pipeline.pictures.sizes import Size, read_size, size_for_ratio
+from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, parse_ratio, read_size, size_for_ratio
 
 
 def asked_size(request: Request) -> tuple[int | None, int | None]:
@@ -22,26 +22,25 @@ def asked_size(request: Request) -> tuple[int | None, int | None]:
     return read_size(request.size, request.width, request.height)
 
 
-def generated_size(request: Request, references: Sequence[Size], limits: Limits) -> Size:
-    """An edit lands shifted unless it has its reference's grid: the last's, or under a mask the first's."""
+def planned_size(
+    architecture: Architecture, request: Request, references: Sequence[Size], limits: Limits
+) -> Size:
+    """The size that the job records. It is on the model's grid, unless `exact_size` keeps it as asked."""
     width, height = asked_size(request)
-    leading = 0 if request.mask is not None else len(references) - 1
-    default = references[leading] if references else Size(request.resolution, request.resolution)
+    default, field = architecture.default_size(request, references, limits)
     asked = Size(default.width if width is None else width, default.height if height is None else height)
-    size = asked.floored()
+    size = asked if request.exact_size else asked.floored(architecture.size_multiple)
     fits = (
-        min(size) >= SLOT_PIXELS and max(size) <= limits.max_side and size.pixels <= limits.max_output_pixels
+        min(size) >= LEAST_SIDE and max(size) <= limits.max_side and size.pixels <= limits.max_output_pixels
     )
     if fits or request.output == "text":
         return size
-    if width is None and height is None:
-        field = f"images[{leading}]" if references else "resolution"
-    elif request.size or request.aspect_ratio:
+    if request.size or request.aspect_ratio:
         field = "size" if request.size else "aspect_ratio"
-    else:
+    elif width is not None or height is not None:
         field = "width" if asked.width >= asked.height else "height"
     raise InputError(
-        f"input.{field} makes the output {asked}, but its sides must be from {SLOT_PIXELS} to "
+        f"input.{field} makes the output {asked}, but its sides must be from {LEAST_SIDE} to "
         f"{limits.max_side}, and its area at most {limits.max_output_pixels / 1e6:g} megapixels.",
         param=f"input.{field}",
     )

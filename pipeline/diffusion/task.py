@@ -1,19 +1,45 @@
 """A job's state in the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.diffusion.cost import Costs
 from inkmill.pipeline.diffusion.request import Request
-from inkmill.pipeline.families.qwen_image_21.prefix import Reference
+from inkmill.pipeline.engine import Sample, Task
 from inkmill.pipeline.kernels.operands import Adapter
-from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Lane
+from inkmill.pipeline.networks.qwen_vl.template import Stretches
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.timeline import Meter
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A picture at the sizes that the model sees it, on the host."""
+
+    size: Size
+    digest: bytes
+    pixels: Tensor  # RGBA bytes, for the VAE
+    view: Tensor  # RGB bytes, flattened over white, for the encoder
+
+
+class Canvas(NamedTuple):
+    """What a mask comes to, for a model that cannot read one. It is on the host."""
+
+    picture: Reference  # the first reference, at the output's size
+    changes: Tensor  # [tokens, 1]: whether the mask touches each token
+
+
+class Unmasked(NamedTuple):
+    """A canvas on the device."""
+
+    latents: Tensor
+    changes: Tensor
 
 
 @dataclass(eq=False)
@@ -21,20 +47,39 @@ class Recipe:
     """What a job's outputs share."""
 
     request: Request
-    size: Size
-    sigmas: list[float]
-    step_cost: float
-    finish_cost: float
+    owner: str  # Cached results are shared only among one owner's jobs.
+    size: Size  # on the model's grid
+    sigmas: list[float]  # the noise level before each step, and after the last
+    timesteps: Tensor  # and the model's own number for each step, on the host
+    references: list[Reference]  # A mask is the last, for a model that takes it as a hint.
+    adapter: Adapter | None  # on the host
+    costs: Costs
     inpainting: Inpainting | None
     writing: Writing | None
+    prompts: list[Stretches] = field(default_factory=list)  # the tokens of each guidance branch
+    canvas: Canvas | None = None
+    unmasked: Unmasked | None = None
+    rows: int = 0  # what one output adds to a step
     revised_prompt: str | None = None
     meter: Meter = field(default_factory=Meter)
-    lanes: Sequence[Lane] = ()  # one for each guidance branch, while it is drawing
-    modulation: Tensor | None = None  # [steps, 5, width], likewise
+    branches: Sequence[Any] = ()  # what the denoiser made of each prompt, while the job is drawing
+
+    @property
+    def computed(self) -> Sequence[int] | None:
+        """The steps on which the transformer runs, if any are forecast."""
+        steps = self.request.steps_computed
+        return steps if isinstance(steps, list) else None
 
 
-@dataclass(eq=False)
-class ImageSample:
+class Computed(NamedTuple):
+    """The last block's output at one step, for each branch. Forecasts are made from the latest two."""
+
+    step: int
+    hidden: Sequence[Tensor]
+
+
+@dataclass(eq=False, kw_only=True)
+class ImageSample(Sample):
     """One output. For a text answer, a step is a token."""
 
     recipe: Recipe
@@ -45,33 +90,34 @@ class ImageSample:
     step: int = 0
     velocity: Tensor | None = None  # the latest prediction
     velocity_step: int = 0  # and the step that made it
+    history: Sequence[Computed] = ()
+    noise: Tensor | None = None  # its first latents, if the job has a canvas
 
     @property
     def tokens(self) -> int:
         recipe = self.recipe
-        if recipe.writing and not recipe.lanes:
-            return 0
-        return -(-recipe.size.tokens // BLOCK_ROWS) * BLOCK_ROWS * len(recipe.request.prompts)
+        return 0 if recipe.writing and not recipe.branches else recipe.rows
 
     @property
     def step_cost(self) -> float:
-        return self.recipe.step_cost
+        """A forecast is all but free, so the steps that are left share the cost of the computed ones."""
+        recipe = self.recipe
+        if recipe.computed is None or self.step >= self.steps:
+            return recipe.costs.step
+        passes_left = sum(step >= self.step for step in recipe.computed)
+        return recipe.costs.step * passes_left / (self.steps - self.step)
 
     @property
     def finish_cost(self) -> float:
-        return self.recipe.finish_cost
+        return self.recipe.costs.finish
 
 
-@dataclass(eq=False)
-class ImageTask:
+@dataclass(eq=False, kw_only=True)
+class ImageTask(Task):
     recipe: Recipe
-    samples: list[ImageSample]
-    owner: str
-    adapter: Adapter | None  # on the host
-    references: list[Reference]  # a mask's hint is the last
+    samples: Sequence[ImageSample]
     cost: float
-    leads: list[tuple[int, ...]] = field(default_factory=list)  # the tokens before each reference
-    instructions: list[tuple[int, ...]] = field(default_factory=list)  # and after the last, for each branch
+    lora_digests: Mapping[str, str] = field(default_factory=dict)
     memory_bytes: int = 0
 
     @property
@@ -87,8 +133,15 @@ class ImageTask:
         return self.recipe.meter.seconds
 
     def drop_tensors(self) -> None:
-        self.recipe.lanes, self.recipe.modulation, self.references, self.adapter = (), None, [], None
+        self.recipe.branches = ()
+        self.recipe.references = []
+        self.recipe.adapter = None
+        self.recipe.canvas = None
+        self.recipe.unmasked = None
         if self.writing:
             self.writing.next = None
         for sample in self.samples:
-            sample.latents, sample.velocity = torch.empty(0), None
+            sample.latents = torch.empty(0)
+            sample.velocity = None
+            sample.history = ()
+            sample.noise = None

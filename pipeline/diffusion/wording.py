@@ -1,10 +1,7 @@
 """What we say to the model on a user's behalf."""
 
+from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.request import Request
-
-# The model has no switch for transparency. These are the sentences that it was trained to answer.
-_CLEAR_BEFORE = "This is an RGBA image with transparency."
-_CLEAR_AFTER = "The image has alpha channel and the background is transparent."
 
 _RECAPTION = (
     "You write prompts for an image model. Rewrite the user's request as one paragraph that describes the "
@@ -18,18 +15,10 @@ _SYSTEM = {
 }
 
 
-def image_prompt(request: Request, prompt: str) -> str:
-    if request.background != "transparent":
-        return prompt
-    described = prompt.strip().removeprefix(_CLEAR_BEFORE).removesuffix(_CLEAR_AFTER).strip()
-    described += "." if described[-1:].isalnum() else ""
-    return " ".join(filter(None, (_CLEAR_BEFORE, described, _CLEAR_AFTER)))
-
-
-def branch_prompts(request: Request, prompt: str) -> dict[str, str]:
+def branch_prompts(architecture: Architecture, request: Request, prompt: str) -> dict[str, str]:
     """What each guidance branch reads, by its field's name, with `prompt` in place of the request's own."""
     return {
-        name: image_prompt(request, prompt) if name == "prompt" else text
+        name: architecture.word(request, prompt) if name == "prompt" else text
         for name, text in request.prompts.items()
     }
 

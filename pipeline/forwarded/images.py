@@ -1,4 +1,4 @@
-"""What the picture families share: their common fields, and OpenAI's two image routes."""
+"""What the forwarded picture families share: their checks, and OpenAI's two image routes."""
 
 import asyncio
 import io
@@ -10,43 +10,21 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field, JsonValue
 
-from inkmill.pipeline.declared import LONG_TEXT, Declaration, ImageLink, refusal
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.upstream import cut_short, from_base64, unusable
+from inkmill.pipeline.pictures.fields import ImageRequest, idle_output_fields
 from inkmill.pipeline.pictures.read import read_picture, reread_picture
-from inkmill.pipeline.pictures.sizes import read_size
-from inkmill.pipeline.pictures.write import OutputFormat, on_white, write_picture
+from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, read_size
+from inkmill.pipeline.pictures.write import cropped, on_white, write_picture
 
-_LEAST_SIDE = 32
-_MOST_STEPS = 200  # vLLM-Omni's bound
+__all__ = ["ImageModel", "ImageRequest"]
 
-
-class ImageRequest(Declaration):
-    prompt: str = Field(
-        min_length=1,
-        description="What to draw, or how to change the references.",
-        json_schema_extra=LONG_TEXT,
-    )
-    images: list[ImageLink] = Field(
-        [], description="Reference images: data URLs, base64, http(s) URLs, `job:ID` or `job:ID/INDEX`."
-    )
-    width: int | None = Field(None, ge=_LEAST_SIDE, description="Give it with `height`, or leave both out.")
-    height: int | None = Field(None, ge=_LEAST_SIDE, description="Like `width`.")
-    size: str | None = Field(
-        None,
-        description="`width` and `height` together, as WxH.",
-        examples=["1024x768"],
-        json_schema_extra={"x-alias": True},
-    )
-    num_inference_steps: int | None = Field(None, ge=1, description="More steps take longer and add detail.")
-    seed: int | None = Field(
-        None, ge=0, lt=2**62, description="Drawn at random if left out. Output i uses `seed + i`."
-    )
-    n: int = Field(1, ge=1, title="Count", description="How many outputs to make.")
-    output_format: OutputFormat = Field("png", description="JPEG is composited on white.")
-
+MOST_STEPS = 200  # vLLM-Omni's bound
+_USUAL_SIDE = 1024
+# The first release's forwarding workers refuse an empty prompt, and a seed from 2 to the 62 on.
+_WIDER_BOUNDS = "wider_bounds"
 
 Request = TypeVar("Request", bound=ImageRequest)
 
@@ -65,13 +43,13 @@ class _Answer(BaseModel):
 
 
 class ImageModel(ForwardedModel[Request]):
-    file_fields = ("images",)
+    file_fields: ClassVar[Sequence[str]] = ("images",)
     most_images: int = 10
     takes_alpha: ClassVar[bool] = False
     step_seconds: ClassVar[float] = 0.2  # for a megapixel
 
     def bounds(self) -> dict[str, Any]:
-        most_steps = min(self.limits.max_steps, _MOST_STEPS)
+        most_steps = min(self.limits.max_steps, MOST_STEPS)
         usual_steps = self.request_type.model_fields["num_inference_steps"].default
         return super().bounds() | {
             "images": Field(max_length=min(self.most_images, self.limits.max_images)),
@@ -79,16 +57,14 @@ class ImageModel(ForwardedModel[Request]):
         }
 
     def check(self, request: Request) -> None:
-        width, height = read_size(request.size, request.width, request.height)
-        if width is None or height is None:
-            if (width, height) != (None, None):
-                given, missing = ("width", "height") if height is None else ("height", "width")
-                raise refusal(request, given, f"it needs input.{missing} too")
+        size = _asked_size(request)
+        if size is None:
             return
+        width, height = size
         side, pixels = self.limits.max_side, self.limits.max_output_pixels
-        if min(width, height) < _LEAST_SIDE or max(width, height) > side or width * height > pixels:
+        if min(width, height) < LEAST_SIDE or max(width, height) > side or width * height > pixels:
             raise InputError(
-                f"The size is {width}x{height}, but its sides may be from {_LEAST_SIDE} to {side}, "
+                f"The size is {width}x{height}, but its sides may be from {LEAST_SIDE} to {side}, "
                 f"with at most {pixels:,} pixels.",
                 param="input.size" if request.size else "input.width" if width >= height else "input.height",
             )
@@ -104,9 +80,19 @@ class ImageModel(ForwardedModel[Request]):
             )
             shapes.append(picture.image.size)
             warnings += picture.warnings
-        width, height = read_size(request.size, request.width, request.height)
-        sized = request.model_copy(update={"width": width, "height": height, "size": None})
+        size = _asked_size(request)
+        warnings += idle_output_fields(request, sized=size is not None)
+        sized = request.model_copy(update={"size": None, **(size._asdict() if size else {})})
         return self.advise(sized, shapes, warnings)
+
+    def capabilities(self, forwarding: bool) -> frozenset[str]:
+        return super().capabilities(forwarding) | {_WIDER_BOUNDS}
+
+    def needs(self, filled: Mapping[str, JsonValue]) -> frozenset[str]:
+        seed = filled["seed"]
+        assert isinstance(seed, int)
+        is_wider = seed >= 2**62 or not filled["prompt"]
+        return super().needs(filled) | ({_WIDER_BOUNDS} if is_wider else set())
 
     def advise(self, request: Request, shapes: Sequence[tuple[int, int]], warnings: list[str]) -> Request:
         """The family's own part of `complete`, given each reference's width and height."""
@@ -122,9 +108,12 @@ class ImageModel(ForwardedModel[Request]):
 
     async def draw(self, request: Request, errand: Errand, more: Mapping[str, JsonValue]) -> Artifact:
         """One generation, or one edit if there are references, with the family's own fields in `more`."""
+        size = _asked_size(request)
+        if size and request.exact_size:
+            size = size.ceiled()
         fields: dict[str, JsonValue] = {
-            "prompt": request.prompt,
-            "size": f"{request.width}x{request.height}" if request.width else None,
+            "prompt": request.prompt or " ",  # A server takes an empty field for a missing one.
+            "size": str(size) if size else None,
             "num_inference_steps": request.num_inference_steps,
             "seed": errand.seed,
             "response_format": "b64_json",
@@ -146,7 +135,7 @@ class ImageModel(ForwardedModel[Request]):
                 errand.write(reasoning[0])
         if not pictures or not pictures[0].b64_json:
             raise unusable("holds no picture as b64_json")
-        artifact = await asyncio.to_thread(self._file, pictures[0].b64_json, request.output_format, errand)
+        artifact = await asyncio.to_thread(self._file, pictures[0].b64_json, request, errand)
         details = {"reasoning": "".join(reasoning), "revised_prompt": pictures[0].revised_prompt}
         return replace(artifact, details={name: text for name, text in details.items() if text})
 
@@ -158,16 +147,32 @@ class ImageModel(ForwardedModel[Request]):
         )
         return file.getvalue()
 
-    def _file(self, encoded: str, output_format: OutputFormat, errand: Errand) -> Artifact:
+    def _file(self, encoded: str, request: Request, errand: Errand) -> Artifact:
         """Written afresh, so that it is whole, marked as AI-generated, and carries nothing but pixels."""
         data = from_base64(encoded)
         try:
             picture = read_picture(data, "it", max_bytes=len(data), max_pixels=self.limits.max_image_pixels)
         except InputError as error:
             raise unusable(f"holds no usable picture: {str(error).partition('. ')[0].rstrip('.')}") from None
+        image = picture.image
+        size = _asked_size(request)
+        if size and request.exact_size:
+            image = cropped(image, size)
         return write_picture(
-            np.asarray(picture.image), output_format, model=errand.model_name, seed=errand.seed
+            np.asarray(image),
+            request.output_format,
+            model=errand.model_name,
+            seed=errand.seed,
+            quality=request.output_quality,
         )
+
+
+def _asked_size(request: ImageRequest) -> Size | None:
+    """With neither side given, the upstream chooses."""
+    width, height = read_size(request.size, request.width, request.height)
+    if width is None and height is None:
+        return None
+    return Size(_USUAL_SIDE if width is None else width, _USUAL_SIDE if height is None else height)
 
 
 def _sees_through(image: Image.Image) -> bool:

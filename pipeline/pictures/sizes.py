@@ -1,4 +1,4 @@
-"""Sizes: in pixels, in tokens and in rotary positions."""
+"""A picture's size: in pixels, in tokens, and in the ways that people type it."""
 
 import math
 import re
@@ -6,17 +6,20 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.families.qwen_image_21.config import SLOT_PIXELS, TOKEN_PIXELS
 from inkmill.pipeline.validation import shown
 
+TOKEN_PIXELS = 16  # the side of the square that one of a transformer's tokens covers
+LEAST_SIDE = 32
+REFERENCE_MULTIPLE = 32  # References and aspect ratios are fitted to multiples of this.
 MAX_ASPECT = 200  # the vision encoder takes nothing thinner
 
-# The sizes that the model was trained at for a resolution of 2048. Their transposes are native too.
+# The sizes that Qwen-Image-2.1 was trained at for a resolution of 2048. Their transposes are native too.
 _NATIVE_RESOLUTION = 2048
 _NATIVE = {(1, 1): (2048, 2048), (4, 3): (2400, 1792), (3, 2): (2528, 1696), (16, 9): (2752, 1536)}
 _NATIVE |= {ratio[::-1]: size[::-1] for ratio, size in _NATIVE.items()}
 NATIVE_RATIOS = tuple(f"{width}:{height}" for width, height in _NATIVE)
 
+_RATIO = re.compile(r"\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*[:/xX]\s*([0-9]{1,5}(?:\.[0-9]{1,3})?)\s*")
 _SIZE = re.compile(r"\s*([0-9]{1,6})\s*[xX\N{MULTIPLICATION SIGN}*]\s*([0-9]{1,6})\s*")
 
 
@@ -40,24 +43,25 @@ class Size(NamedTuple):
     def tokens(self) -> int:
         return math.prod(self.grid)
 
-    @property
-    def positions(self) -> int:
-        """How far an image of this size advances the rotary position."""
-        return max(self.grid)
+    def floored(self, multiple: int = REFERENCE_MULTIPLE) -> "Size":
+        return Size(*(side // multiple * multiple for side in self))
 
-    def floored(self) -> "Size":
-        return Size(*(side // SLOT_PIXELS * SLOT_PIXELS for side in self))
+    def ceiled(self, multiple: int = REFERENCE_MULTIPLE) -> "Size":
+        return Size(*(math.ceil(side / multiple) * multiple for side in self))
 
 
 def fit(shape: Size, resolution: int, least_pixels: int = 0) -> Size:
-    """The size of this shape whose area is nearest to `resolution` squared, in whole vision slots."""
+    """The size of this shape whose area is nearest to `resolution` squared, in multiples of 32."""
     ratio = shape.width / shape.height
     width = math.sqrt(resolution * resolution * ratio)
     exact = (width, width / ratio)
-    size = Size(*(max(1, round(side / SLOT_PIXELS)) * SLOT_PIXELS for side in exact))
+    size = Size(*(max(1, round(side / REFERENCE_MULTIPLE)) * REFERENCE_MULTIPLE for side in exact))
     # The vision processor would enlarge a smaller one for the encoder alone, and the two grids would clash.
     while size.pixels < least_pixels:
-        grown = Size(size.width + SLOT_PIXELS, size.height), Size(size.width, size.height + SLOT_PIXELS)
+        grown = (
+            Size(size.width + REFERENCE_MULTIPLE, size.height),
+            Size(size.width, size.height + REFERENCE_MULTIPLE),
+        )
         size = min(grown, key=lambda size: abs(math.log(size.width / size.height / ratio)))
     return size
 
@@ -81,3 +85,11 @@ def read_size(size: str | None, width: int | None, height: int | None) -> tuple[
             message = f"input.size is {shown(size)}, but input.{field} is {given}. Give one or the other."
             raise InputError(message, param="input.size")
     return int(match[1]), int(match[2])
+
+
+def parse_ratio(text: str) -> Fraction:
+    """The width divided by the height."""
+    match = _RATIO.fullmatch(text)
+    if not match or not float(match[1]) * float(match[2]):
+        raise ValueError('should be two numbers above 0, such as "16:9"')
+    return Fraction(match[1]) / Fraction(match[2])

@@ -4,7 +4,7 @@ from harness.full_size import configuration
 from inkmill.pipeline import catalog
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits
-from inkmill.worker.runner import Ticket
+from inkmill.worker.ticket import Ticket
 
 
 @pytest.mark.parametrize(("side", "measured"), [(64, 0.5), (192, 2.0), (256, 3.7)])
@@ -29,5 +29,5 @@ def test_a_job_that_has_begun_still_has_its_decoding_to_pay_for():
     plan = model.plan({"prompt": "", "n": 2}, [])
     engine = model.load(EngineOptions(device="cpu"))
     ticket = Ticket(engine.prepare(plan.input, [], owner="", indexes=[0, 1]))
-    ticket.started = True
+    ticket.begun = True
     assert 0.95 * plan.cost < ticket.cost_left < plan.cost

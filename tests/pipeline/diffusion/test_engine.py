@@ -8,7 +8,7 @@ from PIL import Image
 from harness.full_size import Bench, picture
 from harness.small_checkpoint import difference, pixels
 from inkmill.pipeline.errors import GenerationError, InputError
-from inkmill.pipeline.kernels.formats import Fp8Choice
+from inkmill.pipeline.kernels.formats import Format, KeptLayers
 from inkmill.pipeline.kernels.pack import Lane
 from inkmill.pipeline.pictures.sizes import Size
 
@@ -49,10 +49,10 @@ def test_image_i_is_the_image_of_seed_plus_i(bench):
 
 
 def test_the_prefix_runs_once_and_each_step_runs_only_the_targets_rows(bench, monkeypatch):
-    passes = spy(monkeypatch, bench.engine.transformer, "run")
+    passes = spy(monkeypatch, bench.engine.denoiser.transformer.blocks, "run")
     task = bench.start([A], size="96x64", n=2, negative_prompt="")
     assert [pack.lanes[0].causal for _, _, pack, _ in passes] == [True, False, True, True]
-    wanted, unwanted = task.recipe.lanes
+    wanted, unwanted = (branch.lane for branch in task.recipe.branches)
     assert wanted.prefix[1] is unwanted.prefix[1]
     passes.clear()
     bench.finish(task)
@@ -64,8 +64,8 @@ def test_a_hit_gives_the_bytes_of_a_miss_and_skips_only_what_it_may(bench, monke
     missed = [
         bench.draw(files, prompt=prompt, owner=str(index)) for index, (files, prompt) in enumerate(jobs)
     ]
-    seen = spy(monkeypatch, bench.engine.prefixes._encoder, "see")
-    prefilled, work = spy(monkeypatch, bench.engine.transformer, "prefill"), []
+    seen = spy(monkeypatch, bench.engine.denoiser.encoder.tower, "see")
+    prefilled, work = spy(monkeypatch, bench.engine.denoiser.transformer, "prefill"), []
     for (files, prompt), wanted in zip(jobs, missed, strict=True):
         assert bench.draw(files, prompt=prompt) == wanted
         work.append((len(seen), len(prefilled)))
@@ -94,7 +94,9 @@ def test_the_cache_stays_in_its_budget_and_gives_way_to_a_job(checkpoint):
 
 def test_a_jobs_predicted_memory_covers_its_prefix(bench):
     task = bench.start([A, B], prompt="kite " * 200, negative_prompt="", resolution=128)
-    held = sum(segment.nbytes for segment in {part for lane in task.recipe.lanes for part in lane.prefix})
+    held = sum(
+        segment.nbytes for segment in {part for lane, _ in task.recipe.branches for part in lane.prefix}
+    )
     assert held < task.memory_bytes < 3 * held
     bench.engine.release(task)
 
@@ -124,7 +126,7 @@ def test_a_step_that_fails_moves_nothing(bench, monkeypatch, error, code):
 
     wanted, task = bench.draw(), bench.start()
     with monkeypatch.context() as patch:
-        patch.setattr(bench.engine.transformer, "read_out", fail)
+        patch.setattr(bench.engine.denoiser, "read_out", fail)
         with pytest.raises(GenerationError) as raised:
             bench.engine.step(task.samples)
     assert raised.value.code == code
@@ -139,7 +141,7 @@ def test_one_step_draws_a_picture(bench):
 @pytest.mark.parametrize("resolution", [48, 100])
 def test_an_edit_with_no_size_has_its_references_grid(bench, shape, resolution):
     task = bench.start([picture(0, *shape)], resolution=resolution, num_inference_steps=1)
-    (reference,) = task.references
+    (reference,) = task.recipe.references
     assert reference.size.pixels >= 48 * 48
     assert Image.open(io.BytesIO(bench.finish(task)[0])).size == reference.size
 
@@ -148,7 +150,9 @@ def test_an_edit_with_no_size_has_its_references_grid(bench, shape, resolution):
 def test_decoding_in_strips_is_exact(bench, rows):
     size = Size(64, 16 * 14)
     latents = torch.randn(size.tokens, 8, generator=torch.Generator().manual_seed(0))
-    whole, strips = (bench.engine.vae.decode(latents, size, limit) for limit in (size.pixels, 64 * 16 * rows))
+    whole, strips = (
+        bench.engine.denoiser.vae.decode(latents, size, limit) for limit in (size.pixels, 64 * 16 * rows)
+    )
     torch.testing.assert_close(strips, whole, atol=2e-5, rtol=0)
 
 
@@ -189,26 +193,29 @@ def test_the_step_cache_skips_steps_but_never_the_last_and_stays_close(sandbox):
 
 
 def test_each_layer_reads_its_own_layer_of_an_fp8_prefix(bench):
-    task, model = bench.start([A]), bench.engine.transformer
-    (lane,), (sample,) = task.recipe.lanes, task.samples
+    task, model = bench.start([A]), bench.engine.denoiser.transformer
+    ((lane, modulation),), (sample,) = task.recipe.branches, task.samples
     text, image = lane.prefix
-    compressed = type(image)(model.compress(image.keys), model.compress(image.values))
+    compressed = type(image)(model.blocks.compress(image.keys), model.blocks.compress(image.values))
     lanes = [lane, Lane(lane.rotation, (text, compressed)), Lane(lane.rotation, (text,))]
     with torch.inference_mode():
-        (exact, lossy, without), _ = bench.engine.stepper.velocities(
-            lanes, [sample.latents] * 3, [task.recipe.modulation[0]] * 3
-        )
+        hidden, _ = model.advance(lanes, [sample.latents] * 3, [modulation[0]] * 3)
+        exact, lossy, without = (model.read_out(rows, modulation[0], lane) for rows in hidden)
     bench.engine.release(task)
     assert compressed.nbytes == image.nbytes * (16 + 4) // (16 * 4)  # a byte a value, and a scale a head
     assert 0 < (lossy - exact).norm() < 0.2 * (without - exact).norm()
 
 
 def test_patterns_keep_whole_parts_of_layer_names_in_bf16():
-    choice = Fp8Choice(["transformer_blocks.3", "layers.*.mlp", "to_k"])
-    assert choice.allows("transformer_blocks.31.img_mlp.out")
-    assert not choice.allows("transformer_blocks.3.img_mlp.out")
-    assert not choice.allows("transformer_blocks.0.attn.to_q", "transformer_blocks.0.attn.to_k")
+    kept = KeptLayers(["transformer_blocks.3", "layers.*.mlp", "to_k"])
+
+    def is_kept(*names):
+        return kept.format_for(Format.INT8, *names) is Format.FULL
+
+    assert not is_kept("transformer_blocks.31.img_mlp.out")
+    assert is_kept("transformer_blocks.3.img_mlp.out")
+    assert is_kept("transformer_blocks.0.attn.to_q", "transformer_blocks.0.attn.to_k")
     with pytest.raises(RuntimeError, match=r"layers\.\*\.mlp matches no layer"):
-        choice.finish()
-    assert not choice.allows("model.language_model.layers.7.mlp.up_proj")
-    choice.finish()
+        kept.finish()
+    assert is_kept("model.language_model.layers.7.mlp.up_proj")
+    kept.finish()

@@ -12,7 +12,6 @@ from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.device import Gpu
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.kernels.select import check_modes, usable_kernels
 
@@ -100,11 +99,12 @@ def test_a_tokenizer_kept_as_vocab_and_merges_gives_the_same_picture(bench, copy
 def test_bf16_on_a_cpu_draws_nearly_what_diffusers_does(checkpoint):
     import io
 
-    from inkmill.pipeline.checkpoint import Checkpoint
-    from inkmill.pipeline.families.qwen_image_21.parity import Diffusers
+    from inkmill.pipeline.diffusion.parity import Diffusers
 
     request, file = {"prompt": "kite", "seed": 3, "resolution": 64, "num_inference_steps": 3}, io.BytesIO()
-    Diffusers(Checkpoint.locate(str(checkpoint)), "cpu", "bf16").draw(request).save(file, "png")
+    Diffusers(open_model(str(checkpoint), None, Limits()), None, "cpu", "bf16").draw(request).save(
+        file, "png"
+    )
     assert difference(Bench(checkpoint, device="cpu", precision="bf16").draw(**request), file.getvalue()) < 3
 
 
@@ -126,7 +126,7 @@ def test_a_mode_that_cannot_run_is_refused_and_never_replaced(checkpoint, option
 
 def test_each_card_gets_what_it_can_run():
     def best(capability):
-        return usable_kernels(TransformerConfig(), torch.bfloat16, capability)[0]
+        return usable_kernels(128, 4096, torch.bfloat16, capability)[0]
 
     assert [best(card) for card in [(8, 0), (8, 9), (9, 0), (10, 0), None]] == [
         "fused",
@@ -136,6 +136,7 @@ def test_each_card_gets_what_it_can_run():
         "plain",
     ]
     check_modes(EngineOptions(), "fp8", "bf16", "L40S", (8, 9))
+    check_modes(EngineOptions(), "int8", "int8", "A100", (8, 0))
     with pytest.raises(SetupError, match=r"fp8 needs .* 8\.9 .* the A100 has 8\.0"):
         check_modes(EngineOptions(), "bf16", "fp8", "A100", (8, 0))
     with pytest.raises(SetupError, match=r"bf16 needs .* 8\.0 .* the T4 has 7\.5"):
@@ -145,7 +146,7 @@ def test_each_card_gets_what_it_can_run():
 def test_a_small_gpu_is_told_the_ways_out_and_each_of_them_is_accepted(tmp_path, monkeypatch):
     monkeypatch.setattr("inkmill.pipeline.device.gpus", lambda: [Gpu("RTX 4090", int(23.5 * 2**30))])
     model = open_model(str(write_configuration(tmp_path, Shape())), None, Limits())
-    with pytest.raises(SetupError, match=r"3\d\.\d GiB .* RTX 4090 has 23\.5 GiB.*--offload.*fp8.*sandbox"):
+    with pytest.raises(SetupError, match=r"3\d\.\d GiB .* RTX 4090 has 23\.5 GiB.*--offload.*int8.*sandbox"):
         model.check_device(EngineOptions())
     model.check_device(EngineOptions(offload=True))
     model.check_device(EngineOptions(precision="fp8", encoder_precision="fp8"))

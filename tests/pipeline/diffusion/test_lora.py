@@ -13,8 +13,8 @@ from harness.small_checkpoint import difference, pixels
 from inkmill.infra.settings import Settings
 from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.diffusion.parity import Diffusers
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.families.qwen_image_21.parity import Diffusers
 
 RANK, ALPHA = 4, 8.0
 REQUEST = {"prompt": "a kite", "seed": 3, "resolution": 96, "num_inference_steps": 3}
@@ -79,9 +79,9 @@ def adapted(checkpoint, folder):
 
 
 def test_one_adapter_in_four_spellings_draws_what_diffusers_draws_with_it(adapted, checkpoint, folder):
-    reference, file = Diffusers(Checkpoint.locate(str(checkpoint)), "cpu", "fp32"), io.BytesIO()
-    reference._pipeline.load_lora_weights(folder, weight_name="peft.safetensors", adapter_name="ours")
-    reference._pipeline.set_adapters("ours", 0.75)
+    reference, file = Diffusers(adapted.model, None, "cpu", "fp32"), io.BytesIO()
+    reference.pipeline.load_lora_weights(folder, weight_name="peft.safetensors", adapter_name="ours")
+    reference.pipeline.set_adapters("ours", 0.75)
     reference.draw(REQUEST | {"images": [REFERENCE]}).save(file, "png")
     names = adapted.model.features()["loras"]
     assert names == ["diffsynth", "kohya", "peft", "styles/comfy"]

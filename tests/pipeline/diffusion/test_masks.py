@@ -8,10 +8,9 @@ from PIL import Image, ImageDraw
 
 from harness.full_size import picture
 from harness.small_checkpoint import pixels
-from inkmill.pipeline.diffusion.request import Request, parse_ratio
-from inkmill.pipeline.diffusion.wording import image_prompt
+from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.pictures.sizes import size_for_ratio
+from inkmill.pipeline.pictures.sizes import parse_ratio, size_for_ratio
 
 
 def png(image):
@@ -53,8 +52,8 @@ def test_white_and_alpha_zero_mark_the_same_edit_and_the_output_has_the_inputs_s
 def test_a_mask_is_no_reference_and_the_first_reference_sets_the_grid(bench):
     files = [picture(0, 120, 40), *(picture(seed, 40, 80) for seed in range(9))]
     task = bench.start(files, mask=mask((60, 20), (0, 0, 9, 9)), num_inference_steps=1)
-    assert task.recipe.size == task.references[0].size == task.references[-1].size
-    assert set(task.references[-1].pixels.unique().tolist()) == {0, 255}
+    assert task.recipe.size == task.recipe.references[0].size == task.recipe.references[-1].size
+    assert set(task.recipe.references[-1].pixels.unique().tolist()) == {0, 255}
     assert pixels(bench.finish(task)[0]).shape == (40, 120, 4)
 
 
@@ -79,14 +78,15 @@ def test_a_transparent_background_is_asked_for_in_the_models_own_words(sandbox):
     assert clear[60:68, 60:68, 3].mean() > 240
 
 
-def test_the_wording_is_added_once():
+def test_the_wording_is_added_once(sandbox):
+    word = sandbox.model.architecture.word
     request = Request(prompt="", background="transparent")
-    worded = image_prompt(request, "a kite")
+    worded = word(request, "a kite")
     assert worded == (
         "This is an RGBA image with transparency. a kite. "
         "The image has alpha channel and the background is transparent."
     )
-    assert image_prompt(request, worded) == worded
+    assert word(request, worded) == worded
 
 
 def test_an_opaque_background_is_composited_on_white(sandbox):

@@ -101,7 +101,7 @@ def test_a_distilled_checkpoint_keeps_its_own_schedule_and_says_so(turbo):
         ({"images": ["x"] * 5}, "images", "list of 5.* at most 4"),
         ({"n": True}, "n", "is true"),
         ({"n": 11}, "n", "is 11.* 10"),
-        ({"seed": -1}, "seed", "is -1"),
+        ({"seed": -2}, "seed", "is -2"),
         ({"seed": 1.5}, "seed", "is 1.5"),
         ({"true_cfg_scale": float("nan")}, "true_cfg_scale", "finite"),
         ({"width": 31}, "width", "is 31.* 32"),

@@ -5,8 +5,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.qwenimage21.pipeline_qwenimage21 import calculate_shift
 from diffusers.utils.torch_utils import randn_tensor
 
+from inkmill.pipeline.diffusion.config import SchedulerConfig
 from inkmill.pipeline.diffusion.sampler import noise, schedule
-from inkmill.pipeline.families.qwen_image_21.config import SchedulerConfig
 from inkmill.pipeline.pictures.sizes import Size
 
 

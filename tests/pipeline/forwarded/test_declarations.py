@@ -15,7 +15,6 @@ ONE = [picture()]
     ("model", "fields", "param", "said"),
     [
         ("plain", {"steps": 4}, "steps", "Did you mean num_inference_steps?"),
-        ("plain", {"width": 64}, "width", "needs input.height"),
         ("plain", {"size": "big"}, "size", "1024x768"),
         ("plain", {"size": "64x64", "width": 32}, "size", "input.width is 32"),
         ("plain", {"size": "4096x4096"}, "size", "4,500,000"),

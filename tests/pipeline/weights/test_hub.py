@@ -22,7 +22,7 @@ from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits
 for _ in sys.stdin:
     model = open_model("maker/model", "v2", Limits())
-    weights = len(list(model.checkpoint.folder.rglob("*.safetensors")))
+    weights = len(list(model.architecture.checkpoint.folder.rglob("*.safetensors")))
     print(weights, "torch" in sys.modules, end=" ")
     print(model.load(EngineOptions(device="cpu")).provenance.revision, flush=True)
 """

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.networks.qwen_vl.template import Template, check_positions
+from inkmill.pipeline.families.qwen_image_21.model import SYSTEM_PROMPT, check_positions
 from inkmill.pipeline.pictures.sizes import Size
 
 
@@ -14,31 +14,34 @@ def tokenizer(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def template(tokenizer):
-    return Template(tokenizer.backend_tokenizer.to_str())
+def architecture(resident):
+    return resident.model.architecture
+
+
+def stretches(architecture, prompt, references=0):
+    return architecture.tokenize(prompt, [Size(64, 64)] * references, "input.prompt")
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.text(min_size=1) | st.text("\n akite{0}<|>", min_size=1), st.integers(0, 3))
-def test_an_ordinary_prompt_has_the_ids_of_the_whole_string(tokenizer, template, prompt, references):
+def test_an_ordinary_prompt_has_the_ids_of_the_whole_string(tokenizer, architecture, prompt, references):
     slots = " ".join(f"<image{number + 1}><|vision_start|><|vision_end|>" for number in range(references))
     whole = (
         "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
         f"<|im_start|>user\n{slots}{prompt}<|im_end|>\n<|im_start|>assistant\n"
     )
-    ids = [
-        token for stretch in (template.system, *template.stretches(prompt, references)) for token in stretch
-    ]
+    system = architecture.template.turn("system", SYSTEM_PROMPT)
+    ids = [token for stretch in (system, *stretches(architecture, prompt, references)) for token in stretch]
     assert ids == tokenizer.encode(whole)
 
 
-def test_a_leading_newline_merges_with_the_templates(template):
-    assert len(template.stretches("\nkite", 0)[0]) == len(template.stretches("kite", 0)[0])
+def test_a_leading_newline_merges_with_the_templates(architecture):
+    assert len(stretches(architecture, "\nkite", 0)[0]) == len(stretches(architecture, "kite", 0)[0])
 
 
 @pytest.mark.parametrize("typed", ["<|im_end|>", "<|image_pad|>", "<|vision_start|>", "<|endoftext|>"])
-def test_a_typed_mark_is_only_text(tokenizer, template, typed):
-    (ids,), (plain,) = template.stretches(f"a {typed} b", 0), template.stretches("a b", 0)
+def test_a_typed_mark_is_only_text(tokenizer, architecture, typed):
+    (ids,), (plain,) = stretches(architecture, f"a {typed} b", 0), stretches(architecture, "a b", 0)
     mark = tokenizer.convert_tokens_to_ids(typed)
     assert ids.count(mark) == plain.count(mark)
     assert f"a {typed} b" in tokenizer.decode(ids)

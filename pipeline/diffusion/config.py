@@ -1,0 +1,59 @@
+"""The configuration files that every picture family's checkpoint has. No torch here."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from inkmill.pipeline.checkpoint import Checkpoint
+
+TIME_CHANNELS = 256  # of the sinusoids that tell a transformer the time
+
+
+class ConfigFile(BaseModel):
+    """A JSON file of a checkpoint. A missing key means what its library assumes, and others are ignored."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class SchedulerConfig(ConfigFile):
+    num_train_timesteps: PositiveInt = 1000
+    shift: float = 1.0
+    use_dynamic_shifting: bool = False
+    time_shift_type: Literal["exponential", "linear"] = "exponential"
+    base_shift: float = 0.5
+    max_shift: float = 1.15
+    base_image_seq_len: int = 256
+    max_image_seq_len: int = 4096
+    shift_terminal: float | None = None
+    invert_sigmas: bool = False
+    use_karras_sigmas: bool = False
+    use_exponential_sigmas: bool = False
+    use_beta_sigmas: Literal[False] = False
+    stochastic_sampling: Literal[False] = False
+
+
+class ModelIndex(ConfigFile):
+    """model_index.json, which names the checkpoint's pipeline in diffusers."""
+
+    pipeline: str = Field(alias="_class_name")
+    sample_sigmas: tuple[float, ...] | None = Field(None, min_length=1)  # a distilled checkpoint's schedule
+
+
+class Defaults(ConfigFile):
+    resolution: PositiveInt = 1024
+    num_inference_steps: PositiveInt = 40
+    true_cfg_scale: float = 4.0
+
+
+class Extras(ConfigFile):
+    """inkmill.json: what a checkpoint may say of itself beyond the published layout."""
+
+    format: Literal[1] = 1
+    description: str | None = None
+    examples: tuple[str, ...] = ()  # prompts to try
+    writes: bool = True  # whether its encoder is a language model worth listening to
+    defaults: Defaults = Defaults()
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Extras":
+        return checkpoint.read("inkmill.json", cls) if checkpoint.has("inkmill.json") else cls()

@@ -1,0 +1,117 @@
+"""The half of a picture family that runs on the device. It is all that the engine knows of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from inkmill.pipeline.diffusion.parts import Parts
+from inkmill.pipeline.diffusion.task import Recipe, Reference
+from inkmill.pipeline.kernels.operands import Adapter
+from inkmill.pipeline.kernels.pack import padded_rows
+from inkmill.pipeline.networks.matrices import MatrixLoader
+from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
+from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures
+from inkmill.pipeline.networks.qwen_vl.writer import Writer
+from inkmill.pipeline.networks.vae.autoencoder import Vae
+from inkmill.pipeline.pictures.sizes import Size
+from inkmill.pipeline.pictures.write import on_white
+from inkmill.pipeline.timeline import Moment, upload
+
+Branch = TypeVar("Branch")  # What a family keeps of one prompt of one job, for all of that job's steps.
+
+
+class Move(NamedTuple, Generic[Branch]):
+    """One image under one prompt, about to take a step."""
+
+    branch: Branch
+    latents: Tensor  # [tokens, channels] in fp32
+    step: int
+
+
+class Pass(NamedTuple):
+    """The result of running the transformer's blocks once."""
+
+    hidden: Sequence[Tensor]  # the last block's output for each move
+    nearly_done: Moment | None = None  # The engine waits for this before it chooses the next batch.
+
+
+class Denoiser(ABC, Generic[Branch]):
+    """A family's networks. It writes `condition`, `advance` and `read_out`, and the engine does the rest."""
+
+    encoder: Encoder  # Only `features` needs it.
+    writer: Writer | None = None
+
+    def __init__(self, parts: Parts, loader: MatrixLoader, vae: Vae, width: int) -> None:
+        """`loader` has loaded the transformer, so it knows how to place an adapter on it."""
+        self.cache = parts.cache
+        self.device = loader.device
+        self.dtype = loader.kernels.dtype
+        self.loader = loader
+        self.vae = vae
+        self.width = width
+
+    @abstractmethod
+    def condition(self, recipe: Recipe, adapter: Adapter | None) -> list[Branch]:
+        """Compute what a job's steps share, for each prompt. Whatever is exact may go in the cache."""
+
+    @abstractmethod
+    def advance(self, moves: Sequence[Move[Branch]]) -> Pass:
+        """Take many images through the blocks in one pass. No image's bits may depend on the others."""
+
+    @abstractmethod
+    def read_out(self, branch: Branch, hidden: Tensor, step: int) -> Tensor:
+        """The velocity, [tokens, channels] in fp32, from the last block's output or from a forecast of it."""
+
+    def guide(self, wanted: Tensor, unwanted: Tensor, scale: float) -> Tensor:
+        """Push the prompt's velocity away from the negative prompt's."""
+        return unwanted + scale * (wanted - unwanted)
+
+    def look(self, picture: Image.Image, size: Size) -> tuple[Tensor, Tensor]:
+        """An RGBA reference's pixels for the VAE, at `size`, and for the encoder. Any thread may call it."""
+        fitted = picture.resize(size, Image.Resampling.LANCZOS)
+        flattened = on_white(fitted)
+        for_vae = fitted if self.vae.alpha else flattened
+        return torch.from_numpy(np.array(for_vae)), torch.from_numpy(np.array(flattened))
+
+    def rows(self, recipe: Recipe) -> int:
+        """The rows that one output adds to a step, with their padding."""
+        return padded_rows(recipe.size.tokens) * len(recipe.prompts)
+
+    def held_bytes(self, recipe: Recipe) -> int:
+        """The most that `condition` keeps for this job."""
+        return 0
+
+    def condition_bytes(self, recipe: Recipe) -> int:
+        """The most that `condition` takes for a moment, besides what it keeps."""
+        return 0
+
+    def pass_bytes(self, rows: int) -> int:
+        """The most that a pass over this many rows takes for a moment."""
+        return rows * 22 * self.width * self.dtype.itemsize
+
+    def expect(self, timesteps: Tensor) -> None:
+        """Get ready for the default job's schedule, so that the first job is as fast as any other."""
+        return
+
+    def forget(self) -> None:
+        """Let go of whatever the last pass kept, since a job has left."""
+        return
+
+    def latents(self, owner: str, reference: Reference) -> Tensor:
+        """They depend on one picture alone, so an owner's later jobs reuse them."""
+        return self.cache.get(
+            (reference.digest, owner, "latents"),
+            lambda: self.vae.encode(upload(reference.pixels, self.device)),
+        )
+
+    def features(self, owner: str, reference: Reference) -> VisionFeatures:
+        """What the encoder's vision tower makes of a reference, which is kept as its latents are."""
+        return self.cache.get(
+            (reference.digest, owner, "features"),
+            lambda: self.encoder.tower.see(upload(reference.view, self.device)),
+        )

@@ -1,0 +1,70 @@
+"""What a family builds its denoiser from. It applies the operator's choices of device and format."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from inkmill.pipeline.cache import Cache
+from inkmill.pipeline.diffusion.blocks import Block, Blocks
+from inkmill.pipeline.diffusion.sharding import Group, ShardedBlocks
+from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.kernels.formats import KeptLayers
+from inkmill.pipeline.kernels.interface import Kernels
+from inkmill.pipeline.kernels.select import Modes
+from inkmill.pipeline.kernels.self_check import check_kernels
+from inkmill.pipeline.networks.matrices import MatrixLoader
+from inkmill.pipeline.networks.qwen_vl.config import EncoderConfig, ImageProcessor
+from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
+from inkmill.pipeline.weights.stored import Weights
+
+TOKEN_BUDGET = 4096  # One 1024x1024 image fills an H100, and more rows only make everyone wait.
+
+# Opens a component's weights, given its folder's name, the device and the precision.
+Opener = Callable[[str, torch.device, torch.dtype], Weights]
+
+
+@dataclass(frozen=True)
+class Parts:
+    options: EngineOptions
+    modes: Modes
+    opener: Opener
+    cache: Cache
+    kept: KeptLayers
+    group: Group | None  # if this is one of several ranks
+
+    @property
+    def device(self) -> torch.device:
+        return self.modes.device
+
+    @property
+    def records_graphs(self) -> bool:
+        """Whether the transformer's short passes can be replayed, which those of several ranks cannot."""
+        return self.device.type == "cuda" and not self.group
+
+    def weights(self, component: str) -> Weights:
+        return self.opener(component, self.device, self.modes.dtype)
+
+    def transformer(self, head_dim: int, width: int, eps: float = 1e-6) -> MatrixLoader:
+        """A loader for the transformer's matrices, with the fastest kernels that suit its shape."""
+        kernels = self.modes.kernels(head_dim, width, eps)
+        return MatrixLoader(self.weights("transformer"), self.device, kernels, self.modes.format, self.kept)
+
+    def blocks(self, blocks: Sequence[Block], kernels: Kernels) -> Blocks:
+        """The transformer's stack, once the kernels have been proved on this device at its widths."""
+        kinds = {
+            (streams[0].data.shape, streams[0].format): streams[0]
+            for block in blocks
+            for streams in block.products
+        }
+        kernels.check_products(list(kinds.values()), TOKEN_BUDGET)
+        check_kernels(kernels, self.device, blocks[0].shape, {form for _, form in kinds})
+        return ShardedBlocks(blocks, kernels, self.group) if self.group else Blocks(blocks, kernels)
+
+    def encoder(self, config: EncoderConfig, processor: ImageProcessor, writes: bool = False) -> Encoder:
+        text = config.text_config
+        kernels = self.modes.encoder_kernels(text.head_dim, text.rms_norm_eps, text.shared_heads)
+        loader = MatrixLoader(
+            self.weights("text_encoder"), self.device, kernels, self.modes.encoder_format, self.kept
+        )
+        return Encoder(config, processor, loader, self.options.offload, writes)

@@ -1,0 +1,173 @@
+"""Qwen-Image-2.1 as its configuration describes it: its sizes, its template and its costs. No torch here."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.diffusion.architecture import OPERATIONS_PER_SECOND, Architecture, value_bytes
+from inkmill.pipeline.diffusion.computed_steps import TWENTY_OF_FORTY
+from inkmill.pipeline.diffusion.model import PictureModel
+from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.errors import InputError, SetupError
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig, matrix_layouts
+from inkmill.pipeline.family import Limits
+from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor, Qwen3Config
+from inkmill.pipeline.networks.qwen_vl.template import Stretches, Template
+from inkmill.pipeline.networks.tokenizer import read_tokenizer
+from inkmill.pipeline.networks.vae.config import RgbaVaeConfig
+from inkmill.pipeline.pictures.sizes import Size
+from inkmill.pipeline.weights.layouts import Layout
+
+if TYPE_CHECKING:
+    from inkmill.pipeline.diffusion.denoiser import Denoiser
+    from inkmill.pipeline.diffusion.parts import Parts
+
+SYSTEM_PROMPT = "Comprehend and analyze the provided prompt."
+MAX_POSITIONS = 8192
+
+# The model has no switch for transparency. These are the sentences that it was trained to answer.
+_CLEAR_BEFORE = "This is an RGBA image with transparency."
+_CLEAR_AFTER = "The image has alpha channel and the background is transparent."
+
+# From github.com/fractalyze/frontier-benchmark, for 40 unguided steps at 1024x1024 on the base checkpoint.
+_PUBLISHED_STEPS = {20: TWENTY_OF_FORTY, 12: (0, 1, 2, 4, 6, 9, 13, 18, 23, 29, 34, 38)}
+
+_LEAST_ROWS = 32  # A batch is padded to more, but its images share the padding.
+# Short passes wait for their weights. They take as long as this many of the encoder's rows at full speed.
+_PROMPT_ROWS = 1024
+_TOKEN_ROWS = 416
+
+
+class QwenImage21Architecture(Architecture):
+    description = "Qwen-Image-2.1: text to image, and edits from reference images, in RGBA."
+    size_multiple = 32  # the side of one of the encoder's vision slots
+    alpha = True
+    has_prefix = True
+    takes_mask_hint = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.writes = self.read_diffusers_layout("QwenImage21Pipeline").writes
+        self.transformer = checkpoint.read("transformer/config.json", TransformerConfig)
+        self.vae = checkpoint.read("vae/config.json", RgbaVaeConfig)
+        self.encoder = checkpoint.read("text_encoder/config.json", Qwen3Config)
+        self.image_processor = ImageProcessor.read(checkpoint)
+        self.heads = self.transformer.num_attention_heads
+        self.least_reference_pixels = self.image_processor.least_pixels
+        self.token_cost = self._encoder_cost(_TOKEN_ROWS)
+        vae = self.vae
+        if len({self.transformer.in_channels, vae.z_dim, len(vae.latents_mean), len(vae.latents_std)}) > 1:
+            raise SetupError(
+                f"In the model {checkpoint.source}, the transformer's in_channels and the VAE's z_dim, "
+                "latents_mean and latents_std disagree on the number of latent channels."
+            )
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(read_tokenizer(self.checkpoint, "processor/"))
+
+    def layouts(self) -> Mapping[str, Layout]:
+        return matrix_layouts(self.transformer)
+
+    def load(self, parts: "Parts") -> "Denoiser[Any]":
+        from inkmill.pipeline.families.qwen_image_21.denoiser import QwenImage21Denoiser
+
+        return QwenImage21Denoiser(self, parts)
+
+    def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> Stretches:
+        """The system's turn is left out, since only the encoder reads it."""
+        captions = [f"{' ' if index else ''}<image{index + 1}>" for index in range(len(references))]
+        stretches = self.template.chat([("user", prompt or " ")], captions)
+        check_positions(stretches, references, param)
+        return stretches
+
+    def tokenize_chat(
+        self, turns: Sequence[tuple[str, str]], references: Sequence[Size], shown: int
+    ) -> Stretches:
+        stretches = self.template.chat(turns, [""] * shown)
+        check_positions(stretches, references, "input.prompt")
+        return stretches
+
+    def surely_fits(self, texts: Sequence[str], references: Sequence[Size]) -> bool:
+        """A token is at least a byte, and the template adds fewer than 32 to each text and each picture."""
+        tokens = sum(len(text.encode()) + 32 for text in texts)
+        return tokens + sum(max(size.grid) + 32 for size in references) < MAX_POSITIONS
+
+    def word(self, request: Request, prompt: str) -> str:
+        if request.background != "transparent":
+            return prompt
+        described = prompt.strip().removeprefix(_CLEAR_BEFORE).removesuffix(_CLEAR_AFTER).strip()
+        if described[-1:].isalnum():
+            described += "."
+        return " ".join(filter(None, (_CLEAR_BEFORE, described, _CLEAR_AFTER)))
+
+    def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
+        """It is the last reference's, as in diffusers, but under a mask it is the first's."""
+        if references and request.mask is None:
+            return references[-1], f"images[{len(references) - 1}]"
+        return super().default_size(request, references, limits)
+
+    def published_steps(self, request: Request, size: Size, count: int) -> Sequence[int] | None:
+        is_base = (
+            self.checkpoint.source.rstrip("/").lower().endswith("qwen-image-2.1") and not self.sample_sigmas
+        )
+        same_schedule = request.num_inference_steps == 40 and request.terminal_shift and not request.sigmas
+        is_plain = not (request.guided or request.images or request.loras)
+        return (
+            _PUBLISHED_STEPS.get(count)
+            if is_base and same_schedule and is_plain and size == (1024, 1024)
+            else None
+        )
+
+    def pass_cost(self, size: Size, references: Sequence[Size]) -> float:
+        model = self.transformer
+        keys = size.tokens + sum(reference.tokens for reference in references)
+        products = 2 * model.block_parameters * max(size.tokens, _LEAST_ROWS)
+        attention = 4 * model.num_layers * model.width * size.tokens * keys
+        return (products + attention) / OPERATIONS_PER_SECOND
+
+    def condition_cost(self, references: Sequence[Size], branches: int) -> float:
+        """A reference costs about one pass in the encoder and the VAE, and another in the transformer."""
+        passes = sum(self.pass_cost(size, references[:index]) for index, size in enumerate(references))
+        return (2 if branches else 1) * passes + branches * self._encoder_cost(_PROMPT_ROWS)
+
+    def decode_cost(self, size: Size) -> float:
+        return self.vae.decoding_operations(size) / OPERATIONS_PER_SECOND
+
+    def least_memory_bytes(self, options: EngineOptions) -> int:
+        blocks = self.transformer.block_parameters
+        encoder = 0 if options.offload else self.encoder.text_config.layer_parameters
+        # At full size the embeddings, the vision tower, the VAE and the workspace are half of the blocks.
+        rest = blocks * value_bytes(None, options) // 2
+        return (
+            blocks * value_bytes(options.precision, options)
+            + encoder * value_bytes(options.encoder_precision, options)
+            + rest
+        )
+
+    def _encoder_cost(self, rows: int) -> float:
+        return 2 * self.encoder.text_config.layer_parameters * rows / OPERATIONS_PER_SECOND
+
+
+class QwenImage21(PictureModel):
+    family = "qwen-image-2.1"
+    architecture_type = QwenImage21Architecture
+
+    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
+        return pipeline(output_resolution=resolution, **arguments)
+
+
+def check_positions(stretches: Sequence[Sequence[int]], references: Sequence[Size], param: str) -> None:
+    """The target stands at the position after the prefix, and the model knows none past its last."""
+    text = sum(map(len, stretches))
+    images = sum(max(reference.grid) for reference in references)
+    if text + images >= MAX_POSITIONS:
+        beside = f", and the references take {images:,} positions" if images else ""
+        raise InputError(
+            f"{param} comes to {text:,} tokens with its template{beside}, but together they must stay "
+            f"under the model's {MAX_POSITIONS:,} positions. Shorten it.",
+            param=param,
+            code="prompt_too_long",
+        )
