@@ -17,6 +17,7 @@ from benchmarks.report import Report
 from harness import speech_checkpoint
 from harness.speech_checkpoint import SENTENCE, random_engine, write_configuration, write_weights
 from inkmill.cli.private_service import private_service
+from inkmill.pipeline.kernels.speech import Places
 
 FRAMES = 125  # ten seconds
 BYTES_PER_SECOND = 48_000
@@ -61,6 +62,20 @@ def floor_ms(tensors, groups):
     torch.cuda.synchronize()
     bandwidth = 10 * 2 * source.nbytes / (time.perf_counter() - began)
     return 1000 * read / bandwidth, {"weights_gb": read / 1e9, "bandwidth_tb_s": bandwidth / 1e12}
+
+
+@torch.inference_mode()
+def accuracy(report, engine, exact):
+    """How far each stage is from plain torch in fp32, given the same input."""
+    codes = torch.randint(2048, (1, 20, 16), device="cuda")
+    results = []
+    for frames in (engine.frames, exact.frames):
+        talker, vocoder = frames.talker, frames.vocoder
+        hidden = talker.stack(talker.codebooks(codes) / 4, Places.of([talker.stack.new_cache(20)], [0]))
+        history = hidden.new_zeros(1, vocoder.history_size)
+        results.append((hidden.float(), vocoder(codes, Places.of([vocoder.new_cache()], [0]), history)[0]))
+    for stage, ours, theirs in zip(("talker", "vocoder"), *results, strict=True):
+        report.add(f"the {stage}'s error against fp32", float((ours - theirs).norm() / theirs.norm()))
 
 
 def frames(report, engine, tensors, profile):
@@ -126,7 +141,9 @@ async def served(report, url, requests):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["frames", "served"], help="frames, served or both")
+    parser.add_argument(
+        "parts", nargs="*", default=["frames", "served"], help="any of frames, accuracy and served"
+    )
     parser.add_argument("--kernels", choices=["hopper", "fused"])
     parser.add_argument("--profile", action="store_true", help="list the kernels of one frame")
     parser.add_argument("--requests", type=int, default=80, help="which arrive at random, ten a second")
@@ -141,6 +158,14 @@ def main():
         engine, tensors = random_engine(folder, endless=True, device=device, kernels=args.kernels)
         if "frames" in args.parts:
             frames(report, engine, tensors, args.profile)
+        if "accuracy" in args.parts:
+            for name, options in {
+                "plain bf16": {"kernels": "plain"},
+                "fast": {"kernels": args.kernels},
+            }.items():
+                print(f"With the {name} kernels:")
+                exact, _ = random_engine(folder, device=device, precision="fp32")
+                accuracy(report, random_engine(folder, device=device, **options)[0], exact)
         if "served" in args.parts:
             write_weights(folder, tensors)
             flags = [f"--kernels={args.kernels}"] if args.kernels else []

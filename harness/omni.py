@@ -2,6 +2,7 @@
 
 Unlike the real server it refuses a field that it does not know, so that a misspelt one fails a test.
 A picture's colour and a sound's samples follow from the seed.
+tests/pipeline/forwarded/check_real_omni.py shows what the real routes do.
 """
 
 import asyncio
@@ -26,6 +27,8 @@ from harness.waiting import until
 
 THOUGHTS = ["A kite needs ", "a sky.</think>", "<recaption>A red kite, 风筝.</recaption>"]
 WORDS = ["It is ", "a kite."]
+SPOKEN_TOKENS = 7
+_NO_END = "Qwen3-TTS Base did not emit codec EOS before its token budget."
 SystemPrompt = Literal["dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"]
 
 
@@ -60,6 +63,7 @@ class Chat(BaseModel, extra="forbid"):
     seed: int
     stream: Literal[True]
     stream_options: dict
+    sampling_params_list: list[dict] | None = None
 
 
 class Speech(BaseModel, extra="forbid"):
@@ -148,7 +152,10 @@ class Omni:
 
     async def _list(self):
         self.probes += 1
-        return {"object": "list", "data": [{"id": name, "object": "model"} for name in self.models]}
+        return {
+            "object": "list",
+            "data": [{"id": name, "object": "model", "owned_by": "vllm"} for name in self.models],
+        }
 
     async def _serve(self, path: str, request: Request):
         pictures = []
@@ -180,7 +187,7 @@ class Omni:
         if isinstance(proper, list):
             return StreamingResponse(_stream(proper, twist, call), media_type="text/event-stream")
         while twist.hold and not twist.hold.is_set() and not call.abandoned:
-            call.abandoned = await request.is_disconnected()
+            call.abandoned = path != "images/edits" and await request.is_disconnected()
             await asyncio.sleep(0.01)
         if twist.cut:
             return StreamingResponse(_stream(["{"], twist, call), media_type="application/json")
@@ -188,6 +195,9 @@ class Omni:
         return proper
 
     def _draw(self, asked):
+        if "Qwen-Image-Edit" in asked.model and (words := len(asked.prompt.split())) > 1024:
+            too_long = f"`prompt` is too long: got {words} tokens, but `max_sequence_length` is 1024."
+            return refusal(500, f"Image edit failed: {too_long}")
         file, size = io.BytesIO(), asked.size or "96x64"
         Image.new("RGB", tuple(map(int, size.split("x"))), colour(asked.seed)).save(file, "PNG")
         picture = {
@@ -226,12 +236,18 @@ class Omni:
         if asked.task_type != "Base" and {"ref_text", "x_vector_only_mode"} & asked.model_fields_set:
             return refusal(400, "That field is for the Base task.")
         sound, kind, rate = samples(asked.seed, asked.sample_rate), asked.response_format, asked.sample_rate
+        tokens = min(SPOKEN_TOKENS, asked.max_new_tokens or 4096)
+        withheld = asked.task_type == "Base" and tokens == asked.max_new_tokens
+        if withheld and not asked.stream_format:
+            return refusal(500, _NO_END)
         if not asked.stream_format:
             file, container = io.BytesIO(), {"pcm": "RAW", "opus": "OGG"}.get(kind, kind.upper())
             subtype = {"pcm": "PCM_16", "opus": "OPUS"}.get(kind)
             soundfile.write(file, sound, rate, format=container, subtype=subtype)
             return Response(
-                file.getvalue(), media_type="audio/" + {"mp3": "mpeg", "opus": "ogg"}.get(kind, kind)
+                file.getvalue(),
+                media_type="audio/" + {"mp3": "mpeg", "opus": "ogg"}.get(kind, kind),
+                headers={"X-VLLM-OMNI-OUTPUT-TOKENS": str(tokens)},
             )
         if kind not in ("wav", "pcm") or asked.speed != 1:
             return refusal(400, "A stream is wav or pcm, at speed 1.")
@@ -241,7 +257,9 @@ class Omni:
             chunks.insert(0, struct.pack("<4sI4s4sIHHIIHH4sI", *about))
         delta = {"type": "speech.audio.delta", "response_format": kind}
         deltas = [delta | {"audio": base64.b64encode(chunk).decode()} for chunk in chunks]
-        return [*deltas, {"type": "speech.audio.done", "usage": {"total_tokens": 9}}]
+        if withheld:
+            return [*deltas, {"type": "speech.audio.error", "error": {"message": _NO_END, "code": 500}}]
+        return [*deltas, {"type": "speech.audio.done", "usage": {"output_tokens": tokens}}]
 
 
 def _prompt(fields):

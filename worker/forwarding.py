@@ -61,7 +61,8 @@ class ForwardingBackend:
         await self._found.wait()
 
     def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
-        free = self.ready and not self._paused and unfinished < self._settings.upstream_jobs
+        calls = unfinished + self.upstream.lingering
+        free = self.ready and not self._paused and calls < self._settings.upstream_jobs
         return list(Priority) if free else []
 
     def prepare(self, job: Job, files: Sequence[bytes], indexes: Sequence[int]) -> "ForwardedWork":

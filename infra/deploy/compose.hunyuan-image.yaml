@@ -1,6 +1,6 @@
 # HunyuanImage-3.0 behind the queue. It runs code from the model's repository.
-# Hardware: 170 GB of weights. vLLM-Omni's default layout loads them on two GPUs to reason and on two more to
-# draw, so each needs well over 85 GB. With 80 GB GPUs, take eight and give it a --deploy-config of four a stage.
+# Hardware: 170 GB of weights. They are loaded on two GPUs to reason and on two more to draw, so each needs well
+# over 85 GB. With 80 GB GPUs, take eight, and change `count` here and hunyuan-image-layout.yaml.
 # Licence: Tencent Hunyuan Community License, which does not apply in the EU, the UK or South Korea.
 #   docker compose -f compose.yaml -f compose.hunyuan-image.yaml up --build --scale worker=0
 # To keep the Qwen-Image worker too, leave out --scale, and replace `count` with `device_ids` of other GPUs.
@@ -13,6 +13,11 @@ services:
       - --omni
       - --port=8091
       - --trust-remote-code
+      - --deploy-config=/layout.yaml
+      # Its own limits of 300 and 600 s end long before 170 GB have been downloaded and loaded twice.
+      - --stage-init-timeout=7200
+      - --init-timeout=14400
+    configs: [{source: hunyuan-image-layout, target: /layout.yaml}]
     environment:
       HF_TOKEN: ${HF_TOKEN:-}
     ipc: host
@@ -35,6 +40,9 @@ services:
       INKMILL_UPSTREAM_JOBS: "2"
       INKMILL_HEALTH_PORT: "8001"
     deploy: !reset null
+
+configs:
+  hunyuan-image-layout: {file: ./hunyuan-image-layout.yaml}
 
 volumes:
   upstream-cache:

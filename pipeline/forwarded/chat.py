@@ -26,7 +26,8 @@ class _Chunk(BaseModel):
     usage: _Usage | None = None
 
 
-async def answer(errand: Errand, messages: list[JsonValue], max_tokens: int) -> Artifact:
+async def answer(errand: Errand, messages: list[JsonValue], max_tokens: int, **more: JsonValue) -> Artifact:
+    """`more` are further fields of the request."""
     fields: dict[str, JsonValue] = {
         "messages": messages,
         "modalities": ["text"],
@@ -34,6 +35,7 @@ async def answer(errand: Errand, messages: list[JsonValue], max_tokens: int) -> 
         "seed": errand.seed,
         "stream": True,
         "stream_options": {"include_usage": True},
+        **more,
     }
     pieces, finish_reason, usage = [], None, _Usage()
     async with errand.upstream.post("/chat/completions", fields) as reply:

@@ -10,6 +10,7 @@ import soundfile
 from pydantic import BaseModel, JsonValue
 
 from inkmill.pipeline.engine import Artifact
+from inkmill.pipeline.errors import UpstreamFault
 from inkmill.pipeline.forwarded.model import Errand
 from inkmill.pipeline.forwarded.upstream import Reply, cut_short, from_base64, unusable
 
@@ -23,14 +24,23 @@ CONTENT_TYPES = {
     "opus": "audio/ogg",
 }
 _CONTAINERS = {"wav": ("WAV", "WAVEX"), "flac": ("FLAC",), "mp3": ("MP3",), "opus": ("OGG",)}
+_TOKENS_HEADER = "x-vllm-omni-output-tokens"
+_OUT_OF_TOKENS = (
+    "did not emit codec EOS before its token budget"  # how vLLM-Omni ends a clone that it has cut
+)
 _HEADER_BYTES = 128
 _BLOCK_FRAMES = 1 << 16
 _MOST_SECONDS = 4 * 3600  # a small compressed file can hold days of silence
 
 
+class _Usage(BaseModel):
+    output_tokens: int = 0
+
+
 class _Event(BaseModel):
     type: str
     audio: str = ""
+    usage: _Usage | None = None
     truncated: bool = False
 
 
@@ -50,44 +60,54 @@ async def speak(
     sample_rate: int,
     *,
     live: bool,
+    max_tokens: int | None = None,
 ) -> Artifact:
-    """`live` asks for events, not raw bytes, because only they say whether the audio ended or broke off."""
+    """`live` asks for events, not raw bytes, because only they say whether the audio ended or broke off.
+
+    vLLM-Omni does not say that it has cut a speech short. It has, if it used all of `max_tokens`.
+    """
     asked = {**fields, "response_format": audio_format, "seed": errand.seed}
     async with errand.upstream.post(
         "/audio/speech", asked | ({"stream_format": "sse"} if live else {})
     ) as reply:
         if reply.is_stream:
-            data, details = await _listen(reply, errand, audio_format)
-        elif audio_format == "pcm" and not reply.content_type.startswith(
-            "audio/"
-        ):  # any bytes would pass for samples
-            raise unusable("is not audio")
+            data, done = await _listen(reply, errand, audio_format)
+        elif audio_format == "pcm" and not reply.content_type.startswith("audio/"):
+            raise unusable("is not audio")  # any bytes would pass for samples
         else:
-            data, details = await reply.read(), {}
+            data = await reply.read()
+            used = reply.header(_TOKENS_HEADER)
+            done = _Event(type="whole", usage=_Usage(output_tokens=int(used)) if used.isdecimal() else None)
     frames, sample_rate = await asyncio.to_thread(_measure, data, audio_format, sample_rate)
-    details |= {"duration_seconds": round(frames / sample_rate, 3), "sample_rate": sample_rate}
-    return Artifact(data, CONTENT_TYPES[audio_format], audio_format, 0, 0, errand.seed, details)
+    truncated = done.truncated or bool(max_tokens and done.usage and done.usage.output_tokens >= max_tokens)
+    return audio_artifact(data, audio_format, errand.seed, frames / sample_rate, sample_rate, truncated)
 
 
-async def _listen(
-    reply: Reply, errand: Errand, audio_format: AudioFormat
-) -> tuple[bytes, dict[str, JsonValue]]:
-    data, played, done = bytearray(), 0, None
-    async for event in reply.events(_Event):
-        if event.type == "speech.audio.done":
-            done = event
-        elif event.type == "speech.audio.delta":
-            data += from_base64(event.audio)
-            if len(data) > _HEADER_BYTES:  # a header alone would commit a listener to this attempt
-                await errand.play(CONTENT_TYPES[audio_format], bytes(data[played:]))
-                played = len(data)
+async def _listen(reply: Reply, errand: Errand, audio_format: AudioFormat) -> tuple[bytes, _Event]:
+    """The whole file, and the event that ended it."""
+    data = bytearray()
+    played = 0
+    done = None
+    try:
+        async for event in reply.events(_Event):
+            if event.type == "speech.audio.done":
+                done = event
+            elif event.type == "speech.audio.delta":
+                data += from_base64(event.audio)
+                if len(data) > _HEADER_BYTES:  # a header alone would commit a listener to this attempt
+                    await errand.play(CONTENT_TYPES[audio_format], bytes(data[played:]))
+                    played = len(data)
+    except UpstreamFault as fault:
+        if _OUT_OF_TOKENS not in str(fault):
+            raise
+        done = _Event(type="error", truncated=True)
     if done is None:
         raise cut_short()
     samples_at = data.find(b"data", 12, _HEADER_BYTES) + 8
     if audio_format == "wav" and 8 < samples_at <= len(data):  # a stream's header has no lengths yet
         struct.pack_into("<I", data, 4, len(data) - 8)
         struct.pack_into("<I", data, samples_at - 4, len(data) - samples_at)
-    return bytes(data), {"truncated": True} if done.truncated else {}
+    return bytes(data), done
 
 
 def _measure(data: bytes, audio_format: AudioFormat, pcm_rate: int) -> tuple[int, int]:

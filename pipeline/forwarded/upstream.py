@@ -5,7 +5,7 @@ import base64
 import json
 import ssl
 from collections.abc import AsyncIterator, Container, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import httpx
@@ -21,10 +21,12 @@ _PROBE_SECONDS = 10
 _MESSAGE_CHARACTERS = 1000
 _BAD_INPUT = (400, 413, 415, 422)
 _TIMED_OUT = 408  # retried, like any other timeout
+_PROMPT_TOO_LONG = "but `max_sequence_length` is"  # vLLM-Omni answers this with a 500
 
 
 class _Listed(BaseModel):
     id: str
+    owned_by: JsonValue = None
 
 
 class _Models(BaseModel):
@@ -32,6 +34,8 @@ class _Models(BaseModel):
 
 
 class Upstream:
+    """One server, and the one model on it that a worker forwards to."""
+
     def __init__(
         self, url: str, model: str, *, api_key: str | None, timeout_seconds: float, max_reply_bytes: int
     ) -> None:
@@ -40,6 +44,8 @@ class Upstream:
         self._api_key = api_key
         self._timeout_seconds = timeout_seconds
         self._max_reply_bytes = max_reply_bytes
+        self._is_vllm = False
+        self._lingering: set[asyncio.Task[None]] = set()
         # No compression, which would hide a reply's size.
         headers = {"Accept-Encoding": "identity"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -53,13 +59,20 @@ class Upstream:
             trust_env=False,
         )
 
+    @property
+    def lingering(self) -> int:
+        """How many calls it is still working on, although their jobs no longer want them."""
+        return len(self._lingering)
+
     async def obstacle(self) -> str | None:
         """Why it cannot take a job now, if it cannot."""
         try:
             async with self._send(
                 self._http.build_request("GET", f"{self._url}/models"), _PROBE_SECONDS
             ) as reply:
-                names = [model.id for model in (await reply.json(_Models)).data]
+                models = (await reply.json(_Models)).data
+            names = [model.id for model in models]
+            self._is_vllm = any(model.owned_by == "vllm" for model in models)
             if self._model not in names:
                 return f"The upstream serves {', '.join(names[:20]) or 'nothing'}, and not {self._model}."
             # vLLM still lists its model once its engine has died. A redirect or a 4xx means no such route.
@@ -83,16 +96,25 @@ class Upstream:
             request = self._http.build_request("POST", self._url + path, data=form, files=uploads)
         else:
             request = self._http.build_request("POST", self._url + path, json=given)
-        async with self._send(request, self._timeout_seconds) as reply:
+        # vLLM-Omni goes on with an edit after its caller has hung up, unless the edit is streamed.
+        lingers = self._is_vllm and path == "/images/edits" and not fields.get("stream")
+        async with self._send(request, self._timeout_seconds, lingers=lingers) as reply:
             yield reply
 
     @asynccontextmanager
     async def _send(
-        self, request: httpx.Request, seconds: float, accepted: Container[int] = range(200, 300)
+        self,
+        request: httpx.Request,
+        seconds: float,
+        accepted: Container[int] = range(200, 300),
+        lingers: bool = False,
     ) -> AsyncIterator["Reply"]:
         try:
             async with asyncio.timeout(seconds):
-                response = await self._http.send(request, stream=True)
+                if lingers:
+                    response = await self._send_and_stay(request)
+                else:
+                    response = await self._http.send(request, stream=True)
                 try:
                     reply = Reply(response, self._max_reply_bytes, self._api_key)
                     if response.status_code not in accepted:
@@ -110,6 +132,22 @@ class Upstream:
             message = f"The upstream did not finish within {seconds:g} s."
             raise UpstreamFault(message, code="upstream_timeout") from None
 
+    async def _send_and_stay(self, request: httpx.Request) -> httpx.Response:
+        """If the caller leaves, keep the connection, which alone can tell when the server is free again."""
+        sending = asyncio.create_task(self._http.send(request, stream=True))
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            waiting = asyncio.create_task(self._outwait(sending))
+            self._lingering.add(waiting)
+            waiting.add_done_callback(self._lingering.discard)
+            raise
+
+    async def _outwait(self, sending: asyncio.Task[httpx.Response]) -> None:
+        with suppress(httpx.HTTPError, TimeoutError):
+            response = await asyncio.wait_for(sending, self._timeout_seconds)
+            await response.aclose()
+
 
 class Reply:
     """An answer that is still arriving. Each way to read it stops at the limit in bytes."""
@@ -121,7 +159,10 @@ class Reply:
 
     @property
     def content_type(self) -> str:
-        return str(self._response.headers.get("content-type", "")).lower()
+        return self.header("content-type").lower()
+
+    def header(self, name: str) -> str:
+        return str(self._response.headers.get(name, ""))
 
     @property
     def is_stream(self) -> bool:
@@ -155,7 +196,7 @@ class Reply:
         said = said.replace(self._api_key, "[its key]") if self._api_key else said
         said = " ".join(said[:_MESSAGE_CHARACTERS].encode(errors="replace").decode().split())
         message = f"The upstream answered {status}: {said or 'no message'}"
-        if status in _BAD_INPUT:
+        if status in _BAD_INPUT or _PROMPT_TOO_LONG in said:
             return InputError(message, code="upstream_refused")
         if 400 <= status < 500 and status != _TIMED_OUT:
             return GenerationError(message, code="upstream_refused")

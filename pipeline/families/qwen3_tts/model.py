@@ -117,7 +117,15 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         }
         for recording in errand.files:
             fields["ref_audio"] = data_url(recording, audio_type(recording))
-        return await speak(errand, fields, request.output_format, request.sample_rate, live=request.live)
+        max_tokens = request.max_new_tokens or _UPSTREAM_TOKENS
+        return await speak(
+            errand,
+            fields,
+            request.output_format,
+            request.sample_rate,
+            live=request.live,
+            max_tokens=max_tokens,
+        )
 
     def _task(self, request: Qwen3TtsInput) -> Kind:
         return self._own_task or request.task_type or ("Base" if request.ref_audio else "CustomVoice")

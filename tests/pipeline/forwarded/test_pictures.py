@@ -122,3 +122,8 @@ def test_canceling_a_job_hangs_up_on_the_upstream(front, omni):
 
     until(lambda: call.abandoned)
     assert front.finish(job, "canceled")["output"] == []
+
+
+def test_a_prompt_that_is_too_long_for_the_upstream_is_not_tried_again(front):
+    job = front.finish(submit(front, "edit", prompt="a " * 1025, images=[picture()]), "failed")
+    assert (job["attempts"], job["error"]["code"]) == (1, "upstream_refused")

@@ -90,3 +90,20 @@ def test_a_voice_is_cloned_from_the_bytes_of_a_recording_and_never_from_its_addr
 
     wanted = {"task_type": "Base", "ref_audio": f"data:audio/flac;base64,{sound}", "ref_text": "Testing."}
     assert wanted.items() <= omni.heard("Cloned.")[0].fields.items()
+
+
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    [
+        ("preset", {}),
+        ("preset", {"output_format": "flac"}),
+        ("clone", {"ref_audio": recording(), "ref_text": "Testing."}),
+    ],
+    ids=["streamed", "whole", "cloned"],
+)
+def test_speech_that_used_all_its_tokens_succeeds_and_says_that_it_was_cut(front, model, fields):
+    cut, whole = (submit(front, model, prompt="On and on.", max_new_tokens=cap, **fields) for cap in (5, 50))
+    cut, whole = front.finish(cut), front.finish(whole)
+    assert (cut["output"][0]["truncated"], cut["attempts"]) == (True, 1)
+    assert any("max_new_tokens" in warning for warning in cut["warnings"])
+    assert ("truncated" in whole["output"][0], whole["warnings"]) == (False, [])

@@ -1,5 +1,6 @@
 """What each bad reply is taken for. tests/worker/test_forwarding.py shows what then becomes of the job."""
 
+import asyncio
 import base64
 import threading
 
@@ -8,6 +9,7 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from harness.omni import Omni, Twist, refusal
+from harness.waiting import until
 from inkmill.pipeline.catalog import find_family
 from inkmill.pipeline.errors import GenerationError, InputError, UpstreamFault
 from inkmill.pipeline.family import Limits
@@ -120,3 +122,23 @@ async def test_only_a_5xx_from_the_health_route_holds_a_worker_back(status, read
     obstacle = await connect(omni, "maker/any").obstacle()
     omni.stop()
     assert (obstacle is None) == ready
+
+
+async def test_an_edit_that_was_given_up_counts_against_the_upstream_until_it_is_over(omni):
+    upstream = connect(omni, MODELS["edit"][1])
+    assert await upstream.obstacle() is None
+    go_on = threading.Event()
+    fields = {"prompt": omni.twist("given up", Twist(hold=go_on)), "seed": 1}
+
+    async def edit():
+        uploads = [("image", ("0.png", base64.b64decode(picture()), "image/png"))]
+        async with upstream.post("/images/edits", fields, uploads):
+            pass
+
+    editing = asyncio.create_task(edit())
+    await asyncio.to_thread(until, lambda: omni.heard("given up"))
+    editing.cancel()
+    await asyncio.wait([editing])
+    assert upstream.lingering == 1
+    go_on.set()
+    await asyncio.to_thread(until, lambda: not upstream.lingering)
