@@ -10,6 +10,7 @@ import httpx
 from harness.forks import Fork
 from harness.ports import free_port
 from harness.receiver import Receiver
+from harness.sentinel import ReplicatedRedis
 from harness.servers import RedisServer
 from harness.waiting import until
 from inkmill.infra.api_keys import Keyring, Quota
@@ -61,6 +62,11 @@ class Cluster:
         self.s3 = s3
         self.settings["store"] = f"s3://{s3.bucket}/cluster-{self.port}"
 
+    def use_sentinel(self, replicas=2):
+        """Processes that start from now on find the primary through a Sentinel, and wait for one replica."""
+        self.redis = ReplicatedRedis(self.redis, replicas)
+        self.settings |= {"redis_url": self.redis.url, "redis_replicas": 1}
+
     def __enter__(self):
         return self
 
@@ -76,19 +82,19 @@ class Cluster:
         ours = {f"INKMILL_{name.upper()}": str(value) for name, value in given if value is not None}
         return clean_environment() | (self.s3.variables if self.s3 else {}) | ours
 
-    def run(self, *words, **settings):
+    def run(self, *words, released=False, **settings):
         """Start any `inkmill` command, and wait for nothing."""
         log_path = self.folder / f"{words[0]}-{next(self._numbers)}.log"
-        self.processes.append(Fork(words, self.environment(**settings), log_path))
+        self.processes.append(Fork(words, self.environment(**settings), log_path, released))
         return self.processes[-1]
 
     def start_api(self, **settings):
-        self.api = self._until_logged(self.run("api", **settings), "Listening")
+        self.api = self.until_logged(self.run("api", **settings), "Listening")
         return self.api
 
     def start_worker(self, **settings):
         """Returns once it takes jobs, for which an API must have started."""
-        return self._until_logged(self.run("worker", **settings), "Ready")
+        return self.until_logged(self.run("worker", **settings), "Ready")
 
     def client(self, key):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -154,7 +160,7 @@ class Cluster:
             keys = [os.path.relpath(Path(at, name), root) for at, _, names in os.walk(root) for name in names]
         return sorted(key for key in keys if containing in key)
 
-    def _until_logged(self, process, message):
+    def until_logged(self, process, message):
         until(lambda: process.events(message) or process.exit_code is not None, 180, process.log_path)
         assert process.events(message), process.log
         return process

@@ -6,13 +6,14 @@ import os
 import signal
 import sys
 
+from harness.release import released_code
 from inkmill.infra.processes import Tether
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["harness.preload"])
 
 
-def _run(words, environment, log_path):
+def _run(words, environment, log_path, released):
     from harness import saboteur
     from inkmill.cli.main import main
 
@@ -22,15 +23,21 @@ def _run(words, environment, log_path):
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
+    if released:
+        command = [sys.executable, "-P", "-m", "inkmill.cli", *words]
+        os.execve(sys.executable, command, environment | {"PYTHONPATH": str(released_code())})
     saboteur.install()
     sys.exit(main(words))
 
 
 class Fork:
-    def __init__(self, words, environment, log_path):
+    """One that is `released` runs the first release's code, in a fresh interpreter and with no saboteur."""
+
+    def __init__(self, words, environment, log_path, released=False):
+        self.released = released
         self.log_path = log_path
         log_path.touch()
-        self._process = _context.Process(target=_run, args=(words, environment, log_path))
+        self._process = _context.Process(target=_run, args=(words, environment, log_path, released))
         self._process.start()
         self.pid = self._process.pid
         self._tether = Tether(self.pid)

@@ -48,8 +48,9 @@ class Server:
 
 
 class RedisServer(Server):
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         super().__init__(folder)
+        self.options = options
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url)
@@ -64,6 +65,7 @@ class RedisServer(Server):
             "--dir",
             self.folder,
             *DURABLE,
+            *self.options,
         ]
 
     def answers(self):
