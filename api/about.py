@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from inkmill.api.auth import Caller, authenticate
-from inkmill.api.metrics import exposition
+from inkmill.api.metrics import Health, exposition
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import FleetView, LoadView, ModelList, ModelView, as_response
 from inkmill.infra.errors import NotFound, Unavailable
@@ -61,7 +61,7 @@ async def get_metrics(request: Request) -> Response:
     await authenticate(request)
     service = service_of(request)
     totals = {name: await service.fleet.totals(name) for name in service.models}
-    text = exposition(await _survey(service), totals, request.app.state.answers)
+    text = exposition(await _survey(service), totals, request.app.state.answers, await _health(service))
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
@@ -98,6 +98,15 @@ async def _view_model(service: Service, caller: Caller, name: str) -> ModelView:
         card=await service.fleet.card(name),
         **features,
     )
+
+
+async def _health(service: Service) -> Health:
+    memory = await service.database.command("INFO", "memory")
+    ready = False
+    with suppress(Unavailable):
+        await service.pairing.check_ready()
+        ready = True
+    return Health(ready, memory["used_memory"], memory.get("maxmemory", 0))
 
 
 async def _survey(service: Service) -> FleetView:

@@ -1,4 +1,4 @@
-"""Prometheus's view. All but the count of HTTP answers comes from Redis, and is the same from any API."""
+"""Prometheus's view. All but readiness and the count of HTTP answers comes from Redis."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,6 +21,11 @@ _GAUGES = {
     "arriving_seconds_per_second": ("arrival_ratio", "GPU-seconds that arrive each second."),
     "desired_workers": ("desired_workers", "How many workers there should be."),
 }
+_HEALTH = {
+    "ready": "1 if this process can write to Redis and the store, and the two are a pair.",
+    "redis_memory_bytes": "The memory that Redis uses.",
+    "redis_max_memory_bytes": "Redis's maxmemory, or 0 if it has none.",
+}
 _COUNTERS = {
     "submitted": ("jobs_submitted", "Jobs accepted."),
     "crashes": ("job_crashes", "Times that a job's worker died or hung."),
@@ -34,8 +39,15 @@ _EXPONENTS = range(-2, 15)  # the scripts count in powers of two
 _WEBHOOK_RESULTS = {"delivered": "delivered", "pending": "will_retry", "failed": "gave_up"}
 
 
-def exposition(fleet: FleetView, totals: Totals, answers: Answers) -> bytes:
-    return generate_latest(_Reading(fleet, totals, answers))
+@dataclass(frozen=True)
+class Health:
+    ready: bool  # as /readyz would say
+    redis_memory_bytes: int
+    redis_max_memory_bytes: int
+
+
+def exposition(fleet: FleetView, totals: Totals, answers: Answers, health: Health) -> bytes:
+    return generate_latest(_Reading(fleet, totals, answers, health))
 
 
 @dataclass(frozen=True)
@@ -43,8 +55,11 @@ class _Reading:
     fleet: FleetView
     totals: Totals
     answers: Answers
+    health: Health
 
     def collect(self) -> Iterator[Metric]:
+        for name, meaning in _HEALTH.items():
+            yield GaugeMetricFamily(f"inkmill_{name}", meaning, value=getattr(self.health, name))
         yield from self._load()
         yield from self._totals()
         answers = CounterMetricFamily(

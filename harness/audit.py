@@ -1,8 +1,10 @@
 """Judges what became of jobs that were run through faults. Every count should be zero."""
 
 import hashlib
+import operator
 import re
 from collections import Counter, defaultdict
+from itertools import zip_longest
 
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -29,8 +31,9 @@ class Audit:
         self.read_webhooks()
         return [job for job in jobs if job["id"] not in self._heard]
 
-    def findings(self, jobs, calm):
-        """`calm` are the same jobs, from a run with no faults."""
+    def findings(self, jobs, calm, released_calm=()):
+        """`calm` are the same jobs from a run with no faults, and `released_calm` some on the first release."""
+        stored_inputs = {key.split("/")[1] for key in self._cluster.stored("inputs/")}
         successes = Counter(
             event["job"] for process in self._cluster.processes for event in process.events("Job succeeded")
         )
@@ -51,10 +54,17 @@ class Audit:
             "jobs that workers settled twice": sum(count > 1 for count in successes.values()),
             "settlements too many or too few": abs(sum(map(float, settled)) - ended),
             "jobs whose bytes differ from the calm run's": sum(
-                self._digests(job) != [output["sha256"] for output in twin["output"]]
-                for job, twin in zip(jobs, calm, strict=True)
+                not self._matches(job, filter(None, twins)) for job, *twins in zip_longest(jobs, calm, released_calm)
+            ),
+            "jobs whose input files were deleted": sum(
+                bool(job["input"]["images"]) and job["id"] not in stored_inputs for job in jobs
             ),
         }
+
+    def _matches(self, job, twins):
+        expected = list(zip(*([output["sha256"] for output in twin["output"]] for twin in twins), strict=True))
+        served = self._digests(job)
+        return len(served) == len(expected) and all(map(operator.contains, expected, served))
 
     def _digests(self, job):
         """Of what the store serves now."""

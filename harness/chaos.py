@@ -11,9 +11,12 @@ import httpx
 from PIL import Image
 
 from harness.audit import Audit
+from harness.ports import free_port
 from harness.waiting import until
 
 OUTAGE_SECONDS = 1
+_REPLIES_LOST = 30
+_SHARE_OF_REPLIES_LOST = 0.3
 
 
 def mixed_inputs(count, seed):
@@ -29,6 +32,10 @@ def mixed_inputs(count, seed):
             fields |= {"prompt": "make it blue", "images": [base64.b64encode(file.getvalue()).decode()]}
         inputs.append(fields)
     return inputs
+
+
+def shuffled(faults, seed):
+    return random.Random(seed).sample(faults, len(faults))
 
 
 def insist(request):
@@ -47,16 +54,16 @@ def insist(request):
 class Chaos:
     """Each fault is a method, which returns once what it broke has been started again."""
 
-    def __init__(self, cluster, workers, seed, store_outage_seconds=2):
+    def __init__(self, cluster, workers, seed, store_outage_seconds=2, released=False):
         self.cluster = cluster
         self.audit = Audit(cluster)
         self._store_outage_seconds = store_outage_seconds
-        self.workers = [cluster.start_worker() for _ in range(workers)]
+        self.workers = [cluster.start_worker(released=released) for _ in range(workers)]
         self._chance = random.Random(seed)
 
     def run(self, inputs, faults):
-        """Submit a share of `inputs` during each of `faults`, in a shuffled order. Returns the ended jobs."""
-        faults, submissions = self._chance.sample(faults, len(faults)), []
+        """Submit a share of `inputs` during each of `faults`. Returns the ended jobs."""
+        submissions = []
         with ThreadPoolExecutor(4) as clients:
             for turn, fault in enumerate(faults):
                 share = range(len(inputs) * turn // len(faults), len(inputs) * (turn + 1) // len(faults))
@@ -65,7 +72,8 @@ class Chaos:
                 self.audit.read_webhooks()
         jobs = []
         for submission in submissions:
-            jobs.append(self.cluster.get(submission.result(), wait=300))  # a lost job's 404 fails here
+            path = f"/v1/jobs/{submission.result()}?wait=300"
+            jobs.append(insist(lambda path=path: self.cluster.http.get(path)).json())  # A 404 raises.
             self.audit.read_webhooks()
         with suppress(TimeoutError):  # the audit counts them
             until(lambda: not self.audit.unheard(jobs), 60)
@@ -77,10 +85,7 @@ class Chaos:
         self.workers[self.workers.index(victim)] = self.cluster.start_worker()
 
     def drain_worker(self):
-        victim = self._busy_worker()
-        victim.terminate()
-        self.workers[self.workers.index(victim)] = self.cluster.start_worker()
-        assert victim.wait() == 0
+        self._restart(self._busy_worker())
 
     def pause_worker(self):
         victim = self._busy_worker()
@@ -113,6 +118,53 @@ class Chaos:
         self.cluster.s3.kill()
         time.sleep(self._store_outage_seconds)
         self.cluster.s3.start()
+
+    def upgrade_api(self):
+        self.cluster.api.terminate()
+        assert self.cluster.api.wait() == 0
+        self.cluster.start_api()
+
+    def upgrade_worker(self):
+        self._restart(next(worker for worker in self.workers if worker.released))
+
+    def lose_replies(self):
+        """Processes must reach Redis through `Cluster.use_proxy`."""
+        proxy = self.cluster.proxy
+        before = proxy.lost
+        self._busy_worker()
+        proxy.loses = lambda request: b"EVALSHA" in request and random.random() < _SHARE_OF_REPLIES_LOST
+        try:
+            until(lambda: proxy.lost >= before + _REPLIES_LOST, 120)
+        finally:
+            proxy.loses = lambda request: False
+
+    def start_strays(self):
+        """APIs that would delete everything at once: one on the wrong database, one on the wrong store."""
+        cluster = self.cluster
+        hasty = dict.fromkeys(("job_retention_seconds", "image_retention_seconds", "sweep_seconds"), 0.1)
+        other_database = cluster.settings["redis_url"].removesuffix("0") + "1"
+        for mistake in ({"redis_url": other_database}, {"store": f"{cluster.settings['store']}-mistyped"}):
+            stray = cluster.run("api", port=free_port(), **hasty, **mistake)
+            assert stray.wait(120) == 2, stray.log
+
+    def move_to_sentinel(self):
+        self.cluster.use_sentinel()
+        self.upgrade_api()
+        for worker in list(self.workers):
+            self._restart(worker)
+
+    def fail_over(self):
+        """The replicas miss the primary's last second."""
+        self.cluster.redis.until_in_step()
+        self._busy_worker()
+        self.cluster.redis.cut_replication()
+        time.sleep(OUTAGE_SECONDS)
+        self.cluster.redis.fail_over()
+
+    def _restart(self, worker):
+        worker.terminate()
+        self.workers[self.workers.index(worker)] = self.cluster.start_worker()
+        assert worker.wait() == 0
 
     def _submit(self, number, fields):
         more = {"headers": {"Idempotency-Key": f"chaos-{number}"}, "webhook": self.cluster.receiver.url}

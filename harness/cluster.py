@@ -9,6 +9,7 @@ import httpx
 
 from harness.forks import Fork
 from harness.ports import free_port
+from harness.proxy import LossyProxy
 from harness.receiver import Receiver
 from harness.sentinel import ReplicatedRedis
 from harness.servers import RedisServer
@@ -39,6 +40,7 @@ class Cluster:
         self.redis = RedisServer(folder / "redis").start()
         self.receiver = Receiver()
         self.s3 = None
+        self.proxy = None
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = self.client(self.key)
@@ -62,6 +64,11 @@ class Cluster:
         self.s3 = s3
         self.settings["store"] = f"s3://{s3.bucket}/cluster-{self.port}"
 
+    def use_proxy(self):
+        """Processes that start from now on reach Redis through a proxy that can lose replies."""
+        self.proxy = LossyProxy(self.redis.port)
+        self.settings["redis_url"] = self.proxy.url
+
     def use_sentinel(self, replicas=2):
         """Processes that start from now on find the primary through a Sentinel, and wait for one replica."""
         self.redis = ReplicatedRedis(self.redis, replicas)
@@ -75,6 +82,8 @@ class Cluster:
             process.kill()
         self.http.close()
         self.receiver.close()
+        if self.proxy:
+            self.proxy.close()
         self.redis.kill()
 
     def environment(self, **settings):

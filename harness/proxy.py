@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 class LossyProxy:
-    """Set `loses` to a function of a request's bytes. Redis still runs that request, but its client is cut off."""
+    """Set `loses` to a function of a request's bytes. Redis runs the request, but no reply comes."""
 
     def __init__(self, redis_port):
         self.loses = lambda request: False

@@ -55,7 +55,7 @@ class Receiver:
                     for chunk in [answer.body] if whole else answer.body:
                         self.wfile.write(chunk)
 
-            do_GET = do_POST = do_PUT = respond
+            do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = respond
 
             def log_message(self, *_):
                 pass

@@ -1,28 +1,36 @@
-"""Jobs through kills, pauses and outages, with the default lease and attempts, against a calm run."""
+"""Jobs through an upgrade, kills, outages and failovers, with the default lease and attempts."""
 
 import time
 
 from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
-from harness.chaos import Chaos, mixed_inputs
+from harness.chaos import Chaos, mixed_inputs, shuffled
+
+UPGRADE = ["upgrade_worker", "upgrade_api", "upgrade_worker", "upgrade_worker"]  # so both orders are met
 
 
-def calm_run(inputs: list[Json]) -> list[Json]:
-    with installation() as cluster:
+def calm_run(inputs: list[Json], *, released: bool = False) -> list[Json]:
+    with installation(api=False) as cluster:
+        cluster.start_api(released=released)
         for _ in range(2):
-            cluster.start_worker()
+            cluster.start_worker(released=released)
         return [cluster.finish(job, seconds=600) for job in [cluster.submit(**fields) for fields in inputs]]
 
 
 def measure(
     report: Report, jobs: int, kills: int, each_other: int, store_outage_seconds: int, seed: int
 ) -> None:
+    others = ["pause_worker", "drain_worker", "kill_redis", "kill_api", "lose_replies", "start_strays"]
+    mixed = ["kill_worker"] * kills + others * each_other + ["kill_store", "freeze_store"]
+    faults = [*UPGRADE, *shuffled(mixed, seed), "move_to_sentinel", *["fail_over"] * each_other]
     inputs = mixed_inputs(jobs, seed)
     calm = calm_run(inputs)
-    others = ["pause_worker", "drain_worker", "kill_redis", "kill_api"]
-    faults = ["kill_worker"] * kills + others * each_other + ["kill_store", "freeze_store"]
-    with installation() as cluster:
-        began, chaos = time.monotonic(), Chaos(cluster, 3, seed, store_outage_seconds)
+    released_calm = calm_run(inputs[: jobs * len(UPGRADE) // len(faults)], released=True)
+    with installation(api=False) as cluster:
+        cluster.use_proxy()
+        cluster.start_api(released=True)
+        began = time.monotonic()
+        chaos = Chaos(cluster, 3, seed, store_outage_seconds, released=True)
         ended = chaos.run(inputs, faults)
         report.add(
             "jobs",
@@ -40,8 +48,9 @@ def measure(
             at_least=kills / 2,
             most_for_one=max(attempts) - 1,
         )
-        for name, count in chaos.audit.findings(ended, calm).items():
+        for name, count in chaos.audit.findings(ended, calm, released_calm).items():
             report.add(name, count, at_most=0)
+        report.add("replies of Redis that were lost", cluster.proxy.lost)
         report.add("webhook deliveries", chaos.audit.deliveries)
 
 

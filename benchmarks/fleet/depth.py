@@ -1,68 +1,99 @@
-"""Whether requests slow down as the queue grows: a short queue and a long one take turns."""
+"""Whether requests slow down as the queue grows: one key's short queue and many keys' long one take turns."""
 
+import asyncio
 import json
 import random
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import uvloop
 
-from benchmarks.fleet.rig import Json, installation, run
+from benchmarks.fleet.rig import installation, run
 from benchmarks.fleet.wire import JOB, Wire, connect, request, submit_many
 from benchmarks.report import Report
 from harness.cluster import Cluster
+from inkmill.infra.api_keys import Keyring, Quota
+from inkmill.infra.database import Database
+from inkmill.infra.job import Priority
+from inkmill.infra.leases import Leases
+
+Result = TypeVar("Result")
 
 SHORT = 100
+LIMITS = Quota(max_waiting=10**9, per_minute=10**9, max_running=10**9, monthly_gpu_seconds=1e12)
 
 
 @dataclass
 class Subject:
+    """One installation, and the times that its requests took."""
+
     wire: Wire
-    key: str
-    waiting: list[str]
+    leases: Leases
+    operator_key: str
+    keys: list[str]
+    ids: list[str]
     milliseconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     async def take_turn(self, chance: random.Random) -> None:
         """One request of each kind, which leaves the queue as long as it was."""
-        job = await self._time("submit", "/v1/jobs", JOB)
-        await self.wire.ask(request(self.key, f"/v1/jobs/{job['id']}/cancel", {"undo": True}))
-        await self._time("poll", f"/v1/jobs/{chance.choice(self.waiting)}")
-        fleet = await self._time("/v1/fleet", "/v1/fleet")
-        assert fleet["models"]["sandbox"]["queued"] == len(self.waiting)
+        submit = request(chance.choice(self.keys), "/v1/jobs", JOB)
+        self.ids.append(json.loads(await self._time("submit", self.wire.ask(submit)))["id"])
+        claimed = await self._time("claim", self.leases.claim(list(Priority), empty=True))
+        assert claimed
+        await self.leases.succeed(claimed, None, gpu_seconds=0, cost=0)
+        self.ids.remove(claimed.id)
+        poll = request(self.operator_key, f"/v1/jobs/{chance.choice(self.ids)}")
+        assert json.loads(await self._time("poll", self.wire.ask(poll)))["status"] == "queued"
+        fleet = await self._time("/v1/fleet", self.wire.ask(request(self.operator_key, "/v1/fleet")))
+        assert json.loads(fleet)["models"]["sandbox"]["queued"] == len(self.ids)
 
-    async def _time(self, name: str, path: str, body: Json | None = None) -> Json:
-        prepared, began = request(self.key, path, body), time.perf_counter()
-        answer = await self.wire.ask(prepared)
+    async def _time(self, name: str, call: Awaitable[Result]) -> Result:
+        began = time.perf_counter()
+        result = await call
         self.milliseconds[name].append(1000 * (time.perf_counter() - began))
-        return dict(json.loads(answer))
+        return result
+
+
+@asynccontextmanager
+async def filled(cluster: Cluster, jobs: int, key_count: int) -> AsyncIterator[Subject]:
+    """Each key sends its whole lot at once, so that fair turns take jobs from all over the queue."""
+    database = Database(cluster.redis.url)
+    keyring = Keyring(database)
+    keys = await asyncio.gather(*(keyring.create("a key", LIMITS) for _ in range(key_count)))
+    ids = [job_id for key in keys for job_id in await submit_many(cluster, key, jobs // key_count)]
+    operator_key = await keyring.create("the operator", Quota(), operator=True)
+    async with connect(cluster) as wire:
+        yield Subject(wire, Leases(database, "benchmark", "sandbox", 600), operator_key, keys, ids)
+    await database.close()
 
 
 async def compare(
-    report: Report, clusters: list[Cluster], keys: list[str], jobs: int, turns: int, seed: int
+    report: Report, short: Cluster, long: Cluster, jobs: int, keys: int, turns: int, seed: int
 ) -> None:
-    empty_bytes = clusters[1].redis.client.info("memory")["used_memory"]
-    ids = [await submit_many(*each) for each in zip(clusters, keys, (SHORT, jobs), strict=True)]
-    full_bytes = clusters[1].redis.client.info("memory")["used_memory"]
-    async with connect(clusters[0]) as first, connect(clusters[1]) as second:
-        subjects = list(map(Subject, (first, second), keys, ids))
+    empty_bytes = long.redis.client.info("memory")["used_memory"]
+    async with filled(long, jobs, keys) as deep, filled(short, SHORT, 1) as shallow:
+        full_bytes = long.redis.client.info("memory")["used_memory"]
         chance = random.Random(seed)
         for _ in range(turns):
-            for subject in chance.sample(subjects, 2):
+            for subject in chance.sample([shallow, deep], 2):
                 await subject.take_turn(chance)
-    for name in subjects[0].milliseconds:
-        short_ms, long_ms = (statistics.median(subject.milliseconds[name]) for subject in subjects)
-        label = f"{name} with {jobs:,} waiting, over {SHORT}"
+    for name in shallow.milliseconds:
+        short_ms = statistics.median(shallow.milliseconds[name])
+        long_ms = statistics.median(deep.milliseconds[name])
+        label = f"{name} with {jobs:,} jobs of {keys:,} keys waiting, divided by {SHORT} of one"
         report.add(label, long_ms / short_ms, at_most=1.5, short_ms=short_ms, long_ms=long_ms)
     report.add("bytes of Redis for a waiting job", (full_bytes - empty_bytes) / jobs)
 
 
-def measure(report: Report, jobs: int, turns: int, seed: int) -> None:
+def measure(report: Report, jobs: int, keys: int, turns: int, seed: int) -> None:
     with installation() as short, installation() as long:
-        keys = [cluster.create_key(max_waiting=10**9, per_minute=10**9) for cluster in (short, long)]
-        uvloop.run(compare(report, [short, long], keys, jobs, turns, seed))
+        uvloop.run(compare(report, short, long, jobs, keys, turns, seed))
 
 
 if __name__ == "__main__":
-    run(measure, __doc__, jobs=100_000, turns=1000, seed=1)
+    run(measure, __doc__, jobs=100_000, keys=1000, turns=1000, seed=1)

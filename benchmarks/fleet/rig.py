@@ -39,13 +39,14 @@ def run(measure: Callable[..., None], description: str | None, **defaults: int) 
 
 
 @contextmanager
-def installation(**settings: object) -> Iterator[Cluster]:
+def installation(*, api: bool = True, **settings: object) -> Iterator[Cluster]:
     """Redis, SeaweedFS and one API process, with the product's defaults but for `settings`."""
     with tempfile.TemporaryDirectory(prefix="inkmill-benchmark-") as folder:
         s3 = S3Server(Path(folder, "seaweedfs"))
         try:
             with Cluster(Path(folder), s3.start(), **settings) as cluster:
-                cluster.start_api()
+                if api:
+                    cluster.start_api()
                 yield cluster
         finally:
             s3.kill()

@@ -7,6 +7,7 @@
 -- An ended job's score in RQ's registry, where it must never fall due. The first release writes +inf, so
 -- the score also tells which ended jobs `close` has not seen.
 local CLOSED = 1e15
+local RQ_LIST_REACH = 250 -- entries from either end
 local CLAIM_RECORD_SECONDS = 3600
 
 -- A histogram whose buckets are powers of two, from a quarter of a second up.
@@ -20,18 +21,23 @@ local function add_load(job, part, cost)
 end
 
 -- RQ's list is only there to be looked at, and finding a job deep in it would walk the queue. Such an entry
--- stays until it has reached the front.
+-- stays until it has reached the front, or until the queue is short enough to be listed afresh.
 local function leave_rq_list(job)
   local list, line = key.queue(job.origin), key.line(job.origin)
   local length = redis.call('ZCARD', line)
-  if length == 0 then return redis.call('UNLINK', list) end
   for _, direction in ipairs({ 1, -1 }) do
-    if redis.call('LPOS', list, job.id, 'RANK', direction, 'MAXLEN', 250) then
+    if redis.call('LPOS', list, job.id, 'RANK', direction, 'MAXLEN', RQ_LIST_REACH) then
       redis.call('LREM', list, direction, job.id)
       break
     end
   end
-  for _ = 1, math.min(20, redis.call('LLEN', list) - length) do
+  local stale = redis.call('LLEN', list) - length
+  if stale > 0 and length <= RQ_LIST_REACH then
+    redis.call('UNLINK', list)
+    if length > 0 then redis.call('RPUSH', list, unpack(redis.call('ZRANGE', line, 0, -1))) end
+    return
+  end
+  for _ = 1, math.min(20, stale) do
     if score_of(line, redis.call('LINDEX', list, 0)) then break end
     redis.call('LPOP', list)
   end

@@ -1,6 +1,9 @@
+import socket
 import threading
+from contextlib import ExitStack
 from email.utils import formatdate
 
+import psutil
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -108,3 +111,22 @@ def test_backoff_doubles_with_jitter_up_to_an_hour():
 def test_retry_after_is_seconds_or_a_date():
     headers = ["30", formatdate(1090, usegmt=True), formatdate(5), "-4", "nan", "soon", ""]
     assert [retry_after_seconds(header, now=1000) for header in headers] == [30, 90, 0, 0, 0, 0, 0]
+
+
+def test_one_keys_many_hung_receivers_delay_no_other_key(cluster):
+    cluster.start_api(webhook_timeout_seconds=200)
+    with ExitStack() as stack, cluster.client(cluster.create_key()) as http:
+        hung = [stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=99)) for _ in range(17)]
+        for server in hung:
+            url = f"http://127.0.0.1:{server.getsockname()[1]}"
+            for _ in range(16):
+                cluster.submit(http=http, webhook=url, group="lot")
+        http.post("/v1/groups/lot/cancel").raise_for_status()
+        assert delivery(cluster, cancel_with_webhook(cluster, cluster.receiver.url))["status"] == "delivered"
+        ports = {server.getsockname()[1] for server in hung}
+
+        def under_way():
+            connections = psutil.Process(cluster.api.pid).net_connections()
+            return sum(bool(each.raddr) and each.raddr.port in ports for each in connections)
+
+        assert until(lambda: under_way() >= 200 and under_way()) <= 1024 / 5 + 1

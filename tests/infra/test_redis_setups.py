@@ -19,6 +19,7 @@ def test_a_failover_to_a_lagging_replica_undoes_nothing_that_was_told(cluster):
     cluster.settings["redis_url"] = cluster.redis.url.replace("//", f"//127.0.0.1:{free_port()},")
     cluster.start_api()
     accepted = [cluster.submit(webhook=cluster.receiver.url) for _ in range(3)]
+    cluster.cancel(cluster.submit())  # Redis now has the script, and will run the next one at once.
     cluster.redis.cut_replication()
     assert cluster.get(accepted[0])["status"] == "queued"
     assert cluster.post().status_code == 503

@@ -1,5 +1,6 @@
 """Fair turns between owners, their limits, and which worker gets a job."""
 
+import asyncio
 import random
 from collections import Counter
 
@@ -27,9 +28,8 @@ def worker(desk, name, *capabilities):
 
 
 async def test_ten_owners_whose_jobs_differ_fiftyfold_are_served_equal_cost(desk):
-    for number, cost in enumerate([1, 2, 3, 5, 8, 10, 15, 25, 40, 50]):
-        for _ in range(620 // cost + 1):
-            await desk.submit(cost, owner=f"owner{number}")
+    for number, cost in enumerate([1, 4, 6, 8, 10, 15, 20, 25, 40, 50]):
+        await asyncio.gather(*(desk.submit(cost, owner=f"owner{number}") for _ in range(620 // cost + 1)))
     served = Counter()
     while served.total() < 5600:
         job = await desk.claim()
@@ -137,6 +137,7 @@ async def test_a_job_that_has_not_begun_goes_to_the_worker_that_is_free_first(de
     await desk.submit(1)
     running = await desk.claim()
     held = await desk.claim(empty=False)
+    await desk.leases.renew([Progress(held.id, held.token, False, 0, 1, cost_ahead=100)])
     moved = await worker(desk, "idle").claim(list(Priority), empty=True)
     assert (moved.id, moved.attempts, moved.alone) == (reserve.id, 1, False)
     standings = await desk.leases.renew(
@@ -147,9 +148,8 @@ async def test_a_job_that_has_not_begun_goes_to_the_worker_that_is_free_first(de
 
 async def test_rqs_list_sheds_the_jobs_that_left_from_deep_within_it(desk):
     for owner in "abc":
-        for _ in range(300):
-            await desk.submit(owner=owner)
-    for _ in range(897):
+        await asyncio.gather(*(desk.submit(owner=owner) for _ in range(260)))
+    for _ in range(540):
         await desk.claim()
     listed = desk.redis.lrange(Key.QUEUE(f"{MODEL}:normal"), 0, -1)
     assert sorted(listed) == sorted(desk.redis.zrange(Key.LINE(f"{MODEL}:normal"), 0, -1))

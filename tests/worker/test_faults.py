@@ -108,3 +108,13 @@ def test_probes_tell_starting_from_ready(cluster):
         assert (http.get("/healthz").json(), http.get("/readyz").status_code) == ({"state": "loading"}, 503)
         cluster.start_api()
         until(lambda: http.get("/readyz").status_code == 200)
+
+
+def test_a_worker_that_cannot_renew_its_leases_exits_and_claims_no_more(cluster):
+    cluster.start_api()
+    worker = cluster.start_worker(test_token_budget=1)
+    jobs = [cluster.submit(prompt="[slow]", num_inference_steps=200) for _ in range(3)]
+    cluster.until_step(jobs[0])
+    cluster.redis.client.hset(f"rq:job:{jobs[0]['id']}", "watched_until", "no number")
+    assert (worker.wait(), len(worker.events("The leases cannot be renewed, so this worker exits"))) == (1, 1)
+    assert cluster.get(jobs[2])["started_at"] is None
