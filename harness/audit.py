@@ -54,7 +54,8 @@ class Audit:
             "jobs that workers settled twice": sum(count > 1 for count in successes.values()),
             "settlements too many or too few": abs(sum(map(float, settled)) - ended),
             "jobs whose bytes differ from the calm run's": sum(
-                not self._matches(job, filter(None, twins)) for job, *twins in zip_longest(jobs, calm, released_calm)
+                not self._matches(job, filter(None, twins))
+                for job, *twins in zip_longest(jobs, calm, released_calm)
             ),
             "jobs whose input files were deleted": sum(
                 bool(job["input"]["images"]) and job["id"] not in stored_inputs for job in jobs
@@ -62,7 +63,9 @@ class Audit:
         }
 
     def _matches(self, job, twins):
-        expected = list(zip(*([output["sha256"] for output in twin["output"]] for twin in twins), strict=True))
+        expected = list(
+            zip(*([output["sha256"] for output in twin["output"]] for twin in twins), strict=True)
+        )
         served = self._digests(job)
         return len(served) == len(expected) and all(map(operator.contains, expected, served))
 

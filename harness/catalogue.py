@@ -57,11 +57,18 @@ def _findings(cluster, jobs):
         "jobs that did not succeed": len(jobs) - len(succeeded),
         "destinations missing or unexpected": len(expected ^ set(cluster.stored("destinations/"))),
         "destinations with other bytes than their job's": sum(
-            hashlib.sha256(cluster.download(job)).hexdigest() != job["output"][0]["sha256"] for job in succeeded
+            hashlib.sha256(cluster.download(job)).hexdigest() != job["output"][0]["sha256"]
+            for job in succeeded
         ),
-        "group.ended events too many or too few": abs([event["type"] for event in events].count("group.ended") - 1),
-        "events with wrong counts": sum(event["data"]["counts"]["succeeded"] != len(jobs) for event in events),
+        "group.ended events too many or too few": abs(
+            [event["type"] for event in events].count("group.ended") - 1
+        ),
+        "events with wrong counts": sum(
+            event["data"]["counts"]["succeeded"] != len(jobs) for event in events
+        ),
         "jobs in usage too many or too few": excess("jobs", len(jobs)),
         "outputs in usage too many or too few": excess("outputs", len(succeeded)),
-        "GPU-seconds in usage too many or too few": excess("gpu_seconds", sum(job["gpu_seconds"] for job in jobs)),
+        "GPU-seconds in usage too many or too few": excess(
+            "gpu_seconds", sum(job["gpu_seconds"] for job in jobs)
+        ),
     }

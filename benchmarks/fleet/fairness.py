@@ -69,7 +69,9 @@ def ten_keys(report: Report, cluster: Cluster, rounds: int) -> None:
     mean = statistics.mean(seconds)
     furthest = 100 * max(abs(each / mean - 1) for each in seconds)
     shares = {f"steps_{steps}": each / mean for steps, each in zip(STEPS, seconds, strict=True)}
-    report.add("ten keys' GPU time, furthest from equal, %", furthest, at_most=10, mean_seconds=mean, **shares)
+    report.add(
+        "ten keys' GPU time, furthest from equal, %", furthest, at_most=10, mean_seconds=mean, **shares
+    )
 
 
 def measure(report: Report, backlog: int, trials: int, rounds: int, slowdown: int) -> None:

@@ -54,9 +54,13 @@ def measure(report: Report, webhooks: int, receivers: int, seconds: int) -> None
         timed_out = len(cluster.api.events("Webhook pending"))
 
     report.add("webhooks owed to hung receivers", owed, attempts_timed_out=timed_out)
-    report.add("another key's webhook, worst seconds", max(delays), at_most=1, median=statistics.median(delays))
+    report.add(
+        "another key's webhook, worst seconds", max(delays), at_most=1, median=statistics.median(delays)
+    )
     times = health.result()
-    report.add("/healthz, worst ms", max(times), at_most=100, median=statistics.median(times), calls=len(times))
+    report.add(
+        "/healthz, worst ms", max(times), at_most=100, median=statistics.median(times), calls=len(times)
+    )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,10 @@ def test_prometheus_takes_the_rules_and_notices_jobs_without_a_worker(cluster, t
     configuration = {"global": intervals, "rule_files": [str(RULES)], "scrape_configs": [scrape]}
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(configuration))
     address = f"127.0.0.1:{free_port()}"
-    command = [conda_program("prometheus", PROMETHEUS_VERSION, "prometheus"), f"--web.listen-address={address}"]
+    command = [
+        conda_program("prometheus", PROMETHEUS_VERSION, "prometheus"),
+        f"--web.listen-address={address}",
+    ]
 
     def rules_once_scraped():
         assert prometheus.exit_code() is None
@@ -41,4 +44,7 @@ def test_prometheus_takes_the_rules_and_notices_jobs_without_a_worker(cluster, t
     with running(command, None, tmp_path / "prometheus.log") as prometheus:
         rules = until(rules_once_scraped, 90)
     assert {rule["health"] for rule in rules.values()} == {"ok"}
-    assert {name for name, rule in rules.items() if rule["alerts"]} <= {"InkmillNoWorkers", "InkmillFallingBehind"}
+    assert {name for name, rule in rules.items() if rule["alerts"]} <= {
+        "InkmillNoWorkers",
+        "InkmillFallingBehind",
+    }
