@@ -39,6 +39,11 @@ class OutputView(BaseModel, extra="allow"):
     sha256: str
 
 
+class MaskView(BaseModel):
+    mode: str = Field(description="The `mask_mode` in which it was read.")
+    share: float = Field(description="Of the picture, that it marks.")
+
+
 class WebhookView(BaseModel):
     status: Literal["pending", "delivered", "failed"]
     attempts: int
@@ -66,6 +71,7 @@ class JobView(BaseModel):
     output: list[OutputView] = Field(description="Empty unless it has succeeded.")
     text: str | None = Field(description="All that the model has written so far: an answer, or a rewrite.")
     revised_prompt: str | None = Field(description="The prompt that was drawn, if the model rewrote it.")
+    mask: MaskView | None = Field(description="How its mask was read, once it has made an output.")
     error: Failure | None
     attempts: int
     created_at: Moment
@@ -175,6 +181,7 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
         output=[view_output(output) for output in job.outputs if succeeded],
         text=job.written or None,
         revised_prompt=str(job.detail("revised_prompt") or "") or None,
+        mask=MaskView.model_validate(job.detail("mask")) if job.detail("mask") else None,
         error=job.error,
         attempts=job.attempts,
         created_at=job.created,

@@ -205,7 +205,8 @@ def _kinds(declaration: type[BaseModel]) -> tuple[set[str], set[str]]:
 def _ignored(names: list[str], declared: Collection[str]) -> list[str]:
     warnings = []
     for name in names[:_MAX_NAMED]:
-        close = likely_fields(name[:60], declared)
+        # OpenAI's `quality` is a level of effort, and not the compression that `output_quality` sets.
+        close = [] if name == "quality" else likely_fields(name[:60], declared)
         hint = f" Did you mean {close[0]}?" if close else ""
         warnings.append(f"{shown(name)} was ignored: this model has no such field.{hint}")
     if len(names) > _MAX_NAMED:

@@ -22,7 +22,8 @@ from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.family import Attachment, Limits, LoraStore, Plan
 from inkmill.pipeline.pictures import masks
-from inkmill.pipeline.pictures.read import read_picture
+from inkmill.pipeline.pictures.mask_reading import plain_reading
+from inkmill.pipeline.pictures.read import Picture, read_picture
 from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size, fit
 from inkmill.pipeline.validation import shown, validate
 from inkmill.pipeline.weights.digests import file_digests
@@ -108,22 +109,25 @@ class PictureModel(DeclaredModel[Request]):
 
         warnings: list[str] = []
         pictures = attachments[: len(parsed.images)]
-        shapes = [
-            self._shape(file, f"input.images[{index}]", warnings) for index, file in enumerate(pictures)
-        ]
+        shapes = []
+        seeds = []
+        for index, file in enumerate(pictures):  # One at a time, since a decoded picture may be very large.
+            picture = self._read_reference(file, f"input.images[{index}]", warnings)
+            shapes.append(Size(*picture.image.size))
+            seeds.append(picture.seed if file.seed is None else file.seed)
+            if index == 0 and parsed.mask is not None:
+                parsed = self._with_mask_read(parsed, attachments[-1], picture.image, warnings)
         references = [fit(shape, parsed.resolution, architecture.least_reference_pixels) for shape in shapes]
         size = planned_size(architecture, parsed, references, self.limits)
-        if parsed.mask is not None:
-            masks.read_mask(self._read(attachments[-1], masks.PARAM, warnings), shapes[0], warnings)
-            if architecture.takes_mask_hint:
-                references.append(references[0])
+        if parsed.mask is not None and architecture.takes_mask_hint:
+            references.append(references[0])
         self._check_prompts(parsed, references)
         warnings += advice.warn(parsed, architecture, size, steps)
         warnings += [
             f"input.images[{index}] was made with the seed and size of this edit, which tends to return a "
             "haloed copy of it. Use another seed."
-            for index, (picture, shape) in enumerate(zip(pictures, shapes, strict=True))
-            if shape == size and picture.seed is not None and picture.seed in _seeds(parsed)
+            for index, (seed, shape) in enumerate(zip(seeds, shapes, strict=True))
+            if shape == size and seed is not None and seed in _seeds(parsed)
         ]
 
         final = parsed.model_copy(update={"num_inference_steps": steps, **size._asdict()})
@@ -181,22 +185,33 @@ class PictureModel(DeclaredModel[Request]):
     def _writes(self) -> bool:
         return self.architecture.writes and not self.limits.no_writing
 
-    def _read(self, file: Attachment, param: str, warnings: list[str]) -> Image.Image:
+    def _read(self, file: Attachment, param: str, warnings: list[str]) -> Picture:
         limits = self.limits
         picture = read_picture(
             file.data, param, max_bytes=limits.max_image_bytes, max_pixels=limits.max_image_pixels
         )
         warnings += picture.warnings
-        return picture.image
+        return picture
 
-    def _shape(self, file: Attachment, param: str, warnings: list[str]) -> Size:
-        shape = Size(*self._read(file, param, warnings).size)
+    def _read_reference(self, file: Attachment, param: str, warnings: list[str]) -> Picture:
+        picture = self._read(file, param, warnings)
+        shape = Size(*picture.image.size)
         if max(shape) > MAX_ASPECT * min(shape):
             raise InputError(
                 f"{param} is {shape}, but its long side may be at most {MAX_ASPECT} times its short one.",
                 param=param,
             )
-        return shape
+        return picture
+
+    def _with_mask_read(
+        self, request: Request, file: Attachment, picture: Image.Image, warnings: list[str]
+    ) -> Request:
+        """Check the mask. A reading that an older worker would not take is written into `mask_mode`."""
+        image = self._read(file, masks.PARAM, warnings).image
+        reading = masks.read_mask(image, picture, request.mask_mode, warnings).reading
+        if reading == plain_reading(image):
+            return request
+        return request.model_copy(update={"mask_mode": reading})
 
     def _check_writing(self, request: Request) -> None:
         if request.writes and not self._writes:

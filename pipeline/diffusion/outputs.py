@@ -29,9 +29,12 @@ def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8
         quality=request.output_quality,
         composite=recipe.inpainting is not None,
     )
-    if recipe.revised_prompt is None:
-        return artifact
-    return replace(artifact, details={"revised_prompt": recipe.revised_prompt})
+    details: dict[str, JsonValue] = {}
+    if recipe.revised_prompt is not None:
+        details["revised_prompt"] = recipe.revised_prompt
+    if recipe.inpainting:
+        details["mask"] = {"mode": recipe.inpainting.mask.reading, "share": recipe.inpainting.mask.share}
+    return replace(artifact, details=details)
 
 
 @dataclass(frozen=True)

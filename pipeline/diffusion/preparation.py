@@ -108,8 +108,8 @@ class Preparer:
             size = fit(Size(*image.size), request.resolution, self.architecture.least_reference_pixels)
             references.append(self._reference(image, size))
             if request.mask is not None and index == 0:
-                marked = read_mask(reread_picture(files[-1], "input.mask"), image.size, [])
-                inpainting = Inpainting(image, marked)
+                mask = read_mask(reread_picture(files[-1], "input.mask"), image, request.mask_mode, [])
+                inpainting = Inpainting(image, mask)
         if inpainting and self.architecture.takes_mask_hint:
             size = references[0].size
             references.append(self._reference(inpainting.hint(size), size))

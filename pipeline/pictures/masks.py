@@ -2,31 +2,64 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
 from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.pictures.mask_reading import MEANINGS, MaskMode, Reading, marked_by, sensible_readings
 
 PARAM = "input.mask"
 _FEATHER = 1 / 256  # of the picture's shorter side
 _SHAPE_TOLERANCE = 0.02
+_SLIVER_PIXELS = 3  # the width that a thin line keeps when its mask is scaled down
 
 
-def read_mask(mask: Image.Image, size: tuple[int, int], warnings: list[str]) -> Image.Image:
-    """At `size`, 255 where the picture may change and else 0. Clear pixels mark it, or else white ones."""
-    if mask.size != size:
-        sizes = "{} is {}x{}, and the first reference {}x{}".format(PARAM, *mask.size, *size)
-        if abs(mask.width * size[1] / (mask.height * size[0]) - 1) > _SHAPE_TOLERANCE:
+@dataclass(frozen=True)
+class Mask:
+    marked: Image.Image  # at the picture's size: 255 where it may change, and 0 elsewhere
+    reading: Reading
+
+    @property
+    def share(self) -> float:
+        """Of the picture, to three significant digits."""
+        return float(f"{np.count_nonzero(self.marked) / (self.marked.width * self.marked.height):.3g}")
+
+
+def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings: list[str]) -> Mask:
+    """What an RGBA `mask` marks of `picture`. Raises InputError."""
+    if mask.size != picture.size:
+        sizes = "{} is {}x{}, and the first reference {}x{}".format(PARAM, *mask.size, *picture.size)
+        if abs(mask.width * picture.height / (mask.height * picture.width) - 1) > _SHAPE_TOLERANCE:
             raise InputError(f"{sizes}, but they must have the same shape.", param=PARAM)
         warnings.append(f"{sizes}, so the mask was scaled.")
-    clear, white = ImageChops.invert(harden(mask.getchannel("A"))), harden(mask.convert("L"))
-    if clear.getbbox() and ImageChops.lighter(clear, white).getextrema() == (255, 255):
-        warnings.append(f"{PARAM} has only clear and white pixels. The clear ones mark the edit.")
-    marked = harden((clear if clear.getbbox() else white).resize(size, Image.Resampling.BILINEAR))
-    if not marked.getbbox():
+    reading, *others = sensible_readings(mask, picture) if mode == "auto" else [mode]
+    region = marked_by(mask, reading)
+    if not region.any():
         raise InputError(
-            f"{PARAM} marks nothing: make it white, or alpha 0, where the edit goes.", param=PARAM
+            f"{PARAM} marks nothing: it was read for {MEANINGS[reading]}, and has none. "
+            "Make it white, or alpha 0, where the edit goes, or set mask_mode.",
+            param=PARAM,
         )
-    return marked
+    warnings += [
+        f"{PARAM} can be read in two ways. The edit goes to {MEANINGS[reading]}, {region.mean():.1%} of the "
+        f'picture. If you meant {MEANINGS[other]}, set mask_mode to "{other}".'
+        for other in others
+    ]
+    return Mask(scale(Image.fromarray(region).convert("L"), picture.size), reading)
+
+
+def scale(marked: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """With hard edges. A line that is thinner than one of the new pixels is widened, and not lost."""
+    scaled = harden(marked.resize(size, Image.Resampling.BILINEAR))
+    if size[0] >= marked.width and size[1] >= marked.height:
+        return scaled
+    touched = Image.fromarray(np.asarray(marked.convert("F").resize(size, Image.Resampling.BOX)) > 0)
+    lost = ImageChops.subtract(touched.convert("L"), _widen(scaled, 2))
+    return ImageChops.lighter(scaled, _widen(lost, _SLIVER_PIXELS // 2))
+
+
+def _widen(region: Image.Image, pixels: int) -> Image.Image:
+    return region.filter(ImageFilter.BoxBlur(pixels)).point(lambda value: 255 * (value > 0))
 
 
 def harden(grey: Image.Image) -> Image.Image:
@@ -35,18 +68,29 @@ def harden(grey: Image.Image) -> Image.Image:
 
 @dataclass(frozen=True)
 class Inpainting:
+    """A picture, and the part of it that an edit may change."""
+
     original: Image.Image
-    marked: Image.Image
+    mask: Mask
+
+    @property
+    def marked(self) -> Image.Image:
+        return self.mask.marked
 
     def hint(self, size: tuple[int, int]) -> Image.Image:
         """As the model wants it: one more reference, hard-edged, white where the edit goes."""
-        return harden(self.marked.resize(size, Image.Resampling.BILINEAR)).convert("RGBA")
+        return scale(self.marked, size).convert("RGBA")
 
     def paste(self, generated: Image.Image) -> Image.Image:
         """The edge is feathered inwards, so no pixel outside the mask changes."""
         size = self.original.size
-        blurred = self.marked.filter(ImageFilter.GaussianBlur(max(0.5, min(size) * _FEATHER)))
-        weight = ImageChops.darker(blurred.point(lambda value: max(64, 2 * value - 255)), self.marked)
+        blur = ImageFilter.GaussianBlur(max(0.5, min(size) * _FEATHER))
+        blurred = self.marked.filter(blur)
+        feathered = blurred.point(lambda value: max(64, 2 * value - 255))
+        # A thin line is all edge, and feathering would leave little of its edit. So it gets the edit whole.
+        cores = blurred.point(lambda value: 255 * (value >= 192))
+        thin = cores.filter(blur).point(lambda value: 255 * (value == 0))
+        weight = ImageChops.darker(ImageChops.lighter(feathered, thin), self.marked)
         # Premultiplied, or the colour that lies under clear pixels would bleed into the edge.
         new = generated.convert("RGBa").resize(size, Image.Resampling.LANCZOS)
         blended = Image.composite(new, self.original.convert("RGBa"), weight).convert("RGBA")

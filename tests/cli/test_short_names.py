@@ -1,11 +1,14 @@
 """New fields must not change what a command or a sheet means that was written before them."""
 
+import json
+
 import pytest
 
 from inkmill.cli.batch.columns import probably_meant, recognise
 from inkmill.cli.model_flags import nickname
 from inkmill.cli.values import parse_value
 from inkmill.client.schema import read_fields
+from tests.cli.calls import inkmill
 
 OLDER = ("prompt", "size", "mask", "num_inference_steps", "output_format", "x_vector_only_mode")
 ADDED = ("exact_size", "mask_mode", "output_quality", "temperature", "terminal_shift", "top_k", "loop_steps")
@@ -28,6 +31,15 @@ def test_the_picture_model_has_exactly_its_released_short_flags(service):
         "tokens": "max_tokens",
         "cache": "step_cache",
     }
+
+
+def test_new_fields_are_flags_beside_the_old_short_ones(service, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,quality,size,steps,sigmas,exact_size\nred,good,70x70,6,few,yes\n")
+    flags = ("--format", "jpg", "--output-quality", 50, "--steps-computed", "0,1,2,5", "--check")
+    [row] = json.loads(inkmill(service, "batch", tmp_path / "a.csv", *flags).out)
+    from_flags = {"output_format": "jpeg", "output_quality": 50, "steps_computed": [0, 1, 2, 5]}
+    from_sheet = {"prompt": "red", "size": "70x70", "num_inference_steps": 6, "exact_size": True}
+    assert row["input"] == from_flags | from_sheet
 
 
 def test_a_new_field_takes_no_short_name_from_an_older_one():

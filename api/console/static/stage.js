@@ -93,9 +93,11 @@ export async function download() {
 
 const timeLeft = (job) => (job.eta_seconds >= 1 ? ` · about ${duration(Math.round(job.eta_seconds))} left` : "");
 
+const maskOf = ({ mask }) => `${mask.mode} mask, ${Number((100 * mask.share).toPrecision(2))}% of it`;
+
 function factsOf(job, { width, height, seed, bytes, completion_tokens: tokens, finish_reason: reason }) {
   const facts = width
-    ? [`${width} × ${height}`, `seed ${seed}`, plural(job.progress.steps, "step")]
+    ? [`${width} × ${height}`, `seed ${seed}`, plural(job.progress.steps, "step"), job.mask && maskOf(job)]
     : [tokens ? plural(tokens, "token") : `${Math.ceil(bytes / 1000)} kB`, reason === "length" && "cut off"];
   return [...facts, duration(job.timings.total_seconds ?? 0)].filter(Boolean).join(" · ");
 }

@@ -175,3 +175,10 @@ def test_it_fits_a_phone_and_works_from_the_keyboard_alone(service, visit):
     page.keyboard.press("Enter")
     expect(page.locator("#field-prompt")).to_be_focused()
     expect(page.locator(".references li")).to_have_count(1)
+
+
+def test_the_page_of_routes_needs_no_other_host(service, visit):
+    page = visit()
+    page.goto(f"{service.url}/docs")
+    page.get_by_text("Check Job").click()
+    expect(page.get_by_text('"a red kite"').first).to_be_visible()

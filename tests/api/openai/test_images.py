@@ -261,3 +261,8 @@ def test_a_file_with_no_filename_is_still_a_file(service):
     assert service.download(answer["job_id"]) == native(
         service, prompt="make it blue", images=[data_url(LARGE)]
     )
+
+
+def test_output_compression_is_the_quality(service, sdk):
+    answer = sdk.images.generate(prompt="a", output_format="jpeg", output_compression=40, extra_body=QUICK)
+    assert (service.get(answer.job_id)["input"]["output_quality"], answer.warnings) == (40, [])
