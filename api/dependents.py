@@ -112,9 +112,7 @@ class Dependents:
                 "sources": [],
             }
         )
-        await self._dependencies.unblock(
-            job, planned, plan.cost, needs_of(planned, job.group, getattr(plan, "needs", ()))
-        )
+        await self._dependencies.unblock(job, planned, plan.cost, needs_of(planned, job.group, plan.needs))
 
     async def _fail(self, job: Job, message: str, param: str | None, code: str) -> None:
         failure = Failure(message=message, type=BadRequest.type, param=param, code=code)

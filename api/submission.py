@@ -153,7 +153,7 @@ class Submissions:
             order,
             [None if isinstance(file, Source) else file.data for file in files],
             cost=plan.cost,
-            model_needs=getattr(plan, "needs", ()),
+            model_needs=plan.needs,
             priority=request.priority or _usual_priority(caller),
             deadline_seconds=request.deadline_seconds,
         )

@@ -97,10 +97,11 @@ class Supervisor:
             if not announced and self._api.child and self._listening():
                 print(self._banner(notes), flush=True)
                 announced = True
-            # Workers come after the API, which may be about to point the fleet at a new store.
-            for process in (*self._redis, self._api, *(self._workers if announced else ())):
+            # A worker would refuse a store that the API has yet to adopt.
+            workers = self._workers if announced or not self._settings.adopt_store else []
+            for process in (*self._redis, self._api, *workers):
                 if (code := process.tend()) is not None:
-                    if code == MISCONFIGURED or not announced:
+                    if code == MISCONFIGURED or not (announced or process in workers):
                         return max(code, 1)  # it has said why
                     if process.failed_starts == _MOST_FAILED_STARTS:
                         raise Misconfigured(_died_while_loading(signal.Signals(-code)))

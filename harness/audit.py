@@ -32,7 +32,7 @@ class Audit:
         return [job for job in jobs if job["id"] not in self._heard]
 
     def findings(self, jobs, calm, released_calm=()):
-        """`calm` are the same jobs from a run with no faults, and `released_calm` some on the first release."""
+        """`calm` are the same jobs from a run with no faults. `released_calm` ran on the first release."""
         stored_inputs = {key.split("/")[1] for key in self._cluster.stored("inputs/")}
         successes = Counter(
             event["job"] for process in self._cluster.processes for event in process.events("Job succeeded")

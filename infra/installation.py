@@ -55,11 +55,11 @@ class Installation:
             return True
         if old_marker and await self._holds_a_known_file():
             return True
+        holds_files = await asyncio.to_thread(self._holds_any_file)
         if not store_id and await self._store_id():  # Another process has paired them meanwhile.
             return await self.verify()
         if old_marker:
             raise Mismatch(f"The store at --store is not the one that this Redis has been using. {_REMEDY}")
-        holds_files = await asyncio.to_thread(self._holds_any_file)
         if store_id or holds_files:
             raise Mismatch(f"The store at --store is in use, but this Redis knows nothing of it. {_REMEDY}")
         return False

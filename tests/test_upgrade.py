@@ -11,7 +11,7 @@ from harness.ports import free_port
 from harness.release import released_code
 from harness.waiting import until
 
-WITH_NEW_FIELDS = ({"group": "lot"}, {"destination": "a.png"})
+WITH_NEW_FIELDS = ({"group": "lot"}, {"destination": "a.png"}, {"exact_size": True, "width": 70})
 
 
 def test_a_mixed_fleet_fails_nothing_and_a_job_with_a_new_field_waits_for_a_new_worker(cluster):

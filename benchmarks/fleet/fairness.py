@@ -50,7 +50,7 @@ def short_beside_backlog(report: Report, cluster: Cluster, backlog: int, trials:
 
 
 def ten_keys(report: Report, cluster: Cluster, rounds: int) -> None:
-    """Each key has more work than it will get. The count stops when the first has had `rounds` longest jobs."""
+    """Each key has more work than it will get. The count stops after `rounds` of the longest jobs."""
     worker = cluster.processes[-1]
     worker.terminate()
     worker.wait()

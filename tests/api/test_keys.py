@@ -1,5 +1,6 @@
 """The routes for keys and usage, and the filters of the job list."""
 
+import hashlib
 from datetime import UTC, datetime
 
 import pytest
@@ -150,7 +151,7 @@ def test_an_operator_lists_by_label_by_time_and_across_keys(service, customer):
     assert customer.get("/v1/jobs?owner=*").status_code == 403
 
 
-def test_a_private_lora_is_offered_to_its_key_alone(writer):
+def test_a_private_lora_is_offered_to_its_key_alone_and_its_digest_goes_on_the_job(writer):
     with writer.client(writer.create_key()) as mine, writer.client(writer.create_key()) as other:
         name = f"private/{mine.get('/v1/me').json()['id']}/brand"
         file = writer.settings["loras"] / f"{name}.safetensors"
@@ -159,7 +160,8 @@ def test_a_private_lora_is_offered_to_its_key_alone(writer):
         until(lambda: name in mine.get("/v1/models").json()["data"][0]["loras"])
         assert name not in other.get("/v1/models").text
         assert code(writer.post(other, loras=[{"name": name}])) == (400, "unknown_lora")
+        assert name not in writer.post(other, loras=[{"name": "private/brand"}]).text
         job = writer.finish(
             until(lambda: (seen := writer.post(mine, loras=[{"name": name}])).is_success and seen).json()
         )
-    assert job["input"]["loras"][0]["name"] == name
+    assert job["run"]["loras"] == {name: hashlib.sha256(file.read_bytes()).hexdigest()}
