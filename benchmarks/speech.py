@@ -25,9 +25,9 @@ JOB = {"prompt": f"{SENTENCE} {SENTENCE} {SENTENCE}", "max_new_tokens": FRAMES +
 
 
 def start(engine, seed):
-    speech = engine.prepare(JOB | {"seed": seed}, [], owner="owner", indexes=[0])
-    engine.start(speech)
-    return speech
+    task = engine.prepare(JOB | {"seed": seed}, [], owner="owner", indexes=[0])
+    engine.start(task)
+    return task.speech
 
 
 def speak(engine, speeches, late=()):

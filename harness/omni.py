@@ -215,6 +215,8 @@ class Omni:
         return [*deltas, chunk | whole | {"type": "image"}, "[DONE]"]
 
     def _chat(self, asked):
+        if asked.model in self.two_stage and not asked.sampling_params_list:
+            return refusal(400, "No comprehension stage (is_comprehension=True) found in stage configs")
         chunk = {
             "id": "chatcmpl-1",
             "object": "chat.completion.chunk",

@@ -84,7 +84,11 @@ class HunyuanImage(ImageModel[HunyuanImageInput]):
 
     async def make(self, request: HunyuanImageInput, errand: Errand) -> Artifact:
         if request.output == "text":
-            return await answer(errand, _messages(request, errand.files), request.max_tokens)
+            # Without this list the server looks for a "comprehension stage", and Hunyuan's layouts have none.
+            # With it, the request's own limit and seed are ignored, and so is the layout's temperature.
+            sampling: JsonValue = {"max_tokens": request.max_tokens, "seed": errand.seed, "temperature": 0}
+            messages = _messages(request, errand.files)
+            return await answer(errand, messages, request.max_tokens, sampling_params_list=[sampling])
         fields = request.model_dump(include={"guidance_scale", "bot_task", "system_prompt"})
         if errand.files:  # only this route streams, and it has another name for the system prompt's kind
             fields |= {"sys_type": request.use_system_prompt, "stream": True}

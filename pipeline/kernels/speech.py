@@ -65,6 +65,7 @@ class Places:
 class SpeechKernels:
     """A library's product rounds differently for each size of batch, so these get one stream at a time."""
 
+    name = "plain"
     batches = False
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:

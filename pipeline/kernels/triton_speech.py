@@ -20,6 +20,7 @@ class FusedSpeechKernels(SpeechKernels):
     batches = True
 
     def __init__(self, overlap: bool) -> None:
+        self.name = "hopper" if overlap else "fused"
         self._launch = {"overlap": overlap, "launch_pdl": overlap}
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:

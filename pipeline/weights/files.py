@@ -20,6 +20,14 @@ def single_files(options: EngineOptions) -> dict[str, tuple[Path, ...]]:
     return {part: _locate(part, source) for part, source in sources.items() if source}
 
 
+def check_local_files(options: EngineOptions) -> None:
+    """Raise SetupError if a single file on disk cannot be read. Those on the hub are left there."""
+    for part in PARTS:
+        for source in _sources(getattr(options, part) or ""):
+            if not _is_on_hub(source):
+                index_files(part, _locate(part, source))
+
+
 def weight_files(folder: Path) -> tuple[Path, ...]:
     """The files under the usual names, or else the only weights that the folder holds."""
     for stem in _STEMS:
@@ -72,22 +80,33 @@ def _index_once(path: Path, _fingerprint: str) -> dict[str, StoredTensor]:
     return index_file(path)
 
 
+def _sources(text: str) -> list[str]:
+    """A part may be in several files, with commas between them."""
+    if text and Path(text).expanduser().exists():
+        return [text]
+    return [source.strip() for source in text.split(",") if source.strip()]
+
+
+def _is_on_hub(source: str) -> bool:
+    looks_local = source.startswith((".", "/", "~")) or "://" in source or Path(source).exists()
+    return source.count("/") >= 2 and not looks_local
+
+
 def _locate(part: str, sources: str) -> tuple[Path, ...]:
     flag = f"--{part.replace('_', '-')}"
-    names = [sources] if Path(sources).expanduser().exists() else sources.split(",")
     paths: list[Path] = []
-    for source in (name.strip() for name in names):
+    for source in _sources(sources):
         path = Path(source).expanduser()
-        if path.is_dir():
+        if _is_on_hub(source):
+            paths.append(_download(flag, source))
+        elif path.is_dir():
             paths += weight_files(path)
         elif path.exists():
             paths.append(path)
-        elif source.startswith((".", "/", "~")) or "://" in source or source.count("/") < 2:
+        else:
             raise SetupError(
                 f"{flag} is {source}, which is neither a file here nor OWNER/REPO/PATH on the hub."
             )
-        else:
-            paths.append(_download(flag, source))
     return tuple(paths)
 
 

@@ -41,6 +41,28 @@ class Weights(Protocol):
         """Refuse whatever was neither taken nor skipped."""
 
 
+class BlankWeights:
+    """Zeros for every tensor, to build a network with no checkpoint. It notes what was asked for."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        self.skip(name, *shape)
+        return torch.zeros(shape, device=self._device, dtype=self._dtype)
+
+    def take_rotated(self, name: str, rows: int, columns: int) -> None:
+        return None
+
+    def skip(self, name: str, *shape: int, required: bool = True) -> None:
+        self.shapes[name] = shape
+
+    def finish(self) -> None:
+        return
+
+
 class StoredWeights:
     """The tensors of one network, read from a folder of the published layout or from `tensors`.
 

@@ -13,7 +13,7 @@ from pydantic import JsonValue
 
 from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.device import gib
-from inkmill.pipeline.engine import Artifact, Frame, Provenance, Sample, Task
+from inkmill.pipeline.engine import Engine, Frame, Provenance, Sample, Task
 from inkmill.pipeline.errors import GenerationError, InputError
 from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
 from inkmill.pipeline.families.qwen3_tts.config import Config
@@ -21,7 +21,7 @@ from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker, Spoken
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, lay_out
 from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
 from inkmill.pipeline.families.qwen3_tts.talker import Sampling
-from inkmill.pipeline.families.qwen3_tts.task import Speech, positions, prepare
+from inkmill.pipeline.families.qwen3_tts.task import Speech, SpeechTask, positions, prepare
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.operations import operation
 from inkmill.pipeline.timeline import Moment
@@ -30,14 +30,9 @@ _VOCODER_BYTES = 2**23  # more than a stream's share of the vocoder, at the publ
 _WARM_UP_ROWS = (8, 64)  # a prompt of each size has kernels of its own
 
 
-class _NoPreview:
-    def encode(self) -> Artifact:
-        raise GenerationError("Speech has no previews.", code="no_preview")
-
-
 @dataclass(eq=False)
-class SpeechEngine:
-    """Qwen3-TTS on one device. `pipeline.engine.Engine` says what each method promises."""
+class SpeechEngine(Engine):
+    """Qwen3-TTS on one device."""
 
     config: Config
     template: Template
@@ -45,9 +40,9 @@ class SpeechEngine:
     cloner: Cloner | None
     cache: Cache
     provenance: Provenance
-    token_budget: int
-    memory_bytes: int
     graphs: bool
+    token_budget: int = 1
+    memory_bytes: int = 0
     pace: float = 1.0
 
     def warm_up(self) -> None:
@@ -71,27 +66,29 @@ class SpeechEngine:
 
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
-    ) -> Speech:
+    ) -> SpeechTask:
         speech = prepare(self.config, self.template, Qwen3TtsInput.model_validate(request), files, owner)
         needed = positions(self.config, speech)
         row_bytes = math.prod(self.config.talker.cache_row) * self.frames.talker.dtype.itemsize
-        speech.memory_bytes = needed * row_bytes + _VOCODER_BYTES
+        memory_bytes = needed * row_bytes + _VOCODER_BYTES
         advice = "Use a shorter ref_text or a smaller max_new_tokens."
-        if needed > (most := self.config.talker.max_position_embeddings):
+        most = self.config.talker.max_position_embeddings
+        if needed > most:
             message = f"This job needs {needed:,} positions, and the model has {most:,}. {advice}"
             raise InputError(message, param="input.max_new_tokens", code="does_not_fit")
-        if speech.memory_bytes > self.memory_bytes:
+        if memory_bytes > self.memory_bytes:
             message = (
-                f"This job needs {gib(speech.memory_bytes)} beside the model, and the "
+                f"This job needs {gib(memory_bytes)} beside the model, and the "
                 f"{self.provenance.device} has {gib(self.memory_bytes)} for jobs. {advice}"
             )
             raise InputError(message, param="input.max_new_tokens", code="does_not_fit")
-        return speech
+        return SpeechTask(speech, memory_bytes)
 
     def start(self, task: Task) -> None:
-        speech = cast(Speech, task)
+        speech = cast(SpeechTask, task).speech
         with self._charged([speech]):
-            if self.cloner and (recording := speech.recording):
+            recording = speech.recording
+            if self.cloner and recording:
                 study = partial(self.cloner.study, recording.samples, speech.request.x_vector_only_mode)
                 speech.recorded = self.cache.get(recording.key, study)
             self._begin_part(speech)
@@ -113,14 +110,11 @@ class SpeechEngine:
         for speech, frame in zip(speeches, frames, strict=True):
             self._advance(speech, frame)
 
-    def preview(self, sample: Sample) -> Frame:
-        return _NoPreview()
-
     def finish(self, sample: Sample) -> Frame:
         return cast(Speech, sample)
 
     def release(self, task: Task) -> None:
-        speech = cast(Speech, task)
+        speech = cast(SpeechTask, task).speech
         speech.stream = None
         speech.recorded = None
 
@@ -140,13 +134,15 @@ class SpeechEngine:
             stream.frames += 1
             stream.state = frame.state
             speech.codes.append(frame.codes)
+            speech.step = min(len(speech.codes), speech.steps - 1)
             speech.file.add(frame.samples)
             return
         speech.stream = None
         speech.truncated |= not said_all
         # A part that has run on to its own limit is no reason to leave the rest unsaid.
         out_of_tokens = not said_all and speech.request.max_new_tokens is not None
-        speech.ended = out_of_tokens or not speech.scripts
+        if out_of_tokens or not speech.scripts:
+            speech.step = speech.steps
 
     @contextmanager
     def _charged(self, speeches: Sequence[Speech]) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Puts a Qwen3-TTS checkpoint on a device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -10,26 +11,32 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
-from inkmill.pipeline.families.qwen3_tts.config import Config
+from inkmill.pipeline.families.qwen3_tts.config import Config, StackConfig
 from inkmill.pipeline.families.qwen3_tts.engine import SpeechEngine
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
 from inkmill.pipeline.families.qwen3_tts.mimi import MimiEncoder
 from inkmill.pipeline.families.qwen3_tts.speaker import SpeakerEncoder
+from inkmill.pipeline.families.qwen3_tts.stack import Stack
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Talker
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.kernels.speech import SpeechKernels
+from inkmill.pipeline.kernels.speech import Places, SpeechKernels
 from inkmill.pipeline.kernels.speech_check import disagreements
 from inkmill.pipeline.operations import free_bytes
+from inkmill.pipeline.timeline import Moment
 from inkmill.pipeline.weights.files import index_files, weight_files
-from inkmill.pipeline.weights.stored import StoredWeights, Weights
+from inkmill.pipeline.weights.stored import BlankWeights, StoredWeights, Weights
 
 # Opens the tensors with some prefix, in a folder of the checkpoint, at a precision.
 Opener = Callable[[str, str, torch.dtype], Weights]
 Network = TypeVar("Network")
 
-_FILES = ("*.safetensors", "*.safetensors.index.json", "vocab.json", "merges.txt")
+_FILES = ("*.safetensors", "*.safetensors.index.json")
+_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_TRIAL_STACK = StackConfig(
+    hidden_size=2048, intermediate_size=6144, num_hidden_layers=8, num_key_value_heads=8
+)
 _CODEC = "speech_tokenizer"
 _PLAIN_BATCH = 4  # the plain kernels take streams in turn, so a larger batch would only slow each of them
 _WORKSPACE_BYTES = 2**30  # for the graphs, and for studying a recording
@@ -59,17 +66,11 @@ def assemble(
     checkpoint: Checkpoint, config: Config, options: EngineOptions, open_weights: Opener
 ) -> SpeechEngine:
     device = find_device(options.device)
-    on_gpu = device.type == "cuda"
-    has_bf16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
-    if on_gpu:
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False
-        if options.precision == "bf16" and not has_bf16:
-            raise SetupError("--precision bf16 needs a GPU of compute capability 8.0 or more. Use fp32.")
-    precision = options.precision or ("bf16" if has_bf16 else "fp32")
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    kernels = _kernels(config, options.kernels, device, dtype)
-    template = Template(checkpoint.folder, config.model)
+    precision = _precision(options, device)
+    dtype = _DTYPES[precision]
+    heads = [stack.head for stack in (config.talker, config.talker.code_predictor_config, config.vocoder)]
+    kernels = _kernels(heads, options.kernels, device, dtype)
+    template = Template(checkpoint, config.model)
 
     def build(network: Callable[[Weights], Network], folder: str, prefix: str, dtype: torch.dtype) -> Network:
         weights = open_weights(folder, prefix, dtype)
@@ -92,7 +93,7 @@ def assemble(
     room = free_bytes(device, options.memory_gib)
     room = max(room - _WORKSPACE_BYTES, room // 2)
     cache_bytes = min(int(options.cache_gib * 2**30), room // 8) if cloner else 0
-    name = torch.cuda.get_device_name(device) if on_gpu else "cpu"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     return SpeechEngine(
         config,
         template,
@@ -106,15 +107,47 @@ def assemble(
     )
 
 
-def _kernels(config: Config, choice: str | None, device: torch.device, dtype: torch.dtype) -> SpeechKernels:
-    """`hopper` is `fused` with its launches overlapped."""
-    stacks = (config.talker, config.talker.code_predictor_config, config.vocoder)
+@torch.inference_mode()
+def try_layer(options: EngineOptions) -> tuple[str, float]:
+    """For `inkmill doctor`: the name of the kernels, now proved, and their seconds for a talker's layer."""
+    device = find_device(options.device)
+    dtype = _DTYPES[_precision(options, device)]
+    kernels = _kernels([_TRIAL_STACK.head], options.kernels, device, dtype)
+    stack = Stack(_TRIAL_STACK, BlankWeights(device, dtype), "", kernels, window=2048, ring=2048)
+    x = torch.ones(1, 1, _TRIAL_STACK.hidden_size, device=device, dtype=dtype)
+    places = Places.of([stack.new_cache(1)], [0])
+    run: Callable[[], object] = partial(stack, x, places)
+    run()
+    if kernels.batches:  # As a worker does, so that the host's launches are not what is timed.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+        run = graph.replay
+        run()
+    began = Moment(device)
+    run()
+    ended = Moment(device)
+    ended.wait()
+    return kernels.name, ended.seconds_since(began) / _TRIAL_STACK.num_hidden_layers
+
+
+def _precision(options: EngineOptions, device: torch.device) -> str:
+    """It also sets torch up for the device."""
+    if device.type != "cuda":
+        return options.precision or "fp32"
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.allow_tf32 = False
+    if torch.cuda.get_device_capability(device) >= (8, 0):
+        return options.precision or "bf16"
+    if options.precision == "bf16":
+        raise SetupError("--precision bf16 needs a GPU of compute capability 8.0 or more. Use fp32.")
+    return "fp32"
+
+
+def _kernels(heads: list[int], choice: str | None, device: torch.device, dtype: torch.dtype) -> SpeechKernels:
+    """`hopper` is `fused` with its launches overlapped. Either is first proved against the plain kernels."""
     usable = ["plain"]
-    if (
-        device.type == "cuda"
-        and dtype == torch.bfloat16
-        and all(each.head.bit_count() == 1 for each in stacks)
-    ):
+    if device.type == "cuda" and dtype == torch.bfloat16 and all(head.bit_count() == 1 for head in heads):
         usable.insert(0, "fused")
         if torch.cuda.get_device_capability(device) == (9, 0):
             usable.insert(0, "hopper")

@@ -14,7 +14,7 @@ from inkmill.pipeline.engine import Artifact, Engine, EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen3_tts.config import Kind, ModelConfig
 from inkmill.pipeline.families.qwen3_tts.recordings import audio_type, check_recording
-from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, NATIVE_FIELDS, Qwen3TtsInput
+from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
 from inkmill.pipeline.family import Limits, LoraStore
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.speech import speak
@@ -38,6 +38,7 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
     description = "Qwen3-TTS speaks text in a preset, a designed or a cloned voice."
     request_type = Qwen3TtsInput
     file_fields = ("ref_audio",)
+    native_fields = frozenset({"temperature", "top_k", "repetition_penalty"})
 
     def __init__(
         self,
@@ -105,9 +106,6 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         return load_engine(checkpoint, options)
 
     async def make(self, request: Qwen3TtsInput, errand: Errand) -> Artifact:
-        for name in NATIVE_FIELDS:
-            if getattr(request, name) is not None:
-                raise refusal(request, name, "only the native engine has it, and this worker forwards")
         plain = {"voice", "instructions", "language", "task_type", "speed", "sample_rate", "max_new_tokens"}
         fields = request.model_dump(include=plain) | {"input": request.prompt}
         # The server refuses these for the other tasks, even as false.

@@ -17,7 +17,6 @@ Language = Literal[
 ]  # fmt: skip
 
 FRAME_COST = 0.0045  # an H100's seconds for one frame of a lone stream
-NATIVE_FIELDS = ("temperature", "top_k", "repetition_penalty")
 _ADDED: JsonDict = {"x-added": True}
 
 

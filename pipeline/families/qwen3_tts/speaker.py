@@ -3,10 +3,11 @@
 Activations are [channels, time].
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.audio_utils import mel_filter_bank
 
 from inkmill.pipeline.families.qwen3_tts.config import SpeakerConfig
 from inkmill.pipeline.weights.stored import Weights
@@ -72,9 +73,7 @@ class SpeakerEncoder:
         self._query = _Conv(weights, "asp.tdnn.conv", 3 * width, config.enc_attention_channels)
         self._score = _Conv(weights, "asp.conv", config.enc_attention_channels, width)
         self._out = _Conv(weights, "fc", 2 * width, config.enc_dim)
-        rate = config.sample_rate
-        filters = mel_filter_bank(_WINDOW // 2 + 1, config.mel_dim, 0, rate / 2, rate, "slaney", "slaney")
-        self._filters = torch.from_numpy(filters).T.to(self._out.weight)
+        self._filters = mel_filters(config.mel_dim, config.sample_rate).to(self._out.weight)
 
     def __call__(self, samples: Tensor) -> Tensor:
         x = self._first(self._mel_spectrogram(samples)).relu()
@@ -94,6 +93,19 @@ class SpeakerEncoder:
         spectrum = torch.stft(padded, _WINDOW, _HOP, window=window, center=False, return_complex=True)
         magnitudes = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
         return (self._filters @ magnitudes).clamp(min=1e-5).log()
+
+
+def mel_filters(bands: int, rate: int) -> Tensor:
+    """Triangles of equal area, [bands, frequencies], on Slaney's scale: linear to 1 kHz, then logarithmic."""
+    knee_mels = 15
+    growth = math.log(6.4) / 27
+    mels = torch.linspace(0, knee_mels + math.log(rate / 2000) / growth, bands + 2, dtype=torch.float64)
+    hertz = 1000 * torch.where(mels < knee_mels, mels / knee_mels, torch.exp((mels - knee_mels) * growth))
+    low, middle, high = hertz.unfold(0, bands, 1)[..., None]
+    frequencies = torch.linspace(0, rate / 2, _WINDOW // 2 + 1, dtype=torch.float64)
+    rising = (frequencies - low) / (middle - low)
+    falling = (high - frequencies) / (high - middle)
+    return rising.minimum(falling).clamp(min=0) * 2 / (high - low)
 
 
 def _statistics(x: Tensor, shares: Tensor) -> Tensor:

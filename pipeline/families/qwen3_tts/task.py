@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inkmill.pipeline.declared import refusal
-from inkmill.pipeline.engine import Artifact
+from inkmill.pipeline.engine import Artifact, Sample, Task
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.frames import Stream
 from inkmill.pipeline.families.qwen3_tts.model import check_task, usual_voice
@@ -33,8 +33,8 @@ class Recording:
 
 
 @dataclass(eq=False)
-class Speech:
-    """A job, which is also its own only sample. A step is a frame.
+class Speech(Sample):
+    """A job's one output while it is being spoken. A step is a frame.
 
     Its true length is known only at its end, so `steps` is an estimate, and `step` reaches it only then.
     """
@@ -47,35 +47,19 @@ class Speech:
     file: SoundFile
     random: np.random.Generator
     steps: int
-    memory_bytes: int = 0
     gpu_seconds: float = 0.0
     recorded: Recorded | None = None
     stream: Stream | None = None
     codes: list[list[int]] = field(default_factory=list)  # of each frame so far
     truncated: bool = False
-    ended: bool = False
-
-    index = 0
-    tokens = 1
-    step_cost = FRAME_COST
-    finish_cost = 0.0
-    text = ""
 
     @property
-    def samples(self) -> Sequence["Speech"]:
-        return [self]
+    def ended(self) -> bool:
+        return self.step == self.steps
 
     @property
-    def audio(self) -> SoundFile | None:
-        return self.file if self.request.live else None
-
-    @property
-    def step(self) -> int:
-        return self.steps if self.ended else min(len(self.codes), self.steps - 1)
-
-    @property
-    def cost(self) -> float:
-        return FRAME_COST * (len(self.codes) + 1 if self.ended else self.steps)
+    def step_cost(self) -> float:
+        return FRAME_COST
 
     @property
     def tokens_left(self) -> int:
@@ -88,6 +72,20 @@ class Speech:
         data, seconds = self.file.finish()
         seed = self.request.seed or 0
         return audio_artifact(data, self.file.format, seed, seconds, self.file.rate, self.truncated)
+
+
+class SpeechTask(Task):
+    def __init__(self, speech: Speech, memory_bytes: int) -> None:
+        self.speech = speech
+        self.samples = [speech]
+        self.cost = FRAME_COST * speech.steps
+        self.memory_bytes = memory_bytes
+        # The worker passes this on to listeners as it grows.
+        self.audio = speech.file if speech.request.live else None
+
+    @property
+    def gpu_seconds(self) -> float:
+        return self.speech.gpu_seconds
 
 
 def prepare(

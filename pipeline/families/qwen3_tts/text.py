@@ -1,15 +1,16 @@
 """Splits a text into the parts that are spoken one after another, and tokenizes them. No torch here."""
 
+import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer
 
-from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.families.qwen3_tts.config import ModelConfig
+from inkmill.pipeline.networks.tokenizer import read_tokenizer
 
 _PART_FRAMES = 750  # a minute; the model loses its place in much longer texts
 _FRAMES_PER_LETTER = 0.85  # at 12.5 frames and about 15 letters a second
@@ -20,10 +21,6 @@ _BREAKS = (
     r"[,;:]\s+|[，、；：]",  # noqa: RUF001
     r"\s+",
     r"(?s).",
-)
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
@@ -63,16 +60,9 @@ def _frames(text: str) -> float:
 class Template:
     """The chat turns that the model was trained on. Marks are placed by id, so a typed mark is only text."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        try:
-            vocabulary = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-        except Exception as error:  # tokenizers raises no narrower kind
-            raise SetupError(f"vocab.json and merges.txt in {folder} cannot be read: {error}") from None
-        self._tokenizer = Tokenizer(vocabulary)
-        self._tokenizer.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
-        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+        definition = json.loads(read_tokenizer(checkpoint, "").to_str())
+        self._tokenizer = Tokenizer.from_str(json.dumps(definition | {"added_tokens": []}))
         self._open = config.im_start_token_id
         self._close = config.im_end_token_id
 

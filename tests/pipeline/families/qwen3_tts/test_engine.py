@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from harness.speech_checkpoint import SENTENCE, SMALL, make_checkpoint, stack
+from inkmill import pipeline
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import GenerationError, InputError, SetupError
 from inkmill.pipeline.families.qwen3_tts import loading, text
@@ -27,9 +28,9 @@ def load(folder):
 
 def start(engine, files=(), owner="owner", **fields):
     request = {"prompt": SENTENCE, "seed": 1, "max_new_tokens": 8} | ({"ref_audio": "file"} if files else {})
-    speech = engine.prepare(request | fields, files, owner=owner, indexes=[0])
-    engine.start(speech)
-    return speech
+    task = engine.prepare(request | fields, files, owner=owner, indexes=[0])
+    engine.start(task)
+    return task.speech
 
 
 def speak(engine, files=(), **fields):
@@ -196,3 +197,16 @@ def test_a_nan_is_never_delivered_as_sound(folders, tmp_path, place, name):
 def test_an_option_for_pictures_is_refused_before_any_download(option):
     with pytest.raises(SetupError, match=f"--{next(iter(option))}"):
         Qwen3Tts("maker/absent").load(EngineOptions(device="cpu", **option))
+
+
+def test_load_knows_a_speech_checkpoint_and_gives_its_file(folders, engine):
+    [file] = pipeline.load(folders["preset"], device="cpu").generate(SENTENCE, seed=1, max_new_tokens=8)
+    assert file == speak(engine).encode().data
+
+
+def test_only_a_native_worker_is_given_a_job_with_a_field_that_an_upstream_lacks():
+    model = Qwen3Tts("Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice")
+    assert model.plan({"prompt": "Hello."}, []).needs == set()
+    needs = model.plan({"prompt": "Hello.", "temperature": 0}, []).needs
+    assert needs <= model.capabilities(forwarding=False)
+    assert not needs <= model.capabilities(forwarding=True)

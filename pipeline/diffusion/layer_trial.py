@@ -1,0 +1,71 @@
+"""Proves the kernels on this device and times one layer, with no checkpoint. `inkmill doctor` runs it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inkmill.pipeline.diffusion.blocks import Block, Blocks, Modulation
+from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.kernels.operands import Operand
+from inkmill.pipeline.kernels.pack import Lane
+from inkmill.pipeline.kernels.select import choose_modes
+from inkmill.pipeline.kernels.self_check import BlockShape, check_kernels
+from inkmill.pipeline.timeline import Moment
+
+ONE_STREAM = BlockShape(4096, 12288, gated=True)  # Qwen-Image-2.1's
+TWO_STREAMS = BlockShape(3072, 12288, gated=False, streams=2, biased=True)  # Qwen-Image's
+_HEAD_DIM = 128
+_TEXT_ROWS = 32
+_REPEATS = 5
+
+
+class Trial(NamedTuple):
+    kernels: str
+    precision: str
+    errors: dict[str, float]  # each fast operation's, against its plain twin
+    layer_seconds: float
+
+
+@torch.inference_mode()
+def try_layer(options: EngineOptions, shape: BlockShape, rows: int = 4096) -> Trial:
+    """The default rows are those of a 1024x1024 picture. Raises SetupError."""
+    modes = choose_modes(options)
+    kernels = modes.kernels(_HEAD_DIM, shape.width, 1e-6)
+    errors = check_kernels(kernels, modes.device, shape, [modes.format])
+
+    def random(*size: int) -> Tensor:
+        return torch.randn(size, device=modes.device, dtype=modes.dtype)
+
+    def matrices(columns: int, inner: int) -> tuple[Operand, ...]:
+        matrix = kernels.operand(random(columns, inner) / inner**0.5, modes.format)
+        bias = random(columns) if shape.biased else None
+        return (matrix._replace(data=kernels.arrange(matrix.data), bias=bias),) * shape.streams
+
+    width = shape.width
+    block = Block(
+        matrices(3 * width, width),
+        random(shape.streams, 2, _HEAD_DIM).float(),
+        matrices(width, width),
+        matrices(shape.hidden * (1 + shape.gated), width),
+        matrices(width, shape.hidden),
+    )
+    blocks = Blocks([block], kernels)
+    lanes = [Lane(random(rows, _HEAD_DIM).float())]
+    if shape.streams == 2:
+        text = Lane(random(_TEXT_ROWS, _HEAD_DIM).float(), stream=1, group=0)
+        lanes = [Lane(lanes[0].rotation, group=0), text]
+    pack = blocks.pack(lanes)
+    factors = pack.per_block(random(len(lanes), 6 if shape.biased else 5, width).float().unbind())
+    scale, gate, shift = factors.unbind(dim=1)[:3]
+    modulation = Modulation(*(shift if shape.biased else None, scale, gate) * 2)
+    x = random(pack.rows, width)
+
+    def run() -> Moment:
+        blocks.through(x.clone(), lambda _: modulation, pack, range(1))
+        return Moment(modes.device)
+
+    began = run()  # The first run compiles.
+    ended = [run() for _ in range(_REPEATS)][-1]
+    ended.wait()
+    return Trial(kernels.name, modes.precision, errors, ended.seconds_since(began) / _REPEATS)
