@@ -224,7 +224,7 @@ class Service:
             )
 
         path = events_path(job.id)
-        events_url = f"{base_url}{path}?{self.links.query(path)}"
+        events_url = f"{base_url}{path}?{self.links.query(path, steady_since=job.created)}"
         return view_job(job, view_output, events_url)
 
     async def _erase(self, job_id: str) -> None:

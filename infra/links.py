@@ -11,9 +11,17 @@ class LinkSigner:
         self._secret = secret.encode()
         self._lifetime_seconds = lifetime_seconds
 
-    def query(self, subject: str) -> str:
-        """What follows the `?` in a new link."""
-        expires = str(int(time.time()) + 1 + self._lifetime_seconds)
+    def query(self, subject: str, *, steady_since: float | None = None) -> str:
+        """What follows the `?` in a new link.
+
+        With `steady_since`, the link changes only at each tenth of its lifetime from that moment, so that two
+        reads of an unchanged thing are equal.
+        """
+        signed_at = time.time()
+        if steady_since is not None:
+            period = self._lifetime_seconds / 10
+            signed_at = steady_since + max(0, signed_at - steady_since) // period * period
+        expires = str(int(signed_at) + 1 + self._lifetime_seconds)
         return f"expires={expires}&signature={self._signature(subject, expires)}"
 
     def honours(self, subject: str, expires: str, signature: str) -> bool:

@@ -22,7 +22,7 @@ class Mask:
     @property
     def share(self) -> float:
         """Of the picture, to three significant digits."""
-        return float(f"{np.count_nonzero(self.marked) / (self.marked.width * self.marked.height):.3g}")
+        return float(f"{np.asarray(self.marked).mean() / 255:.3g}")
 
 
 def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings: list[str]) -> Mask:

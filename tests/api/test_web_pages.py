@@ -21,6 +21,7 @@ def test_the_events_link_shows_one_job_with_no_key_and_does_not_renew_itself(ser
     answer = httpx.get(job["events_url"], headers=OTHER)
     done = json.loads(answer.text.rpartition("event: done\ndata: ")[2])
     assert (answer.headers[ALLOWED], done["status"], done["events_url"]) == ("*", "succeeded", None)
+    assert service.get(job)["events_url"] == job["events_url"]
     assert httpx.get(job["events_url"].replace(job["id"], other["id"])).status_code == 403
     assert httpx.get(job["events_url"].replace("/events", "")).status_code == 401
 
