@@ -27,7 +27,7 @@ def marked_by(mask: Image.Image, reading: Reading) -> Region:
     alpha = np.asarray(mask.getchannel("A"))
     if reading == "clear":
         return alpha < 128
-    painted = alpha > alpha.max() // 2  # A brush may be translucent.
+    painted: Region = alpha > alpha.max() // 2  # A brush may be translucent.
     if reading == "painted":
         return painted
     return painted & (np.asarray(mask.convert("L")) >= 128)
