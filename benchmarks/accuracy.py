@@ -1,132 +1,216 @@
 """How far each mode is from diffusers in fp32, at full size with random weights, beside diffusers' own bf16.
 
-python -m benchmarks.accuracy [--only exact|lossy]
+python -m benchmarks.accuracy [--only PART ...]
+
+Qwen-Image's reference in fp32 needs 110 GiB, so its part needs an H200.
 """
 
 import argparse
 import io
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from benchmarks.report import Report
-from harness.full_size import LOSSY, PROMPT, Bench, free_memory, picture, reference_pipeline
+from harness.full_size import (
+    FAMILIES,
+    LOSSY,
+    PROMPT,
+    Bench,
+    configuration,
+    free_memory,
+    picture,
+    reference_pipeline,
+)
+from harness.random_checkpoint import RandomWeights
+from harness.small_checkpoint import error
+from inkmill.pipeline import catalog
 from inkmill.pipeline.diffusion.sampler import noise
+from inkmill.pipeline.family import Limits
+from inkmill.pipeline.kernels.hopper import HopperKernels
 from inkmill.pipeline.pictures.sizes import Size
 
 # With random weights a few words get little of the attention, and a wrong prefix would hide in the rounding.
-LONG_PROMPT, OTHER_PROMPT = " ".join([PROMPT] * 16), "Comprehend and analyze 0123456789. " * 24
-SIDE, STEPS, SEED = 1024, 2, 7  # the first of two steps covers 98% of the schedule
-CASES = {"1024x1024": (1, 0), "1024x1024, two references": (1, 2), "2048x2048": (2, 0)}  # zoom, references
+LONG_PROMPT = " ".join([PROMPT] * 16)
+OTHER_PROMPT = "Comprehend and analyze 0123456789. " * 24
+SIDE = 1024
+STEPS = 2  # The first of two steps covers 98% of the schedule.
+SEED = 7
 EXACT = {"default kernels": {}, "portable kernels": {"kernels": "fused"}}
+_LARGE_CHANNELS = 8
+_LARGE_BY = 30
 
 
-def error(got: Tensor, wanted: Tensor) -> float:
-    return float((got.float() - wanted.float()).norm() / wanted.float().norm())
+class Case(NamedTuple):
+    side: int
+    references: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.side}x{self.side}" + f", {self.references} references" * bool(self.references)
+
+    @property
+    def size(self) -> Size:
+        return Size(self.side, self.side)
+
+    @property
+    def files(self) -> list[bytes]:
+        return [picture(seed, alpha=True) for seed in range(self.references)]
 
 
-def inputs(case: str, channels: int) -> tuple[Size, list[bytes], Tensor]:
-    zoom, references = CASES[case]
-    size = Size(zoom * SIDE, zoom * SIDE)
-    return (
-        size,
-        [picture(seed, alpha=True) for seed in range(references)],
-        noise(SEED, channels, size, torch.bfloat16),
-    )
+CASES = {
+    "qwen-image-2.1": [Case(1024), Case(1024, 2), Case(2048)],
+    "qwen-image": [Case(1024)],
+    "qwen-image-edit": [Case(1024, 1)],
+}
 
 
-def theirs(pipeline: Any, case: str) -> Tensor:
+def start_of(family: str, case: Case) -> Tensor:
+    patch_side = 1 if family == FAMILIES[0] else 2
+    return noise(SEED, 64 // patch_side**2, case.size, torch.bfloat16, patch_side)
+
+
+def theirs(pipeline: Any, family: str, case: Case) -> Tensor:
     """How far the steps moved the noise."""
-    size, files, start = inputs(case, pipeline.latent_channels)
-    images = [Image.open(io.BytesIO(data)) for data in files] or None
-    settings = {
+    model = catalog.open_model(str(configuration(family)), None, Limits())
+    start = start_of(family, case)
+    arguments = {
         "num_inference_steps": STEPS,
         "output_type": "latent",
-        "output_resolution": SIDE,
-        **size._asdict(),
+        "latents": start[None],
+        **case.size._asdict(),
     }
-    return pipeline(LONG_PROMPT, images, latents=start[None], **settings).images[0].cpu().float() - start
-
-
-def ours(bench: Bench, case: str, prompt: str = LONG_PROMPT) -> Tensor:
-    size, files, start = inputs(case, bench.model.config.vae.z_dim)
-    task = bench.start(
-        files, prompt=prompt, seed=SEED, num_inference_steps=STEPS, resolution=SIDE, **size._asdict()
+    if case.references:
+        arguments["image"] = [Image.open(io.BytesIO(data)) for data in case.files]
+    return (
+        model.draw_with_diffusers(pipeline, SIDE, prompt=LONG_PROMPT, **arguments).images[0].cpu().float()
+        - start
     )
+
+
+def ours(bench: Bench, case: Case, prompt: str = LONG_PROMPT) -> Tensor:
+    request = {"prompt": prompt, "seed": SEED, "num_inference_steps": STEPS, **case.size._asdict()}
+    task = bench.start(case.files, **request)
     bench.denoise(task)
-    moved = task.samples[0].latents.cpu() - start
+    moved = task.samples[0].latents.cpu() - start_of(bench.model.family, case)
     bench.engine.release(task)
     return moved
 
 
 @torch.inference_mode()
-def their_pixels(vae: Any, case: str) -> Tensor:
-    size, _, latents = inputs(case, vae.config.z_dim)
+def their_pixels(vae: Any, family: str, case: Case) -> Tensor:
+    channels = vae.config.z_dim
+    side = int((64 // channels) ** 0.5)
+    patches = start_of(family, case).view(*case.size.grid, channels, side, side)
+    latents = patches.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     scaled = latents * torch.tensor(vae.config.latents_std) + torch.tensor(vae.config.latents_mean)
-    return (
-        vae.decode(scaled.T.reshape(1, -1, 1, *size.grid).to(vae.device, vae.dtype))
-        .sample[0, :, 0]
-        .permute(1, 2, 0)
-        .cpu()
-    )
+    video = scaled.permute(2, 0, 1)[None, :, None].to(vae.device, vae.dtype)
+    return vae.decode(video).sample[0, :, 0].permute(1, 2, 0).cpu()
 
 
 @torch.inference_mode()
-def our_pixels(bench: Bench, case: str) -> Tensor:
-    size, _, latents = inputs(case, bench.model.config.vae.z_dim)
-    return bench.engine.vae.decode(latents.to(bench.engine.transformer.device), size).clamp(-1, 1).cpu()
+def our_pixels(bench: Bench, case: Case) -> Tensor:
+    vae = bench.engine.denoiser.vae
+    decoded = vae.decode(start_of(bench.model.family, case).cuda(), case.size)
+    return decoded[..., : 3 + vae.alpha].clamp(-1, 1).cpu()
 
 
-def reference(dtype: torch.dtype) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    pipeline = reference_pipeline(dtype)
-    moves, vae = {case: theirs(pipeline, case) for case in CASES}, pipeline.vae
+def reference(family: str, dtype: torch.dtype) -> tuple[dict[Case, Tensor], dict[Case, Tensor]]:
+    free_memory()
+    pipeline = reference_pipeline(dtype, family)
+    moves = {case: theirs(pipeline, family, case) for case in CASES[family]}
+    vae = pipeline.vae
     del pipeline
     free_memory()
-    return moves, {case: their_pixels(vae, case) for case, (_, references) in CASES.items() if not references}
+    return moves, {case: their_pixels(vae, family, case) for case in CASES[family] if not case.references}
 
 
-def exact_modes(report: Report) -> None:
+def exact_modes(report: Report, family: str) -> None:
     torch.backends.cudnn.allow_tf32 = False
-    true_moves, true_pixels = reference(torch.float32)
-    free_memory()
-    peer_moves, peer_pixels = reference(torch.bfloat16)
+    true_moves, true_pixels = reference(family, torch.float32)
+    peer_moves, peer_pixels = reference(family, torch.bfloat16)
     for mode, choices in EXACT.items():
         free_memory()
-        bench = Bench(**choices)
+        bench = Bench(family=family, **choices)
         for case, wanted in true_moves.items():
             peer = error(peer_moves[case], wanted)
-            report.add(f"{mode}, {case}: error against fp32", error(ours(bench, case), wanted), at_most=peer)
+            report.add(f"{family}, {mode}, {case}: error", error(ours(bench, case), wanted), at_most=peer)
         if not choices:
-            wrong = error(ours(bench, "1024x1024", OTHER_PROMPT), true_moves["1024x1024"])
-            rounding = error(peer_moves["1024x1024"], true_moves["1024x1024"])
-            report.add("control, another prompt: error against fp32", wrong, at_least=5 * rounding)
+            case = CASES[family][0]
+            wrong = error(ours(bench, case, OTHER_PROMPT), true_moves[case])
+            rounding = error(peer_moves[case], true_moves[case])
+            report.add(f"{family}, control with another prompt: error", wrong, at_least=5 * rounding)
             for case, wanted in true_pixels.items():
                 peer = error(peer_pixels[case], wanted)
                 report.add(
-                    f"VAE, {case}: error against fp32", error(our_pixels(bench, case), wanted), at_most=peer
+                    f"{family}, VAE, {case}: error", error(our_pixels(bench, case), wanted), at_most=peer
                 )
         del bench
 
 
-def lossy_modes(report: Report) -> None:
-    case = "1024x1024, two references"
+def moved(case: Case, **choices: Any) -> Tensor:
     free_memory()
-    exact = ours(Bench(), case)
+    return ours(Bench(no_writing=True, **choices), case)
+
+
+def lossy_modes(report: Report) -> None:
+    case = Case(1024, 2)
+    exact = moved(case)
     for mode, choices in LOSSY.items():
-        free_memory()
-        report.add(f"{mode}, {case}: error against bf16", error(ours(Bench(**choices), case), exact))
+        report.add(f"{mode}, {case}: error against bf16", error(moved(case, **choices), exact))
+
+
+class _WithLargeChannels(RandomWeights):
+    """The attention's and the MLP's outputs get their large channels from the weights that make them.
+
+    Every product's weights shrink by as much as its input has grown, so that its output keeps its size.
+    """
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = super().take(name, *shape)
+        if not name.startswith("transformer_blocks") or len(shape) != 2:
+            return tensor
+        tensor /= (1 + _LARGE_CHANNELS * (_LARGE_BY**2 - 1) / shape[1]) ** 0.5
+        if name.endswith(("to_v.weight", "img_mlp.proj.weight")):
+            tensor[_large(shape[0])] *= _LARGE_BY
+        return tensor
+
+
+def _large(width: int) -> slice:
+    return slice(37, None, width // _LARGE_CHANNELS)
+
+
+def eight_bit_errors(report: Report, *_: object) -> None:
+    """Against bf16, as they are and with 8 channels of each product's input made 30 times as large."""
+    modulate = HopperKernels.modulate
+
+    def with_large_channels(kernels: HopperKernels, x: Tensor, scale: Tensor, *rest: Any) -> Any:
+        enlarged = torch.empty_strided(scale.shape, scale.stride(), device=scale.device).copy_(scale)
+        enlarged[:, _large(x.shape[1])] *= _LARGE_BY
+        return modulate(kernels, x, enlarged, *rest)
+
+    def compare(name: str, **choices: Any) -> None:
+        exact, *lossy = (moved(Case(1024, 2), precision=each, **choices) for each in ("bf16", "fp8", "int8"))
+        fp8, int8 = (error(each, exact) for each in lossy)
+        report.add(name, int8 / fp8, at_most=0.45, fp8=fp8, int8=int8)
+
+    compare("int8's error over fp8's")
+    with patch.object(HopperKernels, "modulate", with_large_channels):
+        compare("the same with large channels", weights=lambda _, *place: _WithLargeChannels(*place))
 
 
 if __name__ == "__main__":
-    parts = {"exact": exact_modes, "lossy": lossy_modes}
+    parts = {family: partial(exact_modes, family=family) for family in FAMILIES} | {"lossy": lossy_modes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--json", type=Path)
-    arguments, results = parser.parse_args(), Report(torch.cuda.get_device_name())
-    for name in arguments.only:
-        parts[name](results)
+    arguments = parser.parse_args()
+    results = Report(torch.cuda.get_device_name())
+    for part in arguments.only:
+        parts[part](results)
     sys.exit(results.finish(arguments.json))

@@ -11,6 +11,7 @@ _BARS = [
     ("inkmill, bf16", "1024x1024 step, over its floor", "inkmill_ms"),
     ("cuBLAS and cuDNN alone, fp8", "1024x1024 step in fp8, over its floor", "floor_ms"),
     ("inkmill, fp8 (lossy)", "1024x1024 step in fp8, over its floor", "inkmill_ms"),
+    ("inkmill, rotated int8 (lossy)", "1024x1024 step in int8, over its floor", "inkmill_ms"),
 ]
 
 

@@ -1,22 +1,32 @@
 """Each of a layer's operations at 1024x1024, epilogue included, beside the bare library call.
 
 python -m benchmarks.kernels
+
+With the `fa3-fwd` package installed, attention is also timed against FlashAttention 3.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
 from benchmarks.floor import library_attention, library_product, random
+from benchmarks.report import Report
 from benchmarks.timing import graphed, race
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
+from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.fused import FusedKernels
 from inkmill.pipeline.kernels.hopper import HopperKernels
-from inkmill.pipeline.kernels.pack import Lane, Plane, Segment, lay_out
+from inkmill.pipeline.kernels.pack import Lane
 
-MODEL, ROWS, PREFIX, REPEATS = TransformerConfig(), 4096, 30, 8
-WIDTH, HIDDEN = MODEL.width, MODEL.hidden
+MODEL = TransformerConfig()
+ROWS = 4096
+REPEATS = 8
+WIDTH = MODEL.width
+HIDDEN = MODEL.hidden
+SHAPE = (torch.bfloat16, MODEL.attention_head_dim, MODEL.eps)
 PRODUCTS = {
     "qkv": (3 * WIDTH, WIDTH),
     "out": (WIDTH, WIDTH),
@@ -25,49 +35,71 @@ PRODUCTS = {
 }
 
 
-def operation(kernels: FusedKernels, name: str, fp8: bool) -> Callable[[], object]:
-    prefix = Segment(Plane(random(1, PREFIX, WIDTH)), Plane(random(1, PREFIX, WIDTH)))
-    pack = lay_out([Lane(random(ROWS, 128).float(), (prefix,))], 256, torch.bfloat16, kernels.address)
-    factors = random(ROWS // 256, WIDTH).float() / 100
-    if name == "attention":
-        return partial(kernels.attend, random(ROWS, 3 * WIDTH), pack, 0)
+def operation(kernels: FusedKernels, name: str, form: Format) -> Callable[[], object]:
+    pack = kernels.pack([Lane(random(ROWS, 128).float())])
+    factors = random(len(pack.table), 5, WIDTH).float()[:, 0].div_(100)
     if name == "norm":
-        return partial(kernels.modulate, random(ROWS, WIDTH), factors, pack, fp8)
+        return partial(kernels.modulate, random(ROWS, WIDTH), factors, None, pack, form)
+    if name == "rounding":
+        return partial(kernels.operand, random(ROWS, HIDDEN), form)
     columns, inner = PRODUCTS[name]
-    operands = (
-        kernels.operand(random(ROWS, inner), fp8),
-        kernels.matrix(random(columns, inner) / inner**0.5, fp8),
-    )
+    x = kernels.operand(random(ROWS, inner), form)
+    matrices = [kernels.operand(random(columns, inner) / inner**0.5, form)]
     if name == "qkv":
-        return partial(kernels.qkv, *operands, random(2, 128).float(), pack)
+        return partial(kernels.qkv, x, matrices, random(1, 2, 128).float(), pack)
     if name == "swiglu":
-        return partial(kernels.swiglu, *operands, pack)
-    return partial(kernels.accumulate, random(ROWS, WIDTH), *operands, factors, pack)
+        return partial(kernels.swiglu, x, matrices, pack)
+    return partial(kernels.accumulate, random(ROWS, WIDTH), x, matrices, factors, pack)
 
 
-def repeated(work: Callable[[], object]) -> Callable[[], None]:
-    return graphed(lambda: [work() for _ in range(REPEATS)])
+def microseconds(
+    entrants: dict[str, Callable[[], object]], turn_seconds: float, rounds: int = 3
+) -> dict[str, float]:
+    def repeated(work: Callable[[], object]) -> Callable[[], None]:
+        return graphed(lambda: [work() for _ in range(REPEATS)])
+
+    times = race({label: repeated(work) for label, work in entrants.items()}, turn_seconds, rounds)
+    return {label: 1000 * ms / REPEATS for label, ms in times.items()}
 
 
-def main() -> None:
-    shape = (torch.bfloat16, MODEL.attention_head_dim, MODEL.eps)
-    sets = {"fused": FusedKernels(*shape), "hopper": HopperKernels(*shape)}
-    print(f"Microseconds on the {torch.cuda.get_device_name()}")
-    for name, fp8 in [
-        ("attention", False),
-        *((name, fp8) for fp8 in (False, True) for name in [*PRODUCTS, "norm"]),
-    ]:
-        entrants = {label: operation(kernels, name, fp8) for label, kernels in sets.items()}
-        if name == "attention":
-            entrants["library"] = library_attention(MODEL, ROWS, PREFIX)
-        elif name in PRODUCTS:
-            entrants["library"] = library_product(ROWS, *PRODUCTS[name], fp8)
-        times = race(
-            {label: repeated(work) for label, work in entrants.items()}, 0.02 if name == "norm" else 0.15
-        )
-        cells = (f"{label} {1000 * ms / REPEATS:.0f}" for label, ms in times.items())
-        print(f"{name} {'fp8' if fp8 else 'bf16'}:", ", ".join(cells), flush=True)
+def attention(report: Report, *_: object) -> None:
+    """One image's rows attend to each other, with no prefix, in 32 heads of 128."""
+    kernels = HopperKernels(*SHAPE)
+    heads = MODEL.num_attention_heads
+    for rows in (4096, 16384):
+        qkv = random(rows, 3 * WIDTH)
+        entrants = {
+            "inkmill_us": partial(kernels.attend, qkv, kernels.pack([Lane(random(rows, 128).float())]), 0),
+            "cudnn_us": library_attention(heads, rows),
+        }
+        if find_spec("fa3_fwd_interface"):
+            from fa3_fwd_interface import flash_attn_func
+
+            sides = (side.contiguous() for side in qkv.view(1, rows, 3, heads, 128).unbind(2))
+            entrants["fa3_us"] = partial(flash_attn_func, *sides)
+        times = microseconds(entrants, 0.3)
+        if "fa3_us" in times:
+            ratio = times["inkmill_us"] / times["fa3_us"]
+            report.add(f"attention at {rows} rows, over FlashAttention 3", ratio, at_most=1, **times)
+        else:
+            report.add(
+                f"attention at {rows} rows, over cuDNN", times["inkmill_us"] / times["cudnn_us"], **times
+            )
+
+
+def main() -> int:
+    report = Report(torch.cuda.get_device_name())
+    sets = {"fused": FusedKernels(*SHAPE), "hopper": HopperKernels(*SHAPE)}
+    attention(report)
+    for form in Format:
+        for name in [*PRODUCTS, "norm"] + ["rounding"] * (form is not Format.FULL):
+            entrants = {label: operation(kernels, name, form) for label, kernels in sets.items()}
+            if name in PRODUCTS and form is not Format.INT8:
+                entrants["library"] = library_product(ROWS, *PRODUCTS[name], form is Format.FP8)
+            times = microseconds(entrants, 0.1 if name in PRODUCTS else 0.02)
+            report.add(f"{name} in {form.name.lower()}, microseconds", times.pop("hopper"), **times)
+    return report.finish(None)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

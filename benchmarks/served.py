@@ -1,21 +1,27 @@
 """The service's cost on top of the engine's: `inkmill up` on a full-size checkpoint, driven over HTTP."""
 
+import secrets
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from benchmarks.report import Report
 from benchmarks.timing import seconds
-from harness.full_size import PROMPT, Bench
+from harness import random_family
+from harness.full_size import FAMILIES, PROMPT, Bench, configuration, picture
 from harness.random_checkpoint import Shape, write_configuration, write_weights
 from inkmill.cli.private_service import private_service
+from inkmill.pipeline.diffusion.computed_steps import TWENTY_OF_FORTY
 from inkmill.worker.scheduler import next_batch
 from inkmill.worker.ticket import Ticket
 
 SHAPE = Shape()
 CHECKPOINT = Path(tempfile.gettempdir()) / "inkmill-random-checkpoint"  # 33 GB, kept for the next run
+FORECAST = {"num_inference_steps": 40, "steps_computed": list(TWENTY_OF_FORTY)}
 SIZES = ["1024x1024", "512x512", "512x512", "768x512", "256x256", "1024x768", "512x768", "512x512"]
 
 
@@ -55,26 +61,44 @@ def run_bare(bench: Bench, tasks: list[Any]) -> None:
                 entries.remove(entry)
 
 
+def timed_job(client: Any, request: dict[str, Any]) -> float:
+    """Seconds from the POST to the answer that says the picture is stored."""
+    began = time.perf_counter()
+    client.generate(request)
+    return time.perf_counter() - began
+
+
+def usual_time(client: Any, repeats: int = 3, **request: Any) -> float:
+    """The median of some jobs, each with a prompt that the worker has not seen."""
+    prompts = (f"{PROMPT} {secrets.token_hex(2)}" for _ in range(repeats))
+    return statistics.median(timed_job(client, {"prompt": prompt} | request) for prompt in prompts)
+
+
+def steps_time(bench: Bench, **request: Any) -> float:
+    task = bench.start(**request)
+    taken = seconds(lambda: bench.denoise(task))
+    bench.engine.release(task)
+    return taken
+
+
 def served(report: Report, bench: Bench) -> None:
     model = write_checkpoint()
     began = time.perf_counter()
-    with private_service("--model", str(model)) as client:
-        report.add("seconds from the command to a ready worker", time.perf_counter() - began)
-        stored, downloaded, steps = [], [], []
-        for index in range(3):
-            began = time.perf_counter()
-            job = client.generate({"prompt": f"{PROMPT} {'y' * index}"})
-            stored.append(time.perf_counter() - began)
-            client.download(job.output[0])
-            downloaded.append(time.perf_counter() - began)
-            if index:
-                task = bench.start()
-                steps.append(seconds(lambda task=task: bench.denoise(task)))
-                bench.engine.release(task)
-        total, stepping = statistics.mean(stored[1:]), statistics.mean(steps)
-        times = {"stored_s": total, "downloaded_s": statistics.mean(downloaded[1:]), "steps_s": stepping}
-        report.add("POST to stored PNG, ms beyond the steps", 1000 * (total - stepping), at_most=250, **times)
-        report.add("the first served job, over a later one", stored[0] / total, at_most=1.03)
+    with private_service("--model", str(model), ready=False) as client:
+        client.generate({"prompt": PROMPT, "num_inference_steps": 8})
+        report.add(
+            "seconds from the command to a first picture of 8 steps", time.perf_counter() - began, at_most=12
+        )
+        first = usual_time(client, 1)
+        total = usual_time(client, 1)
+        stepping = steps_time(bench)
+        beyond = 1000 * (total - stepping)
+        report.add(
+            "POST to stored PNG, ms beyond the steps", beyond, at_most=250, stored_s=total, steps_s=stepping
+        )
+        report.add("the first served job of 40 steps, over a later one", first / total, at_most=1.03)
+        report.add("POST to stored PNG, 20 steps of 40 computed", usual_time(client, **FORECAST), at_most=2.2)
+        report.add("POST to stored PNG, an edit", usual_time(client, 1, images=[picture(0)]))
 
         bench.engine.cache.clear()
         tasks = [bench.task(**job) for job in mixed_jobs()]
@@ -90,3 +114,40 @@ def served(report: Report, bench: Bench) -> None:
             bare_s=bare,
             served_s=queued,
         )
+
+
+def served_int8(report: Report, bench: Bench) -> None:
+    with random_service(FAMILIES[0], "--precision", "int8") as client:
+        forecast = usual_time(client, **FORECAST)
+        report.add("POST to stored PNG in int8, 20 steps of 40 computed", forecast, at_most=1.35)
+        total = usual_time(client, 5, num_inference_steps=8)
+        report.add("POST to stored PNG in int8, 8 steps", total, at_most=0.58)
+    stepping = statistics.median(steps_time(bench, num_inference_steps=8) for _ in range(5))
+    report.add("ms beyond the steps in that job", 1000 * (total - stepping), at_most=80, steps_s=stepping)
+
+
+def served_two_stream(report: Report, *_: object) -> None:
+    with random_service("qwen-image") as client:
+        report.add("qwen-image, POST to stored PNG, 50 unguided steps", usual_time(client, 1))
+    with random_service("qwen-image-edit") as client:
+        guided = {"images": [picture(0)], "negative_prompt": "", "num_inference_steps": 40}
+        report.add(
+            "qwen-image-edit, POST to stored PNG, 40 guided steps",
+            usual_time(client, 1, **guided),
+            at_most=23,
+        )
+    with random_service("qwen-image-edit", "--precision", "int8") as client:
+        files = [picture(seed) for seed in range(4)]
+        first, *later = (usual_time(client, 1, images=[file], num_inference_steps=4) for file in files)
+        name = "qwen-image-edit in int8, POST to stored PNG, 4 steps and a new reference"
+        report.add(name, statistics.median(later), at_most=1.1, with_new_timesteps=first)
+
+
+@contextmanager
+def random_service(family: str, *flags: str) -> Iterator[Any]:
+    """The worker makes its weights on the device, which spares the disk 58 GB."""
+    random_family.install(configuration(family).parent / "plug-in")
+    with private_service(
+        "--family", random_family.NAME, "--model", str(configuration(family)), *flags
+    ) as client:
+        yield client

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -54,3 +55,31 @@ def peak_gib(work: Callable[[], object]) -> float:
     torch.cuda.reset_peak_memory_stats()
     seconds(work)
     return torch.cuda.max_memory_reserved() / 2**30
+
+
+def stepping(bench: Any, *tasks: Any) -> Callable[[], None]:
+    """One step, for ever: each sample starts again when it ends."""
+    samples = [sample for task in tasks for sample in task.samples]
+    starts = [sample.latents for sample in samples]
+
+    def one_step() -> None:
+        for sample, start in zip(samples, starts, strict=True):
+            if sample.step == sample.steps:
+                sample.step = 0
+                sample.latents = start
+        bench.engine.step(samples)
+
+    return one_step
+
+
+def diffusers_step_ms(draw: Callable[..., object], steps: int = 12) -> float:
+    """The mean of a pipeline's later steps, by when it has compiled and the clocks have settled."""
+    ends: list[float] = []
+
+    def note(*_: object) -> dict[str, object]:
+        torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+        return {}
+
+    draw(num_inference_steps=steps + 6, output_type="latent", callback_on_step_end=note)
+    return 1000 * (ends[-1] - ends[-1 - steps]) / steps

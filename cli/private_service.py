@@ -16,8 +16,11 @@ _THEIR_SETTINGS = ("INKMILL_", "REDIS_URL", "PORT")
 
 
 @contextmanager
-def private_service(*flags: str) -> Iterator[Client]:
-    """Yields once a worker is ready. It shares no Redis, store or port with a real installation."""
+def private_service(*flags: str, ready: bool = True) -> Iterator[Client]:
+    """Yields once a worker is ready, or without `ready` as soon as the API answers.
+
+    It shares no Redis, store or port with a real installation.
+    """
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_THEIR_SETTINGS)}
@@ -26,7 +29,7 @@ def private_service(*flags: str) -> Iterator[Client]:
         command = [sys.executable, "-m", "inkmill.cli", "up", *own, *flags]
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as up:
             try:
-                while not _has_idle_worker(client):
+                while not _answers(client, ready):
                     if up.poll() is not None:
                         raise Misconfigured(
                             f"The service ended with status {up.returncode} before it was ready."
@@ -37,7 +40,8 @@ def private_service(*flags: str) -> Iterator[Client]:
                 up.terminate()
 
 
-def _has_idle_worker(client: Client) -> bool:
+def _answers(client: Client, with_idle_worker: bool) -> bool:
     with suppress(InkmillError):
-        return any(worker["state"] == "idle" for worker in client.fleet()["workers"])
+        workers = client.fleet()["workers"]
+        return not with_idle_worker or any(worker["state"] == "idle" for worker in workers)
     return False

@@ -3,12 +3,14 @@
 import gc
 import tempfile
 import warnings
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from harness import random_checkpoint, random_qwen_image
 from harness.random_checkpoint import RandomWeights, Shape, empty_components, stored_name
@@ -35,12 +37,21 @@ LOSSY = {
 
 @cache
 def configuration(family: str = FAMILIES[0]) -> Path:
-    """A folder with all of a full-size checkpoint but its weights. The edit model is like 2511."""
-    folder = Path(tempfile.mkdtemp(prefix="inkmill-"))
-    if family == FAMILIES[0]:
-        return random_checkpoint.write_configuration(folder, Shape())
-    edits = family == "qwen-image-edit"
-    return random_qwen_image.write_configuration(folder, Shape(transformer={"zero_cond_t": edits}), edits)
+    """A folder with all of a full-size checkpoint but its weights. The edit model is like 2511.
+
+    Writing one imports transformers, which takes seconds, so it is kept for other processes.
+    """
+    writers = b"".join(
+        Path(module.__file__).read_bytes() for module in (random_checkpoint, random_qwen_image)
+    )
+    folder = Path(tempfile.gettempdir(), f"inkmill-{zlib.crc32(writers):x}", family)
+    with FileLock(f"{folder.parent}.lock"):
+        if (folder / "model_index.json").exists():
+            return folder
+        if family == FAMILIES[0]:
+            return random_checkpoint.write_configuration(folder, Shape())
+        edits = family == "qwen-image-edit"
+        return random_qwen_image.write_configuration(folder, Shape(transformer={"zero_cond_t": edits}), edits)
 
 
 def picture(seed: int, width: int = 1024, height: int = 1024, alpha: bool = False) -> bytes:

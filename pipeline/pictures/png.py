@@ -1,6 +1,7 @@
 """A PNG encoder with one filter and a fast deflate. docs/pictures.md has the measurements behind it."""
 
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,9 @@ from zlib_ng import zlib_ng
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _RGBA = 6
 _FILTER_UP = 2
+_ZLIB_HEADER = b"\x78\x01"
+_PIECE_BYTES = 2**19 + 2**10  # An eighth of a 1024x1024 picture, with its filters' numbers.
+_THREADS = 8
 
 
 def encode_png(pixels: NDArray[np.uint8], *, xmp: bytes, text: dict[str, str]) -> bytes:
@@ -39,5 +43,15 @@ def filter_up(pixels: NDArray[np.uint8]) -> bytes:
 
 
 def _deflate(lines: bytes) -> bytes:
-    deflater = zlib_ng.compressobj(1, strategy=zlib_ng.Z_RLE)
-    return deflater.compress(lines) + deflater.flush()
+    """Large pictures are compressed in pieces, on several threads. The pieces never depend on the machine."""
+    starts = range(0, len(lines), _PIECE_BYTES)
+
+    def piece(start: int) -> bytes:
+        deflater = zlib_ng.compressobj(1, wbits=-zlib_ng.MAX_WBITS, strategy=zlib_ng.Z_RLE)
+        ending = zlib_ng.Z_FINISH if start == starts[-1] else zlib_ng.Z_SYNC_FLUSH
+        return deflater.compress(memoryview(lines)[start : start + _PIECE_BYTES]) + deflater.flush(ending)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        pieces = pool.map(piece, starts)
+        checksum = struct.pack(">I", zlib_ng.adler32(lines))
+        return b"".join([_ZLIB_HEADER, *pieces, checksum])

@@ -1,0 +1,98 @@
+"""The parts of `benchmarks.engine` that time Qwen-Image and Qwen-Image-Edit in this process."""
+
+import io
+from functools import partial
+from typing import Any
+
+import torch
+from PIL import Image
+
+from benchmarks.floor import floor_pass
+from benchmarks.one_stream import same_bytes
+from benchmarks.report import Report
+from benchmarks.timing import diffusers_step_ms, peak_gib, race, seconds, stepping
+from harness.full_size import Bench, picture, reference_pipeline
+from harness.random_checkpoint import RandomLoras
+
+_TEXT_ROWS = {"qwen-image": 32, "qwen-image-edit": 224}
+
+
+def usual_job(bench: Bench) -> dict[str, Any]:
+    """At 1024x1024, with one reference for the edit model, and a prompt that fills the usual rows of text."""
+    files = [picture(0)] if 0 not in bench.model.architecture.references else []
+    if bench.model.family not in _TEXT_ROWS:
+        return {"files": files}
+    task = bench.start(files, prompt="kite", num_inference_steps=1)
+    rows = task.recipe.branches[0].contexts[-1].lane.rows
+    bench.engine.release(task)
+    return {"files": files, "prompt": "kite" + " kite" * (_TEXT_ROWS[bench.model.family] - rows)}
+
+
+def one_pass(report: Report, bench: Bench) -> None:
+    family = bench.model.family
+    job = usual_job(bench)
+    bench.engine.cache.clear()
+    peak = peak_gib(lambda: bench.finish(_stepped_once(bench, job)))
+    report.add(f"{family}, peak GiB of a guided job", peak, at_most=48)
+
+    task = bench.start(**job)
+    *references, text = (context.lane.rows for context in task.recipe.branches[0].contexts)
+    floor = floor_pass(bench.model.architecture.transformer, 4096 + sum(references), text)
+    times = race({"floor_ms": floor, "inkmill_ms": stepping(bench, task)})
+    ratio = times["inkmill_ms"] / times["floor_ms"]
+    report.add(f"{family}, one pass over its floor", ratio, at_most=1.05, text_rows=text, **times)
+    bench.engine.release(task)
+
+    bench.engine.cache.clear()
+    task = bench.task(**job)
+    report.add(
+        f"{family}, ms to start a job whose 50 timesteps are new",
+        1000 * seconds(partial(bench.engine.start, task)),
+    )
+    bench.engine.release(task)
+    if job["files"]:
+        same_bytes(report, bench)
+
+
+def _stepped_once(bench: Bench, job: dict[str, Any]) -> Any:
+    """A guided job of 50 steps holds all its modulation from the start, so the steps between add nothing."""
+    task = bench.start(**job, negative_prompt="")
+    task.samples[0].step = task.samples[0].steps - 2
+    return task
+
+
+@torch.inference_mode()
+def two_stream_peer(report: Report, bench: Bench) -> None:
+    family = bench.model.family
+    job = usual_job(bench)
+    pipeline = reference_pipeline(torch.bfloat16, family)
+    pipeline.transformer.compile_repeated_blocks(fullgraph=True)
+    images = {"image": [Image.open(io.BytesIO(data)) for data in job["files"]]} if job["files"] else {}
+    draw = partial(bench.model.draw_with_diffusers, pipeline, 1024, prompt=job["prompt"], **images)
+    theirs = diffusers_step_ms(draw, steps=6)
+    task = bench.start(**job)
+    ours = race({"inkmill_ms": stepping(bench, task)}, 1.6, 1)
+    bench.engine.release(task)
+    ratio = ours["inkmill_ms"] / theirs
+    report.add(f"{family}, one pass over compiled diffusers", ratio, at_most=1, diffusers_ms=theirs, **ours)
+
+
+def lightning(report: Report, bench: Bench) -> None:
+    """A LoRA of rank 64 on the attention and the MLP of both streams, as Lightning's is."""
+    job = usual_job(bench)
+    plain = bench.start(**job)
+    adapted = bench.start(**job, loras=[{"name": RandomLoras.NAME}])
+    times = race({"plain_ms": stepping(bench, plain), "adapted_ms": stepping(bench, adapted)}, 0.4)
+    ratio = times["adapted_ms"] / times["plain_ms"]
+    report.add(f"{bench.model.family}, a pass with a LoRA over one without", ratio, **times)
+    for task in (plain, adapted):
+        bench.engine.release(task)
+
+
+def small_card(report: Report, bench: Bench) -> None:
+    """The same 20 unguided steps for every family."""
+    job = usual_job(bench)
+    bench.draw(**job | {"prompt": "first"}, num_inference_steps=20, steps_computed=[0], owner="another")
+    times = {}
+    peak = peak_gib(lambda: times.update(job_s=seconds(lambda: bench.draw(**job, num_inference_steps=20))))
+    report.add(f"{bench.model.family} in int8 under --memory-gib 22, peak GiB", peak, at_most=22, **times)
