@@ -129,7 +129,8 @@ def same_bytes(report: Report, bench: Bench) -> None:
     cached = [bench.draw(**job) for job in jobs * 2]
     batched = bench.finish(*(bench.start(**job) for job in jobs))
     changed = sum(got != wanted for got, wanted in zip(cached + batched, alone * 3, strict=True))
-    mode = f"{bench.model.family}, {bench.engine.provenance.precision}, {bench.engine.denoiser.loader.kernels.name} kernels"
+    kernels = bench.engine.denoiser.loader.kernels.name
+    mode = f"{bench.model.family}, {bench.engine.provenance.precision}, {kernels} kernels"
     report.add(f"pictures of 15 changed by a batch or the cache ({mode})", changed, at_most=0)
     bench.engine.cache.clear()
 
@@ -266,7 +267,7 @@ for _ in sys.stdin:
 
 
 def earlier_release(report: Report, bench: Bench) -> None:
-    """Take turns with the first release's engine, whose checkout INKMILL_BASELINE names, in its own process."""
+    """Take turns with the first release's engine, if INKMILL_BASELINE names a checkout of it."""
     checkout = os.environ.get("INKMILL_BASELINE")
     if not checkout:
         return
