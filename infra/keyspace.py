@@ -54,6 +54,7 @@ class Key(Enum):
     # Hashes.
     LOAD = "inkmill:load:%s"  # a model's backlog, arrivals and measured pace
     OWNER_WEIGHTS = "inkmill:owner_weights:%s"  # owner -> the weight that it has waiting at a level
+    BALANCES = "inkmill:balances:%s"  # owner -> the weight that its jobs there took beyond their cost
     FAIR_CLOCKS = "inkmill:fair_clocks"  # level -> the turn at which its latest job began
     CLAIM = "inkmill:claim:%s"  # a token's job and GPU time, for a while after its last use
     GROUP = "inkmill:group:%s"

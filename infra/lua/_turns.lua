@@ -6,6 +6,7 @@
 
 -- Turns count cost in whole millionths, so that sums are exact and equal turns compare as equal.
 local WEIGHT_PER_COST = 1e6
+local TOLERATED_SECONDS = 1
 
 local function weight(cost)
   return math.max(1, math.floor((cost or 0) * WEIGHT_PER_COST + 0.5))
@@ -57,6 +58,23 @@ local function leave_turns(level, owner, id, cost)
   if rank == 0 then schedule_turn(level, owner) end
 end
 
+-- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So what an owner's jobs really took,
+-- beyond their cost, goes to its balance.
+local function add_to_balance(job, gpu_seconds, cost)
+  local excess = (gpu_seconds / pace(job.model) - cost) * WEIGHT_PER_COST
+  redis.call('HINCRBYFLOAT', key.balances(level_of(job)), job.owner, math.floor(excess))
+end
+
+-- The part of its owner's balance that a job settles. Noise is left alone, so that places in the queue hold.
+local function correction(job)
+  local balances = key.balances(level_of(job))
+  local balance = number(balances, job.owner)
+  if balance == 0 or math.abs(balance) < weight(TOLERATED_SECONDS / pace(job.model)) then return 0 end
+  local part = math.max(1 - weight(job.cost), math.min(balance, 4 * weight(job.cost)))
+  redis.call('HINCRBYFLOAT', balances, job.owner, -part)
+  return part
+end
+
 -- Charge an owner for a job that is about to be claimed. One that goes out of turn leaves the clock alone.
 local function pay_for_turn(job, out_of_turn)
   if job.started then return end
@@ -65,7 +83,7 @@ local function pay_for_turn(job, out_of_turn)
   if at_rank(key.owner_line(level, job.owner), 0) == job.id then
     from = score_of(key.turns(level), job.owner) - weight(job.cost)
   end
-  redis.call('ZADD', key.spent(level), from + weight(job.cost), job.owner)
+  redis.call('ZADD', key.spent(level), from + weight(job.cost) + correction(job), job.owner)
   if not out_of_turn and from > fair_clock(level) then
     redis.call('HSET', key.fair_clocks(), level, from)
     redis.call('ZREMRANGEBYSCORE', key.spent(level), '-inf', from)
@@ -77,7 +95,7 @@ local function reset_idle_turns(model)
   for _, priority in ipairs(PRIORITIES) do
     local level = model .. ':' .. priority
     if redis.call('EXISTS', key.turns(level)) == 0 then
-      redis.call('DEL', key.spent(level))
+      redis.call('DEL', key.spent(level), key.balances(level))
       redis.call('HDEL', key.fair_clocks(), level)
     end
   end

@@ -62,6 +62,17 @@ async def test_positions_and_estimates_foretell_the_order_in_which_jobs_run(desk
         ]
 
 
+async def test_owners_get_equal_time_even_where_their_costs_were_foretold_wrongly(desk):
+    seconds_per_job = {"dearer": 2, "exact": 1, "cheaper": 0.5}
+    await asyncio.gather(*(desk.submit(owner=owner) for owner in seconds_per_job for _ in range(160)))
+    served = Counter()
+    while served.total() < 210:
+        job = await desk.claim()
+        served[job.owner] += seconds_per_job[job.owner]
+        await desk.succeed(job, gpu_seconds=seconds_per_job[job.owner], cost=job.cost)
+    assert dict(served) == pytest.approx(dict.fromkeys(seconds_per_job, 70), rel=0.1)
+
+
 async def test_with_many_owners_a_position_is_close(desk):
     jobs = [await desk.submit(1 + owner % 3, owner=f"owner{owner}") for owner in range(60) for _ in range(5)]
     foretold = {job.id: job.position for job in await desk.queue.get_many([job.id for job in jobs])}
