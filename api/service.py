@@ -17,6 +17,7 @@ from inkmill.api.changes import Changes
 from inkmill.api.dependents import Dependents
 from inkmill.api.intake import Intake
 from inkmill.api.links import events_path
+from inkmill.api.loras import open_loras
 from inkmill.api.outbound import Outbound
 from inkmill.api.pairing import Pairing
 from inkmill.api.submission import Submissions, fingerprint
@@ -33,7 +34,6 @@ from inkmill.infra.outages import wait_for
 from inkmill.infra.queue import Application, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
-from inkmill.infra.store.loras import open_loras
 from inkmill.infra.uploads import Uploads
 from inkmill.pipeline.family import Model
 from inkmill.pipeline.validation import shown

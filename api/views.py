@@ -151,13 +151,17 @@ def as_response(view: BaseModel, status: int = 200, **headers: str) -> Response:
     return Response(view.model_dump_json(), status, headers, "application/json")
 
 
+def warnings_of(job: Job) -> list[str]:
+    """Those of its request, and what only its outputs could show."""
+    if any(output.details.get("truncated") for output in job.outputs):
+        return [*job.order.warnings, "The speech reached max_new_tokens, and was cut short."]
+    return job.order.warnings
+
+
 def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: str) -> JobView:
     order, succeeded = job.order, job.status is Status.SUCCEEDED
     # A worker of the first release reports its time only in `run`.
     gpu_seconds = round(job.gpu_seconds or (job.run.gpu_seconds if job.run else 0), 4)
-    warnings = order.warnings
-    if any(output.details.get("truncated") for output in job.outputs):
-        warnings = [*warnings, "The speech reached max_new_tokens, and was cut short."]
     spans = {
         "queue_seconds": (job.created, job.started),
         "run_seconds": (job.started, job.finished),
@@ -172,7 +176,7 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
         group=job.group,
         destination=order.destination,
         input=order.input,
-        warnings=warnings,
+        warnings=warnings_of(job),
         queue_position=job.position,
         eta_seconds=None if job.eta_seconds is None else round(max(job.eta_seconds, 0), 3),
         waiting_for_worker=job.waiting_for_worker,

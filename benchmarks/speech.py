@@ -153,7 +153,7 @@ def main():
     device = "cpu" if args.small else "cuda"
     report = Report("a CPU" if args.small else torch.cuda.get_device_name())
     with tempfile.TemporaryDirectory() as scratch:
-        size = speech_checkpoint.SMALL if args.small else speech_checkpoint.PUBLISHED
+        size = speech_checkpoint.SMALL | {"codes": 2048} if args.small else speech_checkpoint.PUBLISHED
         folder = write_configuration(Path(scratch, "speech"), "custom_voice", size)
         engine, tensors = random_engine(folder, endless=True, device=device, kernels=args.kernels)
         if "frames" in args.parts:

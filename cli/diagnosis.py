@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import httpx
 
+from inkmill.api.loras import open_loras
 from inkmill.cli.wiring import (
     engine_options,
     model_name,
     model_source,
     open_database,
-    open_loras,
     open_worker_model,
 )
 from inkmill.infra.database import Database

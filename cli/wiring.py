@@ -4,13 +4,13 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+from inkmill.api.loras import open_loras
 from inkmill.infra.database import Database
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import open_store
-from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline import catalog
 from inkmill.pipeline.checkpoint import SANDBOX
 from inkmill.pipeline.diffusion.model import PictureModel

@@ -6,6 +6,8 @@ import re
 import torch
 from safetensors.torch import load_file
 
+from inkmill.pipeline.weights.rotation import rotate
+
 COMFY_PREFIX = "model.diffusion_model."
 ROTATED = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
 
@@ -36,6 +38,12 @@ def quantized(tensors, record, quantize, scale_word="weight_scale"):
             if record:
                 result[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps(record).encode())).byte()
     return result
+
+
+def rotated_int8(matrix):
+    rotated = rotate(matrix)
+    scales = rotated.abs().amax(dim=1, keepdim=True) / 127
+    return (rotated / scales).round().char(), scales
 
 
 def wan_vae(tensors, blocks_per_stage=None):

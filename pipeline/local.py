@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import JsonValue
 
 from inkmill.pipeline import catalog
+from inkmill.pipeline.diffusion.lora_store import LinkedFolder, StoredLoras
 from inkmill.pipeline.engine import Artifact, Engine, EngineOptions, Task
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.family import Attachment, Limits, NativeModel
@@ -83,22 +84,6 @@ class InputWarning(UserWarning):
     """A field was changed, or has no effect."""
 
 
-class LoraFolder:
-    """The NAME.safetensors files under a folder, as jobs name them in `loras`."""
-
-    def __init__(self, folder: str | Path) -> None:
-        self._folder = Path(folder).expanduser()
-
-    def versions(self) -> Mapping[str, float]:
-        files = self._folder.rglob("*.safetensors")
-        return {
-            file.relative_to(self._folder).with_suffix("").as_posix(): file.stat().st_mtime for file in files
-        }
-
-    def read(self, name: str) -> bytes | None:
-        return (self._folder / f"{name}.safetensors").read_bytes() if name in self.versions() else None
-
-
 def open_pipeline(model: str | Path, options: dict[str, Any]) -> Pipeline:
     """See `inkmill.pipeline.load`."""
     own = ("family", "revision", "loras")
@@ -108,7 +93,7 @@ def open_pipeline(model: str | Path, options: dict[str, Any]) -> Pipeline:
         raise SetupError(f"{unknown[0]} is not an option. The options are {', '.join(dict.fromkeys(known))}.")
     family, revision, loras = (options.get(name) for name in own)
     if isinstance(loras, str | Path):
-        loras = LoraFolder(loras)
+        loras = StoredLoras(LinkedFolder(loras))
     opener = catalog.find_family(family) if family else catalog.open_model
     opened = opener(str(model), revision, Limits(**_among(Limits, options)), loras)
     if not isinstance(opened, NativeModel):

@@ -15,6 +15,7 @@ from inkmill.api.openai.forms import read_body
 from inkmill.api.openai.translation import choose_model, flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.api.streaming import NOTHING, UNBUFFERED, Events, EventStream, event, while_connected
+from inkmill.api.views import warnings_of
 from inkmill.infra.errors import ServiceError, Unavailable
 
 router = APIRouter()
@@ -105,7 +106,7 @@ async def _events(call: Call) -> Events:
             for start in range(0, len(data), _EVENT_BYTES):
                 piece = base64.b64encode(data[start : start + _EVENT_BYTES]).decode()
                 yield event({"type": "speech.audio.delta", "audio": piece}, "speech.audio.delta")
-    warnings = (await call.service.get(call.caller, call.job_id)).order.warnings
+    warnings = warnings_of(await call.service.get(call.caller, call.job_id))
     done = {"type": "speech.audio.done", "usage": _NO_USAGE, "job_id": call.job_id, "warnings": warnings}
     yield event(done, "speech.audio.done")
 

@@ -45,9 +45,6 @@ class Adapters:
         self._targets = layer_targets(layouts)
         self._combined = lru_cache(maxsize=4)(self._combine)
 
-    def load(self, loras: Sequence[Lora]) -> Adapter | None:
-        return self.read(loras).adapter
-
     def read(self, loras: Sequence[Lora]) -> Loaded:
         """Raises InputError."""
         if not any(lora.scale for lora in loras):

@@ -117,7 +117,7 @@ class SpeechKernels:
     def snake(self, x: Tensor, shape: Tensor) -> Tensor:
         """The periodic activation of vocoders. `shape` has each channel's frequency and amplitude."""
         frequency, amplitude = shape
-        return (x + amplitude * torch.sin(x * frequency).square()).to(x.dtype)
+        return torch.add(x, amplitude * torch.sin(x * frequency).square()).to(x.dtype)
 
     def sample(self, logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
         """A code for each row of `logits`: where its `uniform` falls among the `top_k` likeliest."""

@@ -22,4 +22,4 @@ def hadamard(group: int = GROUP) -> Tensor:
 def rotate(x: Tensor, group: int = GROUP) -> Tensor:
     """Multiply each group of the last axis by H, in fp32. Doing it twice gives `x` back."""
     groups = x.float().unflatten(-1, (-1, group))
-    return (groups @ hadamard(group).to(x.device)).flatten(-2)
+    return torch.matmul(groups, hadamard(group).to(x.device)).flatten(-2)

@@ -105,7 +105,7 @@ def mel_filters(bands: int, rate: int) -> Tensor:
     frequencies = torch.linspace(0, rate / 2, _WINDOW // 2 + 1, dtype=torch.float64)
     rising = (frequencies - low) / (middle - low)
     falling = (high - frequencies) / (high - middle)
-    return rising.minimum(falling).clamp(min=0) * 2 / (high - low)
+    return torch.minimum(rising, falling).clamp(min=0).mul(2 / (high - low))
 
 
 def _statistics(x: Tensor, shares: Tensor) -> Tensor:

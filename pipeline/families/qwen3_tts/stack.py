@@ -109,4 +109,4 @@ class Codebooks:
         """The sum of each frame's vectors. A code past the end of its table counts as the last."""
         rows = (codes.minimum(self._last_codes) + self._starts).flatten(0, -2)
         summed = torch.nn.functional.embedding_bag(rows, self._table, mode="sum")
-        return summed.unflatten(0, codes.shape[:-1])
+        return summed.view(*codes.shape[:-1], -1)

@@ -10,8 +10,8 @@ from safetensors.torch import load, save
 
 from harness.full_size import Bench, picture
 from harness.small_checkpoint import difference, pixels
+from inkmill.api.loras import open_loras
 from inkmill.infra.settings import Settings
-from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.parity import Diffusers
 from inkmill.pipeline.errors import InputError

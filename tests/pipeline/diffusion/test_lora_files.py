@@ -7,8 +7,8 @@ import torch
 from pydantic import BaseModel
 from safetensors.torch import save, save_file
 
+from inkmill.api.loras import open_loras
 from inkmill.infra.settings import Settings
-from inkmill.infra.store.loras import open_loras
 from inkmill.pipeline.diffusion.lora import Adapters
 from inkmill.pipeline.diffusion.lora_library import LoraLibrary, names_for, refuse_others_loras
 from inkmill.pipeline.diffusion.request import Lora

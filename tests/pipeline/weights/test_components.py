@@ -29,10 +29,14 @@ def assert_reads(checkpoint, part, expected, **files):
     weights.finish()
 
 
-def write_gguf(path, tensors):
+def write_gguf(path, tensors, matrices_as=None):
     writer = gguf.GGUFWriter(path, "any")
     for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor.float().contiguous().numpy())
+        values = tensor.float().contiguous().numpy()
+        if matrices_as and values.ndim == 2 and values.shape[1] % 32 == 0:
+            writer.add_tensor(name, gguf.quantize(values, matrices_as), raw_dtype=matrices_as)
+        else:
+            writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

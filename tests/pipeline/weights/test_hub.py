@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,7 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+from safetensors.torch import save_file
 
+from harness.single_files import comfy_transformer, folder_tensors
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.errors import SetupError
 
@@ -73,6 +76,15 @@ def serve(folders, fetched):
     return server
 
 
+def asking(server, home):
+    """The environment of a process that takes `server` for the hub."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(home),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
 def etag(data):
     return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
 
@@ -80,12 +92,7 @@ def etag(data):
 def test_a_revision_applies_to_every_component_and_loads_again_offline(checkpoint, turbo, tmp_path):
     fetched = []
     server = serve({COMMITS["main"]: checkpoint, COMMITS["v2"]: turbo}, fetched)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-
+    environment = asking(server, tmp_path)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", LOAD], env=environment, **pipes) as process:
 
@@ -105,3 +112,25 @@ def test_a_revision_applies_to_every_component_and_loads_again_offline(checkpoin
 def test_what_is_neither_a_folder_nor_a_hub_id_is_refused_at_once(source):
     with pytest.raises(SetupError, match="is not a folder, a hub id"):
         Checkpoint.locate(source)
+
+
+def test_only_the_parts_that_no_single_file_replaces_are_downloaded(checkpoint, tmp_path):
+    hub = shutil.copytree(checkpoint, tmp_path / "hub")
+    (hub / "comfy").mkdir()
+    save_file(comfy_transformer(folder_tensors(hub / "transformer")), hub / "comfy/one.safetensors")
+    fetched = []
+    server = serve({COMMITS["main"]: hub}, fetched)
+    script = (
+        "from inkmill import pipeline\n"
+        "file = 'maker/model/comfy/one.safetensors'\n"
+        "loaded = pipeline.load('maker/model', device='cpu', transformer=file)\n"
+        "print(loaded.engine.provenance.files['transformer'])"
+    )
+    with server:
+        printed = subprocess.check_output(
+            [sys.executable, "-c", script], env=asking(server, tmp_path), text=True
+        )
+        server.shutdown()
+    assert printed.strip() == hashlib.sha256((hub / "comfy/one.safetensors").read_bytes()).hexdigest()
+    folders = {name.partition("/")[0] for _, name in fetched if name.endswith(".safetensors")}
+    assert folders == {"comfy", "text_encoder", "vae"}

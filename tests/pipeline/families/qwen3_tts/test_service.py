@@ -140,3 +140,10 @@ def test_a_watched_job_is_not_disturbed_and_has_an_estimate(service):
 def test_the_api_reads_a_folders_kind_and_voices_from_its_configuration(service):
     assert "vivian, eric" in post(service, "preset", prompt="Hello.", voice="ryan").json()["error"]["message"]
     assert post(service, "design", prompt="Hello.").json()["error"]["param"] == "input.instructions"
+
+
+def test_a_stream_of_events_that_reaches_its_limit_ends_normally_with_a_warning(service):
+    body = {"model": "preset", "input": SENTENCE, "stream_format": "sse"} | LONG | {"max_new_tokens": 3}
+    last = service.http.post("/v1/audio/speech", json=body).text.strip().splitlines()[-1]
+    assert "speech.audio.done" in last
+    assert "reached max_new_tokens" in last

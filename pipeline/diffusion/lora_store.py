@@ -1,4 +1,4 @@
-"""The operator's LoRA files, in a folder or under a prefix of a bucket."""
+"""The operator's LoRA files, in a folder or under a prefix of a bucket. No torch here."""
 
 import os
 import time
@@ -6,18 +6,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, Protocol, cast
-
-from inkmill.infra.errors import Misconfigured
-from inkmill.infra.settings import Settings
-from inkmill.infra.store import StoreAway, Stored, open_store
+from typing import NamedTuple, Protocol
 
 _SUFFIX = ".safetensors"
 _LISTING_SECONDS = 2
 
 
-class _Files(Protocol):
-    def scan(self, folder: str) -> Iterator[Stored]: ...
+class Listed(NamedTuple):
+    key: str
+    modified: float
+
+
+class Files(Protocol):
+    """A folder, or the service's S3 store."""
+
+    def scan(self, folder: str) -> Iterator[Listed]: ...
 
     def get(self, key: str) -> bytes | None: ...
 
@@ -34,7 +37,7 @@ class _Listing(NamedTuple):
 class StoredLoras:
     """A name is a file's path within the store, less its suffix. Only a listed file is ever read."""
 
-    def __init__(self, files: _Files) -> None:
+    def __init__(self, files: Files) -> None:
         self._files = files
         self._latest: _Listing | None = None
 
@@ -80,13 +83,13 @@ class StoredLoras:
         return _Listing(time.monotonic(), files, peft_configs, versions)
 
 
-class _LinkedFolder:
+class LinkedFolder:
     """A folder whose links are followed, since people link in the adapters of their other tools."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: str | Path) -> None:
+        self._root = Path(root).expanduser().absolute()
 
-    def scan(self, folder: str) -> Iterator[Stored]:
+    def scan(self, folder: str) -> Iterator[Listed]:
         return self._walk(self._root / folder, above=frozenset())
 
     def get(self, key: str) -> bytes | None:
@@ -98,10 +101,8 @@ class _LinkedFolder:
                 return file.read(count)
         except FileNotFoundError:
             return None
-        except OSError as error:
-            raise StoreAway(str(error), lasting=isinstance(error, PermissionError)) from error
 
-    def _walk(self, folder: Path, above: frozenset[str]) -> Iterator[Stored]:
+    def _walk(self, folder: Path, above: frozenset[str]) -> Iterator[Listed]:
         real = os.path.realpath(folder)
         if any(Path(passed).is_relative_to(real) for passed in above):  # a link that leads back up
             return
@@ -111,14 +112,4 @@ class _LinkedFolder:
                     if path.is_dir():
                         yield from self._walk(path, above | {real})
                     else:
-                        yield Stored(path.relative_to(self._root).as_posix(), path.stat().st_mtime)
-
-
-def open_loras(settings: Settings) -> StoredLoras:
-    place = settings.loras or ""
-    if place.lower().startswith("s3://"):
-        return StoredLoras(cast(_Files, open_store(settings.model_copy(update={"store": place}))))
-    folder = Path(place).expanduser().absolute()
-    if not folder.is_dir():
-        raise Misconfigured(f"--loras is {place}, but should be a folder that exists, or s3://BUCKET/PREFIX.")
-    return StoredLoras(_LinkedFolder(folder))
+                        yield Listed(path.relative_to(self._root).as_posix(), path.stat().st_mtime)
