@@ -8,7 +8,7 @@ from fastapi import Request
 
 from inkmill.api.addresses import is_loopback
 from inkmill.infra.api_keys import OPERATOR, Keyring, Quota
-from inkmill.infra.errors import Forbidden, Misconfigured, Unauthorized
+from inkmill.infra.errors import Forbidden, KeyRevoked, Misconfigured, Unauthorized
 from inkmill.infra.job import Job
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
@@ -56,7 +56,7 @@ class Authenticator:
         if not self._settings.no_auth and (key := await self._keyring.identify(secret)):
             self._has_had_keys = True
             if key.revoked:
-                raise Unauthorized("This API key has been revoked. Ask the operator for another.")
+                raise KeyRevoked
             return Caller(key.id, base_url, key.operator, key.quota)
         if self._settings.no_auth or await self._is_open():
             self._refuse_other_sites(host, request.headers.get("origin"))

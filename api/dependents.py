@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from inkmill.api.intake import Intake, needs_of
 from inkmill.infra.dependencies import Dependencies
-from inkmill.infra.errors import BadRequest
+from inkmill.infra.errors import BadRequest, Unavailable
 from inkmill.infra.job import Failure, Job, Status
 from inkmill.infra.queue import JobQueue
 from inkmill.infra.store import Store
@@ -67,6 +67,12 @@ class Dependents:
             await self._fail(job, f"It waited for {parent_id}, which {reason}.", None, "dependency_failed")
         except InputError as error:
             await self._fail(job, str(error), error.param, error.code)
+        except Unavailable:
+            raise
+        except Exception:  # Left blocked, it would be tried for ever.
+            log.exception("A fault in planning a job", extra={"job": job.id})
+            failure = Failure(message="The server met an unexpected error.", code="internal_error")
+            await self._dependencies.fail(job, failure)
         return True
 
     async def _copy_outputs(self, job: Job, parent_id: str, parent: Job | None) -> dict[int, int]:

@@ -51,7 +51,7 @@ async def serve(
     outbound = Outbound(AddressPolicy(comma_separated(settings.allow_private_hosts)))
     service = await _open_service(models, database, outbound, settings)
     await service.pairing.start()
-    await service.queue.catch_up()
+    await service.queue.catch_up(only_waiting=True)  # so that no new job passes its key's older ones
     if moderation := ModerationService.from_settings(settings):
         await moderation.publish(database)
     webhooks = WebhookSender(service, outbound)

@@ -15,13 +15,13 @@ from inkmill.api.auth import Caller
 from inkmill.api.intake import Intake, JobRequest, needs_of
 from inkmill.api.names import destination_for, with_format_of
 from inkmill.api.outbound import parse_url
-from inkmill.infra.errors import Conflict, NotFound, TooMany, Unavailable
+from inkmill.infra.errors import Conflict, KeyRevoked, NotFound, TooMany, Unavailable
 from inkmill.infra.groups import Groups
-from inkmill.infra.job import Job, Need, Order, Priority, Source, new_id
+from inkmill.infra.job import Job, Need, Order, Priority, Source, Status, new_id
 from inkmill.infra.queue import Application, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
-from inkmill.pipeline.family import Model
+from inkmill.pipeline.family import Link, Model
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ class Draft:
 
 
 class Submissions:
+    """Makes jobs, from requests and from jobs that have ended."""
+
     def __init__(
         self, intake: Intake, queue: JobQueue, groups: Groups, store: Store, settings: Settings
     ) -> None:
@@ -53,8 +55,9 @@ class Submissions:
     async def check(self, caller: Caller, request: JobRequest, model: Model) -> Order:
         """The order that `submit` would make. Nothing is stored, queued or charged."""
         request, warnings = await self._check_before_files(caller, request, model)
+        links = model.links(request.input)
         async with self._intake.slot(caller):
-            return (await self._draft(caller, request, model, {}, warnings)).order
+            return (await self._draft(caller, request, model, links, {}, warnings)).order
 
     async def submit(
         self,
@@ -66,13 +69,13 @@ class Submissions:
         warnings: Sequence[str],
     ) -> Job:
         request, more_warnings = await self._check_before_files(caller, request, model)
-        has_files = bool(model.links(request.input))
-        if has_files:  # Ask before the work of fetching them, and do not count the request twice.
+        links = model.links(request.input)
+        if links:  # Ask before the work of fetching them, and do not count the request twice.
             if earlier := await self._queue.admit(application):
                 return earlier
             application = replace(application, quota=caller.quota.model_copy(update={"per_minute": None}))
-        async with self._intake.slot(caller) if has_files else nullcontext():
-            draft = await self._draft(caller, request, model, uploads, [*warnings, *more_warnings])
+        async with self._intake.slot(caller) if links else nullcontext():
+            draft = await self._draft(caller, request, model, links, uploads, [*warnings, *more_warnings])
             return await self._enqueue(application, draft)
 
     async def retry(self, caller: Caller, job: Job, idempotency_key: str | None) -> Job:
@@ -121,10 +124,10 @@ class Submissions:
         caller: Caller,
         request: JobRequest,
         model: Model,
+        links: Sequence[Link],
         uploads: Mapping[str, bytes],
         warnings: Sequence[str],
     ) -> Draft:
-        links = model.links(request.input)
         self._intake.check_loras(caller, request.input)
         files = await self._intake.attach(caller, links, uploads) if links else []
         attachments = [file for file in files if not isinstance(file, Source)]
@@ -176,7 +179,11 @@ class Submissions:
                 receiver=receiver_of(application.owner, order.webhook) if order.webhook else None,
                 retry_of=retry_of,
             )
-        except (Conflict, TooMany):  # Not Unavailable, after which the job may exist and need its files.
+        except (
+            Conflict,
+            KeyRevoked,
+            TooMany,
+        ):  # Not Unavailable, after which the job may exist and need its files.
             await self._discard(keys)
             raise
         if job.order.files != keys:  # A twin with the same idempotency key got there first.
@@ -193,7 +200,7 @@ class Submissions:
         """A job that waited in vain for its parent now waits for that parent's latest retry."""
         parent = await self._queue.get(source.parent) if source.parent else None
         for _ in range(_MOST_RETRIES_FOLLOWED):
-            if not parent or parent.status == "succeeded" or not parent.retried_as:
+            if not parent or parent.status is Status.SUCCEEDED or not parent.retried_as:
                 break
             label = f"job:{parent.retried_as}/{source.index}"
             source = source.model_copy(update={"parent": parent.retried_as, "label": label})

@@ -74,7 +74,10 @@ class Supervisor:
             self._redis.append(_Process("redis", embedded.start))
             self._environment[f"{ENV_PREFIX}REDIS_URL"] = embedded.url
         self._api = _Process("api", partial(self._spawn, "api"))
-        self._scratch = tempfile.TemporaryDirectory(prefix="inkmill-up-")
+        try:
+            self._scratch = tempfile.TemporaryDirectory(prefix="inkmill-up-")
+        except OSError as error:
+            raise Misconfigured(f"{error.strerror}. Free some space there, or set TMPDIR.") from None
         self._workers = [self._worker(index, device) for index, device in enumerate(devices)]
 
     def run(self, notes: Sequence[str]) -> int:
@@ -101,8 +104,11 @@ class Supervisor:
             workers = self._workers if announced or not self._settings.adopt_store else []
             for process in (*self._redis, self._api, *workers):
                 if (code := process.tend()) is not None:
-                    if code == MISCONFIGURED or not (announced or process in workers):
-                        return max(code, 1)  # it has said why
+                    if code == MISCONFIGURED:
+                        return code  # It has said why.
+                    if not (announced or process in workers):
+                        log.error(f"The {process.name} ended as it was starting", extra={"exit_code": code})
+                        return max(code, 1)
                     if process.failed_starts == _MOST_FAILED_STARTS:
                         raise Misconfigured(_died_while_loading(signal.Signals(-code)))
                     log.warning(f"The {process.name} ended, and will be restarted", extra={"exit_code": code})

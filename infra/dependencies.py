@@ -27,7 +27,8 @@ class Dependencies:
 
     async def supply(self, job: Job, parent_id: str, seeds: Mapping[int, int]) -> Job | None:
         """Note that the job has its copies of this parent's outputs. Returns it if it now lacks no file."""
-        complete = await self._database.script("supply", id=job.id, parent=parent_id, seeds=seeds)
+        as_text = {position: str(seed) for position, seed in seeds.items()}  # Lua would round a large one.
+        complete = await self._database.script("supply", id=job.id, parent=parent_id, seeds=as_text)
         return Job.model_validate_json(complete) if complete else None
 
     async def unblock(self, job: Job, order: Order, cost: float, needs: Collection[str]) -> None:

@@ -43,6 +43,11 @@ class Unauthorized(ServiceError):
         self.headers["WWW-Authenticate"] = "Bearer"
 
 
+class KeyRevoked(Unauthorized):
+    def __init__(self) -> None:
+        super().__init__("This API key has been revoked. Ask the operator for another.")
+
+
 class Forbidden(ServiceError):
     status = 403
     type = "permission_error"

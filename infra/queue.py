@@ -11,7 +11,7 @@ from typing import Literal
 from inkmill.infra import keyspace
 from inkmill.infra.api_keys import OPERATOR, Quota
 from inkmill.infra.database import Database
-from inkmill.infra.errors import Conflict, TooMany
+from inkmill.infra.errors import Conflict, KeyRevoked, ServiceError, TooMany
 from inkmill.infra.job import Job, Order, Preview, Priority, Status
 from inkmill.infra.keyspace import Key
 from inkmill.infra.settings import Settings
@@ -146,9 +146,9 @@ class JobQueue:
             for job_id, reason in reaped:
                 log.warning(_REAPED[reason], extra={"job": job_id})
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, *, only_waiting: bool = False) -> None:
         """Give turns to the jobs that the first release enqueued, and count those that it ended."""
-        while await self._database.script("catch_up"):
+        while await self._database.script("catch_up", only_waiting=only_waiting):
             pass
 
     async def _newest(
@@ -187,12 +187,14 @@ class JobQueue:
             return Job.model_validate_json(detail)
         raise self._refusal(outcome, detail, quota)
 
-    def _refusal(self, outcome: str, wait_seconds: str, quota: Quota) -> Conflict | TooMany:
+    def _refusal(self, outcome: str, wait_seconds: str, quota: Quota) -> ServiceError:
         code = "quota_exceeded"
         match outcome:
             case "conflict":
                 message = "This Idempotency-Key was used with another body. Use a new key for a new request."
                 return Conflict(message, param="Idempotency-Key")
+            case "revoked":
+                return KeyRevoked()
             case "group_closed":
                 message = "This group is closed, so no more jobs may join it. Use another name."
                 return Conflict(message, param="group", code="group_closed")

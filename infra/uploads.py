@@ -7,6 +7,7 @@ import secrets
 import time
 
 from inkmill.infra.database import Database
+from inkmill.infra.errors import KeyRevoked
 from inkmill.infra.job import Record
 from inkmill.infra.keyspace import Key
 from inkmill.infra.store import Store, StoreAway, layout
@@ -39,7 +40,9 @@ class Uploads:
             sha256=(await asyncio.to_thread(hashlib.sha256, data)).hexdigest(),
             created=time.time(),
         )
-        await self._database.script("save_upload", owner=owner, id=upload.id, record=upload.model_dump_json())
+        record = upload.model_dump_json()
+        if not await self._database.script("save_upload", owner=owner, id=upload.id, record=record):
+            raise KeyRevoked
         key = layout.upload_key(owner, upload.id)
         try:
             await asyncio.to_thread(self._store.put, key, data, "application/octet-stream")

@@ -6,6 +6,7 @@ local function refusal()
     return { 'repeated', snapshot(earlier) }
   end
 
+  if is_revoked(args.owner) then return { 'revoked', '' } end
   if args.group and redis.call('HEXISTS', key.group(scope_of(args)), 'closed') == 1 then
     return { 'group_closed', '' }
   end

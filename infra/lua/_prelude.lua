@@ -107,10 +107,19 @@ local function count(job, counter, amount)
   redis.call('HINCRBYFLOAT', key.totals(job.model), counter, amount or 1)
 end
 
+local function api_key_of(owner)
+  local record = redis.call('HGET', key.api_keys(), owner)
+  return record and cjson.decode(record) or { quota = {} }
+end
+
+-- A request may still be under way when its key is revoked and erased, and must then leave nothing behind.
+local function is_revoked(owner)
+  return tonumber(api_key_of(owner).revoked) ~= nil
+end
+
 -- The limit is read from the key's record each time, so that a change applies to jobs that already wait.
 local function max_running(owner)
-  local record = redis.call('HGET', key.api_keys(), owner)
-  return record and tonumber(cjson.decode(record).quota.max_running) or math.huge
+  return tonumber(api_key_of(owner).quota.max_running) or math.huge
 end
 
 local function running_jobs(owner)

@@ -56,7 +56,7 @@ for _, list in ipairs(redis.call('SMEMBERS', key.queues())) do
   local queue = list:sub(#key.queue('') + 1)
   if is_ours(queue) then
     add_waiting_jobs_to_turns(queue)
-    close_ended_jobs(queue)
+    if not args.only_waiting then close_ended_jobs(queue) end
   end
 end
 release_what_waits_for_erased_jobs()

@@ -3,7 +3,9 @@
 -- With `args.guest`, it also has room for a job that is short enough to take turns with those that it holds.
 
 local MOST_PASSED = 64 -- owners whose first job does not suit this worker
-local WORTH_MOVING_SECONDS = 0.25 -- also more than a worker takes to report that a job has begun
+local MOST_PASSED_BY_GUEST = 16 -- Every busy worker looks for a guest each second.
+local WORTH_MOVING_SECONDS = 0.25
+local REPORT_SECONDS = 0.5 -- A job that was claimed more recently may have begun without our knowing.
 
 local function as_set(list)
   local set = {}
@@ -41,9 +43,8 @@ local function job_to_take_over(level)
     local job = load(latest[i])
     if not job or job.status ~= 'started' or job.begun then
       redis.call('ZREM', unbegun, latest[i])
-    elseif job.worker_name ~= args.worker and can_run(job) then
-      local kept_waiting = now - (job.claimed or now) > 2 * WORTH_MOVING_SECONDS -- whatever the estimate says
-      if sooner or kept_waiting then return job end
+    elseif job.worker_name ~= args.worker and can_run(job) and now - (job.claimed or now) > REPORT_SECONDS then
+      return job
     end
   end
 end
@@ -94,7 +95,7 @@ local function next_in_turn(level, guest)
   if not oldest[1] then return end
   local hosts = as_set(guest and guest.other_than)
   local passed, place = 0, 0
-  while passed < MOST_PASSED do
+  while passed < (guest and MOST_PASSED_BY_GUEST or MOST_PASSED) do
     local owner = at_rank(key.turns(level), place)
     if not owner then break end
     place = place + 1

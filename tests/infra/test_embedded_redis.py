@@ -8,6 +8,7 @@ import redis
 
 from harness.cluster import clean_environment
 from harness.commands import INKMILL
+from harness.ports import free_port
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 
@@ -46,12 +47,13 @@ def test_damage_before_the_end_is_named_with_its_remedy_and_left_alone(tmp_path,
     assert log_file.read_bytes() == damaged
 
 
-def test_a_disk_that_takes_no_more_is_named(tmp_path):
+@pytest.mark.parametrize("room_bytes", [0, 4096])
+def test_a_disk_that_takes_no_more_is_named(tmp_path, room_bytes):
     done = subprocess.run(
-        [INKMILL, "keys", "list", f"--data={tmp_path}"],
+        [INKMILL, "up", "--model=sandbox", "--workers=0", f"--port={free_port()}", f"--data={tmp_path}"],
         env=clean_environment(),
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room_bytes, room_bytes)),
     )
     assert (done.returncode, "Free some space" in done.stderr, "Traceback" in done.stderr) == (2, True, False)

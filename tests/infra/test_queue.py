@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from inkmill.infra.api_keys import Keyring, Quota
-from inkmill.infra.errors import TooMany, Unavailable
+from inkmill.infra.errors import KeyRevoked, TooMany, Unavailable
 from inkmill.infra.job import Failure, Priority, Status
 from inkmill.infra.keyspace import Key
 from inkmill.infra.leases import Progress, Standing
@@ -238,3 +238,10 @@ async def test_any_history_keeps_the_books_straight_and_leaves_nothing_behind(de
         await desk.queue.erase(job_id)
     kinds = {key.decode().split(":")[1] for key in desk.redis.scan_iter()}
     assert kinds <= {"installation", "load", "totals", "queues", "claim", "usage", "usage_owners"}
+
+
+async def test_a_request_that_was_under_way_when_its_key_was_revoked_adds_no_job(desk):
+    keyring = Keyring(desk.database)
+    key = await keyring.revoke(await keyring.identify(await keyring.create("gone", Quota())))
+    with pytest.raises(KeyRevoked):
+        await desk.submit(owner=key.id)

@@ -55,7 +55,9 @@ async def test_a_jobs_whole_life_counts_once_though_every_reply_is_lost(lossy):
 
     dependencies = Dependencies(lossy.database, lossy.settings)
     assert await dependencies.take_ended_parents() == [parent.id]
-    await dependencies.unblock(await dependencies.supply(child, parent.id, {0: 7}), order, 5, [])
+    child = await dependencies.supply(child, parent.id, {0: 2**63 - 1})
+    assert child.parent_seeds == {0: 2**63 - 1}
+    await dependencies.unblock(child, order, 5, [])
     assert (await lossy.load()).queued == 2
 
     groups = Groups(lossy.database)

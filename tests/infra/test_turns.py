@@ -145,11 +145,15 @@ async def test_a_full_worker_takes_a_short_job_of_another_owner_but_not_beyond_t
 async def test_a_job_that_has_not_begun_goes_to_the_worker_that_is_free_first(desk):
     await desk.submit(100)
     reserve = await desk.submit(1)
-    await desk.submit(1)
     running = await desk.claim()
     held = await desk.claim(empty=False)
     await desk.leases.renew([Progress(held.id, held.token, False, 0, 1, cost_ahead=100)])
-    moved = await worker(desk, "idle").claim(list(Priority), empty=True)
+    desk.redis.hincrbyfloat(Key.JOB(held.id), "claimed", 300)
+    idle = worker(desk, "idle")
+    assert await idle.claim(list(Priority), empty=True) is None, "it may have begun a moment ago"
+    desk.redis.hincrbyfloat(Key.JOB(held.id), "claimed", -600)
+    await desk.submit(1)
+    moved = await idle.claim(list(Priority), empty=True)
     assert (moved.id, moved.attempts, moved.alone) == (reserve.id, 1, False)
     standings = await desk.leases.renew(
         [Progress(job.id, job.token, True, 0, 1, 0) for job in (running, held)]
