@@ -48,7 +48,7 @@ class BodyBudget:
         self._freed.clear()
 
 
-class Upload:
+class RequestBody:
     """One request's body. A large one stays in the network's buffers until there is room for all of it."""
 
     def __init__(self, scope: Scope, receive: Receive, room: BodyBudget) -> None:

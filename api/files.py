@@ -71,6 +71,7 @@ async def keep_upload(request: Request, caller: Caller, part: UploadFile, param:
         await part.read(),
         name=(part.filename or "")[:_LONGEST_NAME],
         content_type=(part.content_type or "application/octet-stream")[:_LONGEST_NAME],
+        per_minute=caller.quota.per_minute,
     )
 
 

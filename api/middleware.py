@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from inkmill.api.body_budget import BodyBudget, Upload
+from inkmill.api.body_budget import BodyBudget, RequestBody
 from inkmill.api.metrics import Answers
 from inkmill.infra.errors import BadRequest, NotFound, ServiceError, TooLarge, Unavailable
 from inkmill.pipeline.errors import InputError, InputTooLarge
@@ -32,7 +32,8 @@ class RequestMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         scope["path"] = scope["path"].rstrip("/") or "/"  # A route is the same with a trailing slash.
-        upload, status = Upload(scope, receive, self._room), 0
+        body = RequestBody(scope, receive, self._room)
+        status = 0
 
         async def send_and_note(message: Message) -> None:
             nonlocal status
@@ -42,7 +43,7 @@ class RequestMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, upload.receive, send_and_note)
+            await self._app(scope, body.receive, send_and_note)
         except ClientDisconnect:
             status = status or _HUNG_UP
         except Exception as error:
@@ -50,7 +51,7 @@ class RequestMiddleware:
             if not status:
                 await response(scope, receive, send_and_note)
         finally:
-            upload.release()
+            body.release()
         method = scope["method"] if scope["method"] in _METHODS else "other"
         self._answers[method, getattr(scope.get("route"), "path", "other"), status] += 1
         return None

@@ -65,7 +65,8 @@ class Key(Enum):
     TOTALS = "inkmill:totals:%s"  # a model's counters, for metrics
     CARDS = "inkmill:cards"  # model name -> what its latest worker measured
     API_KEYS = "inkmill:keys"
-    RATE = "inkmill:rate:%s"  # an owner's token bucket
+    RATE = "inkmill:rate:%s"  # an owner's token bucket for jobs
+    UPLOAD_RATE = "inkmill:file_rate:%s"  # and for files
     INSTALLATION = "inkmill:installation"  # its id, the format, secrets and the serial number
 
     # Lists.

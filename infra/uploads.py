@@ -7,7 +7,7 @@ import secrets
 import time
 
 from inkmill.infra.database import Database
-from inkmill.infra.errors import KeyRevoked
+from inkmill.infra.errors import KeyRevoked, TooMany
 from inkmill.infra.job import Record
 from inkmill.infra.keyspace import Key
 from inkmill.infra.store import Store, StoreAway, layout
@@ -31,7 +31,9 @@ class Uploads:
         self._database = database
         self._store = store
 
-    async def add(self, owner: str, data: bytes, *, name: str, content_type: str) -> Upload:
+    async def add(
+        self, owner: str, data: bytes, *, name: str, content_type: str, per_minute: int | None = None
+    ) -> Upload:
         upload = Upload(
             id=f"file_{secrets.token_hex(14)}",
             name=name,
@@ -40,9 +42,14 @@ class Uploads:
             sha256=(await asyncio.to_thread(hashlib.sha256, data)).hexdigest(),
             created=time.time(),
         )
-        record = upload.model_dump_json()
-        if not await self._database.script("save_upload", owner=owner, id=upload.id, record=record):
+        outcome, wait_seconds = await self._database.script(
+            "save_upload", owner=owner, id=upload.id, record=upload.model_dump_json(), per_minute=per_minute
+        )
+        if outcome == "revoked":
             raise KeyRevoked
+        if outcome == "rate_limited":
+            message = f"This key may upload {per_minute:,} files a minute. Slow down."
+            raise TooMany(message, retry_seconds=float(wait_seconds))
         key = layout.upload_key(owner, upload.id)
         try:
             await asyncio.to_thread(self._store.put, key, data, "application/octet-stream")

@@ -1,3 +1,14 @@
+-- Take one token from a bucket that fills at `args.per_minute`, or return the seconds until there is one.
+local function spend_rate(bucket)
+  if not args.per_minute or redis.call('EXISTS', key.receipt(CALL)) == 1 then return end
+  local per_second = args.per_minute / 60
+  local tokens, at = unpack(redis.call('HMGET', bucket, 'tokens', 'at'))
+  tokens = math.min(args.per_minute, tokens and tokens + (now - at) * per_second or args.per_minute)
+  if tokens < 1 then return tostring((1 - tokens) / per_second) end
+  redis.call('HSET', bucket, 'tokens', tokens - 1, 'at', now)
+  redis.call('EXPIRE', bucket, 60)
+end
+
 -- Whether a new job may enter. Returns nothing if so, else the outcome, and the job or the seconds to wait.
 local function refusal()
   local earlier = load(args.id)
@@ -24,7 +35,8 @@ local function refusal()
   if args.monthly_gpu_seconds then
     local left = args.monthly_gpu_seconds - number(key.usage(args.owner, stamp:sub(1, 7)), 'gpu_seconds')
     if left <= 0 then return { 'month_spent', '' } end
-    if left <= own_weight / WEIGHT_PER_COST * pace(args.model) then return { 'month_booked', until_one_leaves() } end
+    local booked = own_weight / WEIGHT_PER_COST * pace(args.model)
+    if left <= booked then return { 'month_booked', until_one_leaves() } end
   end
   if depth + number(key.load(args.model), 'blocked') >= args.max_queued then
     return { 'queue_full', until_one_leaves() }
@@ -33,12 +45,6 @@ local function refusal()
     return { 'quota_exceeded', until_one_leaves() }
   end
 
-  if args.per_minute and redis.call('EXISTS', key.receipt(CALL)) == 0 then
-    local bucket, per_second = key.rate(args.owner), args.per_minute / 60
-    local tokens, at = unpack(redis.call('HMGET', bucket, 'tokens', 'at'))
-    tokens = math.min(args.per_minute, tokens and tokens + (now - at) * per_second or args.per_minute)
-    if tokens < 1 then return { 'rate_limited', tostring((1 - tokens) / per_second) } end
-    redis.call('HSET', bucket, 'tokens', tokens - 1, 'at', now)
-    redis.call('EXPIRE', bucket, 60)
-  end
+  local wait_seconds = spend_rate(key.rate(args.owner))
+  if wait_seconds then return { 'rate_limited', wait_seconds } end
 end

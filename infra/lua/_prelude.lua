@@ -132,7 +132,8 @@ local function free_at(worker)
 end
 
 local function set_free_at(worker, time)
-  if redis.call('EXISTS', key.worker(worker)) == 1 then redis.call('HSET', key.worker(worker), 'free_at', time) end
+  local entry = key.worker(worker)
+  if redis.call('EXISTS', entry) == 1 then redis.call('HSET', entry, 'free_at', time) end
 end
 
 local function mark_unready(id, model)

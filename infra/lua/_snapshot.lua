@@ -42,7 +42,8 @@ local function ahead_in_level(job)
   end
 
   local turn, own_weight = score_of(turns, job.owner), 0
-  local owners = redis.call('ZRANK', turns, job.owner)
+  local own_place = redis.call('ZRANK', turns, job.owner)
+  local owners = own_place
   if rank > 0 then
     local line = describe_line(level, job.owner, turn)
     local after_first = (score_of(line.name, job.id) - line.first_score) * line.density
@@ -51,19 +52,20 @@ local function ahead_in_level(job)
     owners = redis.call('ZCOUNT', turns, '-inf', turn) - 1
   end
 
-  local own_place = redis.call('ZRANK', turns, job.owner)
   local samples = math.min(owners, SAMPLED_OWNERS)
   local jobs, their_weight = 0, 0
   for sample = 1, samples do
     local place = math.floor((sample - 0.5) * owners / samples)
     local owner, first_turn = at_rank(turns, place < own_place and place or place + 1)
     if first_turn < turn or owner < job.owner then
-      local some, some_weight = ahead_in_line(describe_line(level, owner, first_turn), turn, owner < job.owner)
+      local line = describe_line(level, owner, first_turn)
+      local some, some_weight = ahead_in_line(line, turn, owner < job.owner)
       jobs = jobs + some * owners / samples
       their_weight = their_weight + some_weight * owners / samples
     end
   end
-  return rank + math.floor(jobs + 0.5), (own_weight + their_weight) / WEIGHT_PER_COST, own_weight / WEIGHT_PER_COST
+  local own_cost = own_weight / WEIGHT_PER_COST
+  return rank + math.floor(jobs + 0.5), own_cost + their_weight / WEIGHT_PER_COST, own_cost
 end
 
 local function place_and_estimate(job)

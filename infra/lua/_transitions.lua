@@ -97,7 +97,7 @@ local function is_ready_for(worker, job)
 end
 
 -- Wake the worker that can begin soonest. If none has room, tell all, unless they know of waiting jobs
--- already; then an owner's first job is still worth one worker's look, since it may be short enough to cut in.
+-- already. Even then, one worker is told of an owner's first job, which may be short enough to be a guest.
 local function wake_worker(job)
   if running_jobs(job.owner) >= max_running(job.owner) then return end
   for _, worker in ipairs(redis.call('ZRANGE', key.willing(job.model), 0, 15)) do
@@ -258,7 +258,7 @@ local function give_back(job, charged)
   enqueue(job, true)
 end
 
--- The job's worker died or its upstream failed. Any job there may be the cause, so each runs alone from now on.
+-- The job's worker died or its upstream failed. Any job there may be the cause, so each now runs alone.
 local function crash(job, failure)
   count(job, 'crashes')
   if job.begun and tonumber(job.attempts) >= tonumber(job.max_attempts) then

@@ -2,7 +2,7 @@
 --
 -- Each owner's waiting jobs stand in a line of its own. An owner's `spent` is the cost that it has been
 -- served, and its turn is what it will have spent after its first job. The earliest turn goes next. The
--- level's clock is where the latest job began; an owner that was idle starts from there, and saves nothing up.
+-- level's clock is where the latest job began. An owner that was idle starts from there.
 
 -- Turns count cost in whole millionths, so that sums are exact and equal turns compare as equal.
 local WEIGHT_PER_COST = 1e6
@@ -20,7 +20,7 @@ local function spent_by(level, owner)
   return math.max(fair_clock(level), score_of(key.spent(level), owner) or 0)
 end
 
--- Call it whenever the owner's first job changes. A job that was given back has been paid for, and goes first.
+-- Call it when the owner's first job changes. A job that was given back has been paid for, and goes first.
 local function schedule_turn(level, owner)
   local first = at_rank(key.owner_line(level, owner), 0)
   if not first then
@@ -58,8 +58,8 @@ local function leave_turns(level, owner, id, cost)
   if rank == 0 then schedule_turn(level, owner) end
 end
 
--- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So what an owner's jobs really took,
--- beyond their cost, goes to its balance.
+-- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So what an owner's jobs
+-- really took beyond their cost goes to its balance.
 local function add_to_balance(job, gpu_seconds, cost)
   local excess = (gpu_seconds / pace(job.model) - cost) * WEIGHT_PER_COST
   redis.call('HINCRBYFLOAT', key.balances(level_of(job)), job.owner, math.floor(excess))

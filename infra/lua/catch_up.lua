@@ -23,7 +23,7 @@ local function close_ended_jobs(queue)
   end
 end
 
--- Each waiting job is looked at once. One that slips past joins the turns when it is the oldest, in claim.lua.
+-- Each waiting job is looked at once. One that slips past gets its turn in claim.lua, once it is the oldest.
 local function add_waiting_jobs_to_turns(queue)
   local _, last = at_rank(key.line(queue), -1)
   local seen = tonumber(redis.call('HGET', key.caught_up(), queue))

@@ -43,8 +43,8 @@ local function job_to_take_over(level)
     local job = load(latest[i])
     if not job or job.status ~= 'started' or job.begun then
       redis.call('ZREM', unbegun, latest[i])
-    elseif job.worker_name ~= args.worker and can_run(job) and now - (job.claimed or now) > REPORT_SECONDS then
-      return job
+    elseif job.worker_name ~= args.worker and can_run(job) then
+      if now - (job.claimed or now) > REPORT_SECONDS then return job end
     end
   end
 end
@@ -66,7 +66,7 @@ local function first_in(line, level, drop)
   end
 end
 
--- The oldest job of each queue that this worker can serve. It joins the turns, if the first release enqueued it.
+-- The oldest job of each queue that this worker can serve. It joins the turns if it has not yet.
 local function oldest_jobs(level)
   local jobs = {}
   for _, queue in ipairs(queues_of(level)) do

@@ -16,7 +16,8 @@ assign_queue(job, args.needs)
 redis.call('ZADD', key.owned(job.owner, 'any'), job.serial, job.id)
 if job.deadline then redis.call('ZADD', key.deadlines(), job.deadline, job.id) end
 if job.group then join_group(job) end
-if args.retry_of and load(args.retry_of) then redis.call('HSET', key.job(args.retry_of), 'retried_as', job.id) end
+local retried = args.retry_of and load(args.retry_of)
+if retried then save(retried, { retried_as = job.id }) end
 count(job, 'submitted')
 if args.parents then block(job, args.parents) else arrive(job, args.window_seconds) end
 return { 'accepted', snapshot(job) }

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from harness.waiting import until
-from inkmill.api.body_budget import BodyBudget, Upload
+from inkmill.api.body_budget import BodyBudget, RequestBody
 from inkmill.infra.errors import Stalled, TooMany
 
 LARGEST = 1_000_000
@@ -17,7 +17,7 @@ class Sender:
     def __init__(self, room, owner, size=LARGEST):
         self.chunks, self.asked = asyncio.Queue(), 0
         headers = [(b"content-length", b"%d" % size)] if size else []
-        self.upload = Upload({"headers": headers, "state": {"owner": owner}}, self._receive, room)
+        self.upload = RequestBody({"headers": headers, "state": {"owner": owner}}, self._receive, room)
         self.reading = asyncio.create_task(self._read())
 
     async def _receive(self):

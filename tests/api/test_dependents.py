@@ -81,6 +81,12 @@ def test_an_uploaded_file_serves_its_keys_jobs_until_it_is_deleted(service, cust
     assert (again["input"], again["output"][0]["sha256"]) == (job["input"], job["output"][0]["sha256"])
 
 
+def test_uploads_have_a_rate_limit_of_their_own(service):
+    with service.client(service.create_key(per_minute=1)) as http:
+        assert [http.post("/v1/files", files={"file": b"x"}).status_code for _ in range(2)] == [201, 429]
+        service.finish(service.submit(http=http))
+
+
 def test_a_form_that_is_not_one_file_is_refused(customer):
     for form in ({"files": {"picture": b"x"}}, {"files": {"file": b""}}, {"json": {"file": "x"}}):
         assert customer.post("/v1/files", **form).json()["error"]["param"] == "file"
