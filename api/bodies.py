@@ -50,13 +50,15 @@ def parse_json(body: bytes | bytearray, max_values: int) -> JsonValue:
     if body.count(b",") + body.count(b"[") + body.count(b"{") > max_values:
         raise TooLarge(f"The body has over {max_values:,} commas and brackets, more than any request needs.")
     too_deep = BadRequest(f"The body is nested more than {MAX_DEPTH} levels deep.", code="invalid_json")
+    fault = None
     try:
         value: JsonValue = json.loads(body)  # It also reads a BOM and UTF-16, which Windows tools write.
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else error
-        raise BadRequest(f"The body is not valid JSON: {reason}.", code="invalid_json") from None
+        fault = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
+    if fault:  # Raised out here, the refusal does not keep the error's copy of the body alive.
+        raise BadRequest(f"The body is not valid JSON: {fault}.", code="invalid_json")
     if _deeper_than(value, MAX_DEPTH):
         raise too_deep
     _refuse_unsound(value, ())

@@ -64,7 +64,7 @@ class Ticket:
             return self.task.cost
         unfinished = self.unfinished
         # The first release's guide left `finish_cost` out of its example, so plug-ins may lack it.
-        finishing = sum(getattr(sample, "finish_cost", 0.0) for sample in unfinished)
+        finishing: float = sum(getattr(sample, "finish_cost", 0.0) for sample in unfinished)
         return finishing + sum((sample.steps - sample.step) * sample.step_cost for sample in unfinished)
 
     @property
