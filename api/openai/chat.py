@@ -22,6 +22,7 @@ router = APIRouter()
 
 _KINDS = ("image", "text")
 _SPELLINGS = {"max_completion_tokens": "max_tokens"}
+_TEXT_ONLY_CLIENTS = ("ai-sdk", "litellm/")  # Vercel's AI SDK and LiteLLM fail on a list as content.
 _CHUNK_CHARACTERS = 1 << 15  # aiohttp, which chat front ends read streams with, refuses much longer lines
 
 
@@ -79,10 +80,10 @@ async def _start(request: Request) -> tuple[Call, Chat, bool]:
 
 
 def _wants_markdown(request: Request, chat: Chat) -> bool:
-    """Vercel's AI SDK fails on a list as content. So does LiteLLM, but its requests do not name it."""
     if chat.content_format:
         return chat.content_format == "markdown"
-    return "ai-sdk" in request.headers.get("user-agent", "")
+    user_agent = request.headers.get("user-agent", "")
+    return any(name in user_agent for name in _TEXT_ONLY_CLIENTS)
 
 
 def _kind(model: Served, chat: Chat, fields: Fields) -> str:

@@ -12,12 +12,12 @@ LITELLM = """
 import json, sys, litellm
 litellm.telemetry = False
 url, key, fields = json.loads(sys.argv[1])
-fields["content_format"] = "markdown"
-service = {"model": "openai/sandbox", "api_base": url, "api_key": key, "extra_body": fields}
+service = {"api_base": url, "api_key": key, "extra_body": fields}
 messages = [{"role": "user", "content": "a red star"}]
-first = litellm.completion(messages=messages, **service).choices[0].message
+first = litellm.completion("hosted_vllm/sandbox", messages, **service).choices[0].message
 messages += [first.model_dump(), {"role": "user", "content": "make it blue"}]
-second = litellm.completion(messages=messages, **service).choices[0].message
+fields["content_format"] = "markdown"  # As the provider `openai`, it passes for OpenAI's own client.
+second = litellm.completion("openai/sandbox", messages, **service).choices[0].message
 print(json.dumps([second.content, second.images[0]["image_url"]["url"]]))
 """
 AI_SDK = """
