@@ -30,7 +30,9 @@ class ImageRequest(Declaration):
     seed: int | None = Field(
         None, ge=0, lt=2**63, description="Drawn at random if left out, or -1. Image i uses `seed + i`."
     )
-    output_format: OutputFormat = Field("png", description="JPEG is composited on white.")
+    output_format: OutputFormat = Field(
+        "png", description="JPEG is composited on white.", json_schema_extra={"x-folded": True}
+    )
     output_quality: int | None = Field(
         None, ge=1, le=100, description="For JPEG and WebP. By default it is 95.", json_schema_extra=ADDED
     )

@@ -45,7 +45,8 @@ export function buildForm(model, onChange) {
 
   const main = fields.filter((field) => field.required || field.media);
   const settings = fields.filter((field) => !main.includes(field));
-  const inView = settings.filter((field) => !field.isLong).slice(0, SETTINGS_IN_VIEW);
+  const isFolded = (field) => field.isLong || field["x-folded"] || field["x-added"];
+  const inView = settings.filter((field) => !isFolded(field)).slice(0, SETTINGS_IN_VIEW);
   const folded = settings.filter((field) => !inView.includes(field)).sort((one, other) => one.isLong - other.isLong);
   const grid = (some) => element("div", { class: "settings" }, some.map((field) => field.row));
   const more = element("details", { hidden: !folded.length }, element("summary", {}, "More settings"), grid(folded));

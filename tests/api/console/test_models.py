@@ -24,3 +24,8 @@ def test_each_model_has_its_own_form_and_one_that_a_worker_brings_joins_the_menu
 
     expect(page.locator("#stage audio")).to_have_js_property("duration", 0.5)
     omni.stop()
+
+
+def test_the_settings_that_people_change_most_are_in_view(visit):
+    labels = visit().locator(".settings label:visible")
+    expect(labels).to_have_text(["Width", "Height", "Count", "Inference steps", "Seed", "Aspect ratio"])
