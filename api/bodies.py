@@ -1,4 +1,4 @@
-"""Reads a JSON body, refusing one that would cost far more memory than its size."""
+"""Reads a form's files, and JSON. It refuses JSON that would cost far more memory than its size."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi import Request
 from pydantic import BaseModel, JsonValue
+from starlette.datastructures import UploadFile
 
 from inkmill.infra.errors import BadRequest, TooLarge
 from inkmill.infra.settings import Settings
@@ -26,6 +27,17 @@ def json_body(fields: type[BaseModel], *, required: bool = True) -> dict[str, An
     for field in schema["properties"].values():
         field.pop("default", None)  # Generators of types take a field that has one for a required field.
     return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
+
+
+async def file_in(part: UploadFile | str) -> bytes | None:
+    """The bytes of a form's part. None for text, and for a file input that was left empty."""
+    if isinstance(part, UploadFile):
+        data = await part.read()
+        return data if data or part.filename else None
+    # A file that was sent with no filename arrives as text, with one character for each byte.
+    if "\0" in part:
+        return part.encode("latin-1", errors="replace")
+    return None
 
 
 async def read_json(request: Request, if_empty: JsonValue = None) -> JsonValue:

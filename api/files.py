@@ -2,6 +2,7 @@
 
 import asyncio
 import mimetypes
+from collections.abc import Collection
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,6 +11,7 @@ from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
 
 from inkmill.api.auth import Caller, authenticate
+from inkmill.api.bodies import file_in
 from inkmill.api.links import ANY_SITE
 from inkmill.api.service import service_of
 from inkmill.api.views import Moment, as_response
@@ -50,27 +52,32 @@ class FileView(BaseModel):
 async def upload_file(request: Request) -> Response:
     """It is kept as long as a job is, from its last use."""
     caller = await authenticate(request)
-    async with request.form(max_files=8, max_fields=8) as form:
-        parts = form.multi_items()
-        if [name for name, _ in parts] != ["file"] or not isinstance(parts[0][1], UploadFile):
-            message = "Send a multipart form whose one part is named `file`, as `curl -F file=@a.png` does."
-            raise BadRequest(message, param="file")
-        upload = await keep_upload(request, caller, parts[0][1], "file")
+    upload = await keep_upload(request, caller, "file")
     return as_response(FileView(**dict(upload), created_at=upload.created), 201)
 
 
-async def keep_upload(request: Request, caller: Caller, part: UploadFile, param: str) -> Upload:
-    """Check one part of a form, and store it as the caller's."""
+async def keep_upload(request: Request, caller: Caller, param: str, beside: Collection[str] = ()) -> Upload:
+    """Store the form's part named `param` as the caller's file. Parts named in `beside` are ignored."""
     service = service_of(request)
     service.pairing.refuse_if_mismatched()
-    if not part.size:
+    room = service.settings.max_body_bytes  # A file with no filename counts as a text part.
+    async with request.form(max_files=8, max_fields=8, max_part_size=room) as form:
+        names = [name for name, _ in form.multi_items() if name not in beside]
+        data = await file_in(form[param]) if names == [param] else None
+        if data is None:
+            message = f"Send a multipart form with one file named `{param}`, as `curl -F {param}=@a.png`."
+            raise BadRequest(message, param=param)
+        part = form[param]
+    if not data:
         raise BadRequest(f"{param} is empty.", param=param)
-    check_size(part.size, param, service.settings.max_image_bytes)
+    check_size(len(data), param, service.settings.max_image_bytes)
+    name = part.filename if isinstance(part, UploadFile) else None
+    content_type = part.content_type if isinstance(part, UploadFile) else None
     return await service.uploads.add(
         caller.owner,
-        await part.read(),
-        name=(part.filename or "")[:_LONGEST_NAME],
-        content_type=(part.content_type or "application/octet-stream")[:_LONGEST_NAME],
+        data,
+        name=(name or "")[:_LONGEST_NAME],
+        content_type=(content_type or "application/octet-stream")[:_LONGEST_NAME],
         per_minute=caller.quota.per_minute,
     )
 

@@ -155,7 +155,7 @@ def _placeholder(field: Field) -> str:
     if field.takes_numbers:
         return "N,N,..."
     listed = "|".join(map(str, field.choices)) or ":".join(part.name.upper() for part in field.parts)
-    return listed or {"string": "TEXT", "object": "JSON"}.get(field.type, "N")
+    return listed or {"string": "TEXT", "object": "JSON", "boolean": "true|false"}.get(field.type, "N")
 
 
 def _parse(field: Field, text: str) -> object:

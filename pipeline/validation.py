@@ -14,7 +14,7 @@ from inkmill.pipeline.errors import InputError
 Declared = TypeVar("Declared", bound=BaseModel)
 _SHOWN_CHARACTERS = 60
 
-# What Replicate's and fal's models call our fields.
+# What Replicate, fal and OpenAI call our fields.
 OTHER_NAMES = {
     "num_outputs": "n",
     "num_images": "n",
@@ -29,6 +29,7 @@ OTHER_NAMES = {
     "mask_image_url": "mask",
     "guidance": "true_cfg_scale",
     "guidance_scale": "true_cfg_scale",
+    "output_compression": "output_quality",
     "steps": "num_inference_steps",
     "text": "prompt",
 }

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 from pydantic import JsonValue
-from starlette.datastructures import UploadFile
 
-from inkmill.api.bodies import read_json
+from inkmill.api.bodies import file_in, read_json
 from inkmill.api.service import service_of
 from inkmill.infra.errors import BadRequest
 from inkmill.pipeline.validation import shown
@@ -47,25 +46,16 @@ async def _read_form(request: Request) -> Body:
     room = service_of(request).settings.max_body_bytes
     async with request.form(max_files=_MAX_PARTS, max_fields=_MAX_PARTS, max_part_size=room) as form:
         for name, part in form.multi_items():
-            if (data := await _file_in(name, part)) is not None:
+            is_prompt = name.endswith("prompt") and isinstance(part, str)
+            data = None if is_prompt else await file_in(part)
+            if data is not None:
                 # No typed text is taken for this key, and a retry has the same one.
                 key = f"upload:{(await asyncio.to_thread(hashlib.sha256, data)).hexdigest()}"
                 uploads[key] = data
                 parts.append((name, key))
-            elif isinstance(part, str) and (part or name.endswith("prompt")):  # Forms send blank fields too.
+            elif isinstance(part, str) and (part or is_prompt):  # Forms send blank fields too.
                 parts.append((name, part))
     return Body(_unflatten(parts), uploads, is_form=True)
-
-
-async def _file_in(name: str, part: UploadFile | str) -> bytes | None:
-    """None for text, and for a form's file input that was left empty."""
-    if isinstance(part, UploadFile):
-        data = await part.read()
-        return data if data or part.filename else None
-    # A file that was sent with no filename arrives as text, with one character for each byte.
-    if "\0" in part and not name.endswith("prompt"):
-        return part.encode("latin-1", errors="replace")
-    return None
 
 
 def _unflatten(parts: list[tuple[str, str]]) -> Fields:

@@ -1,14 +1,13 @@
 """Replicate's routes for files. A file is an upload, and its URL in an input stands for `file:ID`."""
 
 from fastapi import Request, Response
-from starlette.datastructures import UploadFile
 
 from inkmill.api.auth import Caller, authenticate
 from inkmill.api.files import delete_file, keep_upload
 from inkmill.api.replicate.routing import PREFIX, new_router
 from inkmill.api.service import service_of
 from inkmill.api.views import rfc3339
-from inkmill.infra.errors import BadRequest, NotFound
+from inkmill.infra.errors import NotFound
 from inkmill.infra.uploads import Upload
 from inkmill.pipeline.validation import shown
 
@@ -18,11 +17,8 @@ router = new_router()
 @router.post("/files", status_code=201)
 async def create_replicate_file(request: Request) -> dict[str, object]:
     caller = await authenticate(request)
-    async with request.form(max_files=8, max_fields=8) as form:
-        content = form.get("content")
-        if not isinstance(content, UploadFile):
-            raise BadRequest("Send a multipart form with a file named `content`.", param="content")
-        return _view(caller, await keep_upload(request, caller, content, "content"))
+    upload = await keep_upload(request, caller, "content", beside=("filename", "type", "metadata"))
+    return _view(caller, upload)
 
 
 @router.get("/files")

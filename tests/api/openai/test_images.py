@@ -266,3 +266,11 @@ def test_a_file_with_no_filename_is_still_a_file(service):
 def test_output_compression_is_the_quality(service, sdk):
     answer = sdk.images.generate(prompt="a", output_format="jpeg", output_compression=40, extra_body=QUICK)
     assert (service.get(answer.job_id)["input"]["output_quality"], answer.warnings) == (40, [])
+
+
+@pytest.mark.parametrize(("route", "name"), [("/v1/files", "file"), ("/replicate/v1/files", "content")])
+def test_an_upload_with_no_filename_is_kept_whole(service, route, name):
+    upload = service.http.post(route, files={name: (None, LARGE)}).json()
+    job = service.finish(service.submit(images=[f"file:{upload['id']}"]))
+    same = service.finish(service.submit(images=[data_url(LARGE)], seed=job["input"]["seed"]))
+    assert service.download(job) == service.download(same)

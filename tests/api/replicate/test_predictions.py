@@ -66,7 +66,13 @@ def test_the_usual_field_names_of_replicate_and_fal_are_taken(client, given, mea
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"), [("num_outputs", "n"), ("num_images", "n"), ("image_size", "size")]
+    ("theirs", "ours"),
+    [
+        ("num_outputs", "n"),
+        ("num_images", "n"),
+        ("image_size", "size"),
+        ("output_compression", "output_quality"),
+    ],
 )
 def test_our_own_route_names_the_field_that_they_mean(service, theirs, ours):
     assert f"Did you mean {ours}?" in service.post(**{theirs: 1}).json()["error"]["message"]
