@@ -56,8 +56,13 @@ class Module:
         self._module = _checked(driver.cuModuleLoadData(binary))
         self._functions: dict[str, Any] = {}
 
-    def launch(self, name: str, blocks: int, threads: int, shared_bytes: int, *arguments: Any) -> None:
-        """On torch's current stream. `arguments` are ctypes objects."""
+    def launch(
+        self, name: str, blocks: int, threads: int, shared_bytes: int, *arguments: Any, overlap: bool = False
+    ) -> None:
+        """On torch's current stream. `arguments` are ctypes objects.
+
+        With `overlap` it may start before the kernel ahead of it has ended, and must wait for it.
+        """
         if name not in self._functions:
             function = self._functions[name] = _checked(
                 driver.cuModuleGetFunction(self._module, name.encode())
@@ -67,7 +72,27 @@ class Module:
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
         stream = torch.cuda.current_stream().cuda_stream
+        if overlap:
+            config = _overlapping(blocks, threads, shared_bytes, stream)
+            _checked(driver.cuLaunchKernelEx(config, self._functions[name], ctypes.addressof(pointers), 0))
+            return
         _checked(driver.cuLaunchKernel(self._functions[name], *shape, stream, ctypes.addressof(pointers), 0))
+
+
+@lru_cache(maxsize=1024)
+def _overlapping(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    early = driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX = blocks
+    config.blockDimX = threads
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = driver.CUstream(stream)
+    config.attrs = [early]
+    config.numAttrs = 1
+    return config
 
 
 def tensor_map(tensor: Tensor) -> Any:

@@ -130,6 +130,19 @@ class SpeechKernels:
         return torch.where(chosen.any(dim=-1) & (temperature > 0), drawn, logits.argmax(dim=-1))
 
 
+def new_output(x: Tensor, layer: Linear) -> Tensor:
+    """Room for what `linear` gives."""
+    columns = len(layer.weight) // 2 if layer.activation == "swiglu" else len(layer.weight)
+    return x.new_empty(
+        len(x), x.shape[1] - layer.reach, columns, dtype=torch.float32 if layer.fp32 else x.dtype
+    )
+
+
+def attention_passes(length: int) -> list[tuple[bool, bool]]:
+    """Whether each launch stores keys, and whether it reads them. Rows of one stream read each other's."""
+    return [(True, True)] if length == 1 else [(True, False), (False, True)]
+
+
 def turn(x: Tensor, angles: Tensor) -> Tensor:
     """Rotary positions, which pair each channel with the one half a head away."""
     first, second = x.chunk(2, dim=-1)

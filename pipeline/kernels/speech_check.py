@@ -28,23 +28,25 @@ def _trials(kernels: SpeechKernels, device: torch.device, dtype: torch.dtype) ->
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    gated = Linear(random(80, 512) / 16, norm_eps=1e-6, activation="swiglu")
-    yield "gated product", kernels.linear(3 * random(3, 1, 512), gated)
-    conv = Linear(random(40, 3 * 24) / 8, random(40), taps=3, dilation=2, activation="gelu")
-    yield "convolution", kernels.linear(random(2, 44, 24), conv, residual=random(2, 40, 40))
-    yield "convolution", kernels.linear(random(2, 9, 24), replace(conv, activation="silu", fp32=True))
+    gated = Linear(random(80, 2304) / 48, norm_eps=1e-6, activation="swiglu")
+    yield "gated product", kernels.linear(3 * random(19, 1, 2304), gated)
+    conv = Linear(random(48, 3 * 32) / 8, random(48), taps=3, dilation=2, activation="gelu")
+    yield "convolution", kernels.linear(random(2, 44, 32), conv, residual=random(2, 40, 48))
+    yield "convolution", kernels.linear(random(2, 9, 32), conv, residual=random(2, 5, 48))
+    yield "convolution", kernels.linear(random(2, 9, 32), replace(conv, activation="silu", fp32=True))
     yield "snake", kernels.snake(random(2, 30, 24), random(2, 24).float())
 
-    whole = Attention(4, 2, 32, rotary_frequencies(1e4, 32).to(device), 1e-6, window=256, ring=256)
-    windowed = replace(whole, window=6, ring=10)
+    whole = Attention(2, 1, 128, rotary_frequencies(1e4, 128).to(device), 1e-6, window=256, ring=256)
+    windowed = Attention(2, 2, 64, rotary_frequencies(1e4, 64).to(device), 1e-6, window=6, ring=10)
     for name, shape, gains in [
-        ("attention", whole, random(2, 32)),
+        ("attention", whole, random(2, 128)),
         ("attention in a window", windowed, None),
     ]:
-        caches = [random(shape.ring, 2, 2, 2, 32) for _ in range(2)]
+        caches = [random(shape.ring, 2, 2, shape.key_heads, shape.head_dim) for _ in range(2)]
         places = Places.of(caches, [140, 0])
-        yield name, kernels.attend(random(2, 3, 256), shape, gains, places, layer=1, offset=0)
-        yield name, kernels.attend(random(2, 1, 256), shape, gains, places, layer=1, offset=3)
+        width = (shape.heads + 2 * shape.key_heads) * shape.head_dim
+        yield name, kernels.attend(random(2, 3, width), shape, gains, places, layer=1, offset=0)
+        yield name, kernels.attend(random(2, 1, width), shape, gains, places, layer=1, offset=3)
 
     logits = random(4, 300).float()
     logits[:, 200:] = -torch.inf

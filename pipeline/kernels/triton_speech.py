@@ -9,26 +9,34 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from inkmill.pipeline.kernels.speech import Attention, Linear, Places, SpeechKernels
+from inkmill.pipeline.kernels.speech import (
+    Attention,
+    Linear,
+    Places,
+    SpeechKernels,
+    attention_passes,
+    new_output,
+)
 
-_FEW_ROWS = 32  # in one stream; up to here a product is bound by reading its weights
+FEW_ROWS = 32  # in one stream; up to here a product is bound by reading its weights
 
 
 class FusedSpeechKernels(SpeechKernels):
-    """With `overlap`, which needs Hopper or later, a kernel is launched while the one before still runs."""
+    """For any NVIDIA GPU that has bf16."""
 
+    name = "fused"
     batches = True
+    overlap = False  # whether a kernel is launched while the one before it still runs, which needs Hopper
 
-    def __init__(self, overlap: bool) -> None:
-        self.name = "hopper" if overlap else "fused"
-        self._launch = {"overlap": overlap, "launch_pdl": overlap}
+    @property
+    def _options(self) -> dict[str, bool]:
+        return {"overlap": self.overlap, "launch_pdl": self.overlap}
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         streams, given, channels = x.shape
         length = given - layer.reach
         outputs = len(layer.weight)
-        columns = outputs // 2 if layer.activation == "swiglu" else outputs
-        out = x.new_empty(streams, length, columns, dtype=torch.float32 if layer.fp32 else x.dtype)
+        out = new_output(x, layer)
         tile_rows, tile_columns, depth, stages = _tiling(length, outputs, channels)
         _linear[triton.cdiv(outputs, tile_columns), triton.cdiv(streams * length, tile_rows)](
             x.contiguous(),
@@ -48,7 +56,7 @@ class FusedSpeechKernels(SpeechKernels):
             tile_columns=tile_columns,
             depth=depth,
             num_stages=stages,
-            **self._launch,
+            **self._options,
         )
         return out
 
@@ -58,8 +66,7 @@ class FusedSpeechKernels(SpeechKernels):
         streams, length, _ = qkv.shape
         out = qkv.new_empty(streams, length, shape.heads * shape.head_dim)
         tile = min(128, triton.next_power_of_2(shape.window))
-        # Rows of one stream read each other's keys, so then a first launch only stores them.
-        for stores, reads in [(True, True)] if length == 1 else [(True, False), (False, True)]:
+        for stores, reads in attention_passes(length):
             _attend[streams * length, shape.heads](
                 qkv,
                 gains,
@@ -80,14 +87,14 @@ class FusedSpeechKernels(SpeechKernels):
                 stores=stores,
                 reads=reads,
                 num_warps=8 if tile > 32 else 2,
-                **self._launch,
+                **self._options,
             )
         return out
 
     def snake(self, x: Tensor, shape: Tensor) -> Tensor:
         x = x.contiguous()
         out = torch.empty_like(x)
-        _snake[(triton.cdiv(x.numel(), 512),)](x, shape, out, x.numel(), x.shape[-1], 512, **self._launch)
+        _snake[(triton.cdiv(x.numel(), 512),)](x, shape, out, x.numel(), x.shape[-1], 512, **self._options)
         return out
 
     def sample(self, logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
@@ -96,7 +103,7 @@ class FusedSpeechKernels(SpeechKernels):
         out = torch.empty(streams, dtype=torch.int64, device=logits.device)
         block = triton.next_power_of_2(codes)
         _sample[(streams,)](
-            logits, temperature, top_k, uniform, out, uniform.stride(0), codes, block, **self._launch
+            logits, temperature, top_k, uniform, out, uniform.stride(0), codes, block, **self._options
         )
         return out
 
@@ -104,7 +111,7 @@ class FusedSpeechKernels(SpeechKernels):
 def _tiling(length: int, outputs: int, channels: int) -> tuple[int, int, int, int]:
     """A tile's rows, columns and depth, and the stages of its pipeline."""
     depth = max(16, channels & -channels)  # the largest power of 2 that divides it
-    if length > _FEW_ROWS:
+    if length > FEW_ROWS:
         return 64, 64 if outputs >= 1024 else 32, min(depth, 128), 3
     # Narrow tiles, so that every processor has some of the weights to fetch.
     if outputs >= 4096:

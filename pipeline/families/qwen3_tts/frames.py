@@ -1,8 +1,9 @@
 """Makes the next frame of many streams at once, in one CUDA graph where the kernels allow it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,10 @@ from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Sampling, Talk
 from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
 from inkmill.pipeline.kernels.speech import Places, SpeechKernels
 
+Result = TypeVar("Result")
+
 _GRAPH_SIZES = (MAX_BATCH, 24, 16, 12, 8, 4, 2, 1)  # the largest first, so that the others fit in its memory
+PROMPT_ROWS = 128  # that one replay reads
 _LEAST_FRAMES = 2  # before which the end code is barred
 
 
@@ -58,6 +62,7 @@ class FrameMaker:
         self._width = config.talker.hidden_size
         self._vocabulary = config.talker.vocab_size
         self._recordings: dict[int, _Recording] = {}
+        self._reading: tuple[torch.cuda.CUDAGraph, Tensor, Places] | None = None
         blank = torch.zeros(1, self._width, dtype=talker.dtype, device=talker.device)
         # It fills a graph's spare rows, and never moves on.
         self._filler = self.open(
@@ -74,9 +79,8 @@ class FrameMaker:
     ) -> Stream:
         """Read a prompt, all but its last row, which is the first frame's input."""
         start = len(prompt.rows) - 1
-        talker_cache = self.talker.stack.new_cache(start + frames)
-        if start:
-            self.talker.stack(prompt.rows[None, :-1], Places.of([talker_cache], [0]))
+        talker_cache = self.talker.stack.new_cache(start + max(frames, PROMPT_ROWS))
+        self._read(prompt.rows[:-1], talker_cache)
         last = prompt.rows[-1]
         vocoder_cache = self.vocoder.new_cache()
         history = last.new_zeros(self.vocoder.history_size)
@@ -100,13 +104,13 @@ class FrameMaker:
 
     def record_graphs(self) -> None:
         pool = torch.cuda.graph_pool_handle()
+        rows = self._filler.text.new_zeros(1, PROMPT_ROWS, self._width)
+        places = Places.of([self._filler.talker_cache], [0])
+        self._reading = (_record(partial(self.talker.stack, rows, places), pool)[0], rows, places)
         for size in _GRAPH_SIZES:
             streams = [self._filler] * size
             inputs = self._upload(streams)
-            self._forward(streams, *inputs)  # nothing can be compiled during a recording
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                outputs = self._forward(streams, *inputs)
+            graph, outputs = _record(partial(self._forward, streams, *inputs), pool)
             self._recordings[size] = _Recording(graph, inputs, outputs)
 
     def __call__(self, streams: Sequence[Stream]) -> list[Spoken]:
@@ -116,6 +120,19 @@ class FrameMaker:
         for start in range(0, len(streams), size):
             spoken += self._run(streams[start : start + size])
         return spoken
+
+    def _read(self, rows: Tensor, cache: Tensor) -> None:
+        """Put the keys and values of a prompt's rows into a new cache."""
+        for start in range(0, len(rows), PROMPT_ROWS):
+            piece = rows[None, start : start + PROMPT_ROWS]
+            if not self._reading:
+                self.talker.stack(piece, Places.of([cache], [start]))
+                continue
+            # The rows past the end are zeros. No row attends to them, and frames overwrite their keys.
+            graph, recorded_rows, places = self._reading
+            recorded_rows.zero_()[:, : piece.shape[1]] = piece
+            places.table.copy_(torch.tensor(Places.rows([cache], [start])), non_blocking=True)
+            graph.replay()
 
     def _run(self, streams: Sequence[Stream]) -> list[Spoken]:
         count = len(streams)
@@ -170,6 +187,13 @@ class FrameMaker:
         said = said.scatter(1, codes[:, :1], 1)
         results = torch.cat([codes.float(), health, samples], dim=1)
         return results, torch.cat([self.talker.codebooks(codes), said, history], dim=1)
+
+
+def _record(forward: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
+    forward()  # Nothing can be compiled during a recording.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        return graph, forward()
 
 
 def _places(streams: Sequence[Stream]) -> list[tuple[list[Tensor], list[int]]]:

@@ -145,7 +145,7 @@ def _precision(options: EngineOptions, device: torch.device) -> str:
 
 
 def _kernels(heads: list[int], choice: str | None, device: torch.device, dtype: torch.dtype) -> SpeechKernels:
-    """`hopper` is `fused` with its launches overlapped. Either is first proved against the plain kernels."""
+    """The fastest, unless the operator chose. A fast set is first proved against the plain one."""
     usable = ["plain"]
     if device.type == "cuda" and dtype == torch.bfloat16 and all(head.bit_count() == 1 for head in heads):
         usable.insert(0, "fused")
@@ -158,9 +158,12 @@ def _kernels(heads: list[int], choice: str | None, device: torch.device, dtype: 
         )
     if choice == "plain":
         return SpeechKernels()
-    from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels
-
-    kernels = FusedSpeechKernels(overlap=choice == "hopper")
+    kind: type[SpeechKernels]
+    if choice == "hopper":
+        from inkmill.pipeline.kernels.hopper_speech import HopperSpeechKernels as kind
+    else:
+        from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels as kind
+    kernels = kind()
     if wrong := disagreements(kernels, device, dtype):
         raise SetupError(
             f"The {choice} kernels give wrong results on this GPU ({', '.join(wrong)}). Use --kernels plain."

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.engine import Artifact, Sample, Task
 from inkmill.pipeline.families.qwen3_tts.config import Config
-from inkmill.pipeline.families.qwen3_tts.frames import Stream
+from inkmill.pipeline.families.qwen3_tts.frames import PROMPT_ROWS, Stream
 from inkmill.pipeline.families.qwen3_tts.model import check_task, usual_voice
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded, Script
 from inkmill.pipeline.families.qwen3_tts.recordings import decode_recording
@@ -128,7 +128,7 @@ def positions(config: Config, speech: Speech) -> int:
     recorded = 0
     if speech.recording:
         recorded = math.ceil(len(speech.recording.samples) / config.codec.encode_downsample_rate)
-    return max(script.rows for script in speech.scripts) + recorded + speech.part_tokens
+    return max(script.rows for script in speech.scripts) + recorded + max(speech.part_tokens, PROMPT_ROWS)
 
 
 def _voice(config: Config, request: Qwen3TtsInput) -> tuple[int | None, int | None]:

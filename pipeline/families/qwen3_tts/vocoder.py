@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from inkmill.pipeline.families.qwen3_tts.config import VocoderConfig
 from inkmill.pipeline.families.qwen3_tts.stack import Codebooks, Stack, take_linear
@@ -41,48 +40,52 @@ class _Loader:
     def conv(self, name: str, inputs: int, outputs: int, kernel: int, dilation: int = 1) -> Linear:
         weight = self.weights.take(f"{name}.conv.weight", outputs, inputs, kernel)
         bias = self.weights.take(f"{name}.conv.bias", outputs)
-        return self._noted(Linear(weight.transpose(1, 2).flatten(1).contiguous(), bias, kernel, dilation))
+        return self.noted(Linear(weight.transpose(1, 2).flatten(1).contiguous(), bias, kernel, dilation))
 
     def upsampler(self, name: str, inputs: int, outputs: int, rate: int, taps: int) -> Linear:
         """A transposed convolution is a plain one that gives `rate` rows side by side."""
         weight = self.weights.take(f"{name}.conv.weight", inputs, outputs, taps * rate)
         bias = self.weights.take(f"{name}.conv.bias", outputs)
         weight = weight.unflatten(2, (taps, rate)).flip(2).permute(3, 1, 2, 0)
-        return self._noted(Linear(weight.reshape(rate * outputs, -1).contiguous(), bias.repeat(rate), taps))
+        return self.noted(Linear(weight.reshape(rate * outputs, -1).contiguous(), bias.repeat(rate), taps))
 
     def snake(self, name: str, width: int) -> Tensor:
         alpha, beta = (self.weights.take(f"{name}.{word}", width).float().exp() for word in ("alpha", "beta"))
         return torch.stack([alpha, 1 / (beta + 1e-9)])
 
-    def _noted(self, layer: Linear) -> Linear:
+    def noted(self, layer: Linear) -> Linear:
         if layer.reach:
             self.history_sizes.append(layer.reach * layer.weight.shape[1] // layer.taps)
         return layer
 
 
 class _ConvNextStage:
+    """Its depthwise convolution and the layer norm's centring are both linear, so they are one product."""
+
     def __init__(self, load: _Loader, at: str, width: int, rate: int) -> None:
-        take = load.weights.take
+        def take(name: str, *shape: int) -> Tensor:
+            return load.weights.take(f"{at}.1.{name}", *shape).float()
+
         self._upsampler = load.upsampler(f"{at}.0", width, width, rate, taps=1)
-        self._depthwise = take(f"{at}.1.dwconv.conv.weight", width, 1, _KERNEL)[:, 0].T.float().contiguous()
-        self._bias = take(f"{at}.1.dwconv.conv.bias", width).float()
-        load.history_sizes.append((_KERNEL - 1) * width)
-        self._norm = [take(f"{at}.1.norm.{word}", width).float() for word in ("weight", "bias")]
-        self._widen = replace(
-            take_linear(load.weights, f"{at}.1.pwconv1", width, 4 * width), activation="gelu"
-        )
-        gamma = take(f"{at}.1.gamma", width)
-        weight = take(f"{at}.1.pwconv2.weight", width, 4 * width)
-        self._narrow = Linear(weight * gamma[:, None], take(f"{at}.1.pwconv2.bias", width) * gamma)
+        like = self._upsampler.weight
+        centre = torch.eye(width, device=like.device) - 1 / width
+        taps = centre[:, None] * take("dwconv.conv.weight", width, 1, _KERNEL)[:, 0].T
+        bias = centre @ take("dwconv.conv.bias", width)
+        self._conv = load.noted(Linear(taps.flatten(1).contiguous().to(like), bias.to(like), _KERNEL))
+
+        weight = take("pwconv1.weight", 4 * width, width)
+        bias = take("pwconv1.bias", 4 * width) + weight @ take("norm.bias", width)
+        weight = weight * take("norm.weight", width)
+        self._widen = Linear(weight.to(like), bias.to(like), norm_eps=1e-6, activation="gelu")
+
+        gamma = take("gamma", width)
+        weight = take("pwconv2.weight", width, 4 * width) * gamma[:, None]
+        self._narrow = Linear(weight.to(like), (take("pwconv2.bias", width) * gamma).to(like))
 
     def __call__(self, kernels: SpeechKernels, x: Tensor, history: _History) -> Tensor:
         x = kernels.linear(x, self._upsampler).view(len(x), -1, x.shape[-1])
-        joined = history.before(x).float()
-        y = self._bias
-        for tap, weight in enumerate(self._depthwise):
-            y = torch.addcmul(y, joined[:, tap : tap + x.shape[1]], weight)
-        y = functional.layer_norm(y, y.shape[-1:], self._norm[0], self._norm[1], eps=1e-6).to(x.dtype)
-        return kernels.linear(kernels.linear(y, self._widen), self._narrow, residual=x)
+        centred = kernels.linear(history.before(x), self._conv)
+        return kernels.linear(kernels.linear(centred, self._widen), self._narrow, residual=x)
 
 
 class _SnakeStage:

@@ -25,7 +25,8 @@ def main(capability):
 
     JITFunction.run = compile_only
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    kernels = FusedSpeechKernels(overlap=capability == 90)
+    kernels = FusedSpeechKernels()
+    kernels.overlap = capability == 90
     for length, outputs in [(1, 1024), (1, 4096), (99, 4096)]:
         kernels.linear(
             empty(2, length, 2048), Linear(empty(outputs, 2048), norm_eps=1e-6, activation="swiglu")

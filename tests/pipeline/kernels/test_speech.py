@@ -18,7 +18,7 @@ DTYPE = torch.bfloat16 if GPU else torch.float32
 
 
 def test_each_kernel_gives_what_its_plain_twin_does():
-    assert disagreements(FusedSpeechKernels(overlap=False), DEVICE, DTYPE) == []
+    assert disagreements(FusedSpeechKernels(), DEVICE, DTYPE) == []
 
 
 def test_the_check_notices_a_kernel_that_is_slightly_wrong():
@@ -44,3 +44,13 @@ def test_the_kernels_compile_and_fit_other_cards(capability, shared_kib):
     command = [sys.executable, "-m", f"{__package__}.compile_speech_for", str(capability)]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     assert 0 < max(json.loads(printed).values()) <= shared_kib * 1024
+
+
+def test_hoppers_kernels_compile_with_everything_in_registers():
+    pytest.importorskip("cuda.bindings", reason="this build of torch has no CUDA")
+    from inkmill.pipeline.kernels import cuda_driver, hopper_speech
+
+    _, log = cuda_driver.compile_source(
+        hopper_speech.source(), [*hopper_speech.OPTIONS, "--ptxas-options=-v"]
+    )
+    assert log.count(" 0 bytes spill stores") == log.count("bytes spill stores") >= 3
