@@ -44,7 +44,7 @@ def configuration(family: str = FAMILIES[0]) -> Path:
     writers = b"".join(
         Path(module.__file__).read_bytes() for module in (random_checkpoint, random_qwen_image)
     )
-    folder = Path(tempfile.gettempdir(), f"inkmill-{zlib.crc32(writers):x}", family)
+    folder = Path(tempfile.gettempdir(), f"inkmill-{zlib.crc32(writers):x}", f"random-{family}-model")
     with FileLock(f"{folder.parent}.lock"):
         if (folder / "model_index.json").exists():
             return folder

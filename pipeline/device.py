@@ -1,6 +1,7 @@
 """What GPUs this machine has, asked of the driver itself: importing torch takes seconds."""
 
 import ctypes
+import threading
 from dataclasses import dataclass
 
 _STUB_LIBRARY = 34  # the driver's own error codes
@@ -55,6 +56,19 @@ def gpus() -> list[Gpu]:
         library.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
         found.append(Gpu(name.value.decode(), memory.value))
     return found
+
+
+def wake(device: str | None) -> None:
+    """Have the driver set the GPU up on another thread, while this one imports torch. Each takes seconds."""
+    kind, _, index = (device or "cuda").partition(":")
+    if kind != "cuda" or not has_gpu():
+        return
+    library = ctypes.CDLL("libcuda.so.1")
+    handle = ctypes.c_int()
+    if library.cuDeviceGet(ctypes.byref(handle), int(index) if index.isdecimal() else 0):
+        return
+    context = ctypes.pointer(ctypes.c_void_p())
+    threading.Thread(target=library.cuDevicePrimaryCtxRetain, args=(context, handle), daemon=True).start()
 
 
 def has_gpu() -> bool:

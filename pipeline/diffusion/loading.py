@@ -1,8 +1,10 @@
 """Puts a checkpoint on a device, in the modes that the operator chose."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
+from torch.nn import functional
 
 from inkmill.pipeline import operations
 from inkmill.pipeline.cache import Cache
@@ -19,7 +21,7 @@ from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.formats import KeptLayers
-from inkmill.pipeline.kernels.select import choose_modes
+from inkmill.pipeline.kernels.select import Modes, choose_modes
 from inkmill.pipeline.weights.components import open_component
 from inkmill.pipeline.weights.digests import file_digests
 
@@ -57,7 +59,10 @@ def _assemble(architecture: Architecture, parts: Parts, loras: LoraStore | None)
     options = parts.options
     modes = parts.modes
     on_gpu = modes.device.type == "cuda"
-    denoiser = architecture.load(parts)
+    with ThreadPoolExecutor(1) as background:
+        libraries = background.submit(_load_libraries, modes)
+        denoiser = architecture.load(parts)
+        libraries.result()
     parts.kept.finish()
     previewer = Previewer(denoiser.vae, modes.device)
 
@@ -83,3 +88,12 @@ def _assemble(architecture: Architecture, parts: Parts, loras: LoraStore | None)
     preparer = Preparer(architecture, denoiser, Adapters(architecture.layouts(), modes.dtype, loras))
     memory_bytes = max(free_bytes - footprint.workspace_bytes, free_bytes // 8)
     return DiffusionEngine(preparer, previewer, footprint, provenance, options.model_name, memory_bytes)
+
+
+def _load_libraries(modes: Modes) -> None:
+    """cuDNN and cuBLAS each load their code at their first call, which can pass while the weights are read."""
+    if modes.device.type == "cuda":
+        x = torch.zeros(64, 64, 3, 3, dtype=modes.dtype, device=modes.device)
+        x = x.contiguous(memory_format=torch.channels_last)
+        functional.conv2d(x, x, padding=1)
+        functional.linear(x.flatten(1), x.flatten(1))

@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue
 from inkmill.pipeline import preflight
 from inkmill.pipeline.checkpoint import SANDBOX, Checkpoint
 from inkmill.pipeline.declared import DeclaredModel
-from inkmill.pipeline.device import chosen_gpu, gib
+from inkmill.pipeline.device import chosen_gpu, gib, wake
 from inkmill.pipeline.diffusion import advice, wording
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.computed_steps import CalibrationStore, check_steps, choose_steps
@@ -169,7 +169,9 @@ class PictureModel(DeclaredModel[Request]):
     def load(self, options: EngineOptions, open_weights: "Opener | None" = None) -> Engine:
         """`open_weights` stands in for the checkpoint's files, as a benchmark's random weights do."""
         self.check_device(options)
-        file_digests(options)  # It starts the hashing, which can go on while torch is imported.
+        # These two go on in the background while torch is imported.
+        file_digests(options)
+        wake(options.device)
         from inkmill.pipeline.diffusion.loading import load_engine
         from inkmill.pipeline.diffusion.ranks import Leader
 

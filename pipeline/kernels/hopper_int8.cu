@@ -65,33 +65,32 @@ DEVICE float larger(float a, float b) {
 
 DEVICE float added(float a, float b) { return a + b; }
 
-// Combine one value from each of the block's threads. Each call in a kernel needs a slot of its own.
-template <float (*COMBINE)(float, float)>
-DEVICE float over_row(float x, int slot) {
-    __shared__ float partial[3][32];
-    EACH (i, 5) x = COMBINE(x, __shfl_xor_sync(~0u, x, 1 << i));
-    if (threadIdx.x % 32 == 0) partial[slot][threadIdx.x / 32] = x;
+// Combine each of some values across the block's threads. A kernel may do so once with each way of combining.
+template <float (*COMBINE)(float, float), int COUNT>
+DEVICE void across_row(float (&values)[COUNT]) {
+    __shared__ float partial[COUNT][32];
+    EACH (j, COUNT) {
+        EACH (i, 5) values[j] = COMBINE(values[j], __shfl_xor_sync(~0u, values[j], 1 << i));
+        if (threadIdx.x % 32 == 0) partial[j][threadIdx.x / 32] = values[j];
+    }
     __syncthreads();
-    x = partial[slot][0];
-    for (int warp = 1; warp < blockDim.x / 32; ++warp) x = COMBINE(x, partial[slot][warp]);
-    return x;
+    EACH (j, COUNT) {
+        values[j] = partial[j][0];
+        for (int warp = 1; warp < blockDim.x / 32; ++warp) values[j] = COMBINE(values[j], partial[j][warp]);
+    }
 }
 
 DEVICE int channel_of(int group) { return (threadIdx.x / 32 * WARP_GROUPS + group) * 256 + own_channel(); }
 
 DEVICE void modulate(const Rows& r, uint4 (&packed)[WARP_GROUPS]) {
-    float sum = 0, squares = 0;
+    float sums[2] = {};  // of the values, and of their squares
     EACH (group, WARP_GROUPS) {
         Eight x(packed[group]);
-        EACH (i, 8) sum += x.at[i];
+        EACH (i, 8) sums[0] += x.at[i], sums[1] += x.at[i] * x.at[i];
     }
-    float mean = over_row<added>(sum, 0) / r.width;
-    EACH (group, WARP_GROUPS) {
-        Eight x(packed[group]);
-        if (channel_of(group) < r.width)
-            EACH (i, 8) squares += (x.at[i] - mean) * (x.at[i] - mean);
-    }
-    float norm = rsqrtf(over_row<added>(squares, 1) / r.width + r.eps);
+    across_row<added>(sums);
+    float mean = __fdividef(sums[0], r.width);
+    float norm = rsqrtf(fmaxf(__fdividef(sums[1], r.width) - mean * mean, 0) + r.eps);
     EACH (group, WARP_GROUPS) {
         if (channel_of(group) >= r.width) continue;
         int at = blockIdx.x / BLOCK_ROWS * r.stride + channel_of(group);
@@ -119,14 +118,14 @@ DEVICE void to_int8(const Rows& r) {
     if constexpr (MODULATED) modulate(r, packed);
 
     Eight rotated[WARP_GROUPS];
-    float peak = 1e-12f;
+    float peak[1] = {1e-12f};
     EACH (group, WARP_GROUPS) {
         rotated[group] = turn(down, turn(across, packed[group]).packed());
-        EACH (i, 8) peak = larger(peak, fabsf(rotated[group].at[i]));
+        EACH (i, 8) peak[0] = larger(peak[0], fabsf(rotated[group].at[i]));
     }
-    peak = over_row<larger>(peak, 2);
-    if (threadIdx.x == 0) r.row_scales[blockIdx.x] = peak / 127;
-    float factor = __fdividef(127, peak);
+    across_row<larger>(peak);
+    if (threadIdx.x == 0) r.row_scales[blockIdx.x] = peak[0] * (1.f / 127);
+    float factor = __fdividef(127, peak[0]);
     EACH (group, WARP_GROUPS)
         if (channel_of(group) < r.width)
             *(uint2*)(r.out + start + channel_of(group)) = {four_bytes(rotated[group].at, factor),

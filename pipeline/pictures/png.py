@@ -12,7 +12,7 @@ _RGBA = 6
 _FILTER_UP = 2
 _ZLIB_HEADER = b"\x78\x01"
 _PIECE_BYTES = 2**19 + 2**10  # An eighth of a 1024x1024 picture, with its filters' numbers.
-_THREADS = 8
+_COMPRESSORS = ThreadPoolExecutor(8, "png")  # Its threads start when they are first needed.
 
 
 def encode_png(pixels: NDArray[np.uint8], *, xmp: bytes, text: dict[str, str]) -> bytes:
@@ -51,7 +51,6 @@ def _deflate(lines: bytes) -> bytes:
         ending = zlib_ng.Z_FINISH if start == starts[-1] else zlib_ng.Z_SYNC_FLUSH
         return deflater.compress(memoryview(lines)[start : start + _PIECE_BYTES]) + deflater.flush(ending)
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        pieces = pool.map(piece, starts)
-        checksum = struct.pack(">I", zlib_ng.adler32(lines))
-        return b"".join([_ZLIB_HEADER, *pieces, checksum])
+    pieces = _COMPRESSORS.map(piece, starts) if len(starts) > 1 else map(piece, starts)
+    checksum = struct.pack(">I", zlib_ng.adler32(lines))
+    return b"".join([_ZLIB_HEADER, *pieces, checksum])

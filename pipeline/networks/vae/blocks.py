@@ -112,8 +112,9 @@ class Head:
         self._kernels = source.kernels
         self._gain = source.gain(f"{name}.norm_out", inputs)
         conv = source.conv(f"{name}.conv_out", inputs, outputs)
-        # With 3 or 4 channels cuDNN leaves the tensor cores, and takes 4.5 ms at 1024x1024.
-        self._conv = Conv(functional.pad(conv.weight, (0, 0, 0, 0, 0, 0, 0, -outputs % 8)), conv.bias)
+        # With few channels cuDNN leaves the tensor cores, and takes 4.5 ms at 1024x1024.
+        padding = -outputs % (32 if conv.weight.is_cuda else 8)
+        self._conv = Conv(functional.pad(conv.weight, (0, 0, 0, 0, 0, 0, 0, padding)), conv.bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._conv.unbiased(self._kernels.pixel_norm(x, None, self._gain))
