@@ -23,6 +23,7 @@ COMMANDS = (
     "me",
     "keys",
     "compare",
+    "calibrate",
     "doctor",
 )
 MISCONFIGURED = 2  # the exit code for what a restart cannot cure

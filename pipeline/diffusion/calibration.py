@@ -16,6 +16,7 @@ from inkmill.pipeline.diffusion import sampler
 from inkmill.pipeline.diffusion.computed_steps import Calibration
 from inkmill.pipeline.diffusion.engine import DiffusionEngine, guided_velocity
 from inkmill.pipeline.diffusion.task import Computed, ImageTask
+from inkmill.pipeline.errors import GenerationError
 
 # [older, newer, next]: the error of forecasting from the first two computed steps, up to the next one.
 Errors = NDArray[np.float64]
@@ -24,6 +25,8 @@ Errors = NDArray[np.float64]
 def calibrate(engine: DiffusionEngine, tasks: Iterable[ImageTask]) -> Calibration:
     """`tasks` are prepared jobs of one output, which list every step in `steps_computed`."""
     errors = np.mean([_forecast_errors(engine, task) for task in tasks], axis=0)
+    if not np.isfinite(errors).all():
+        raise GenerationError("The model's output was not a number, so no steps can be chosen.", code="not_finite")
     return Calibration(steps=dict(best_steps(errors)))
 
 
