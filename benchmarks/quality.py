@@ -2,19 +2,19 @@
 
 python -m benchmarks.quality
 
-Without a GPU only the step cache is measured, against fp32.
+Without a GPU only the ways of skipping steps are measured, against fp32.
 """
 
-import io
 import statistics
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from harness.full_size import LOSSY, Bench
-from inkmill.pipeline.pictures.write import on_white
+from harness.small_checkpoint import psnr
+from inkmill.pipeline.diffusion.calibration import calibrate
+from inkmill.pipeline.diffusion.computed_steps import general_steps
 
 SCENES = [
     f"a {size} {colour} {shape} on a {ground} background"
@@ -28,11 +28,6 @@ SCENES = [
 STEPS = 40
 
 
-def psnr(first: bytes, second: bytes) -> float:
-    one, other = (np.asarray(on_white(Image.open(io.BytesIO(data))), dtype=float) for data in (first, second))
-    return float(10 * np.log10(255**2 / max(np.square(one - other).mean(), 1e-5)))
-
-
 def draw(bench: Bench, jobs: list[dict[str, Any]], **request: Any) -> tuple[list[bytes], float]:
     """The pictures, and the passes that each took on average."""
     tasks, passes = [bench.start(**job, **request, num_inference_steps=STEPS) for job in jobs], 0
@@ -43,7 +38,7 @@ def draw(bench: Bench, jobs: list[dict[str, Any]], **request: Any) -> tuple[list
 
 
 def main() -> None:
-    bench = Bench("sandbox")
+    bench = Bench("sandbox", precision="bf16" if torch.cuda.is_available() else "fp32")
     scenes = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(SCENES)]
     jobs = scenes + [
         {"prompt": "make it pink", "files": [data], "seed": 99} for data in draw(bench, scenes)[0]
@@ -60,6 +55,19 @@ def main() -> None:
             )
         )
 
+    samples = bench.model.architecture.examples
+    every_step = {"num_inference_steps": STEPS, "steps_computed": list(range(STEPS))}
+    calibration = calibrate(
+        bench.engine, [bench.task(prompt=each, seed=99, **every_step) for each in samples]
+    )
+    for count in (20, 12, 7):
+        choices = {
+            "calibrated": calibration.steps[count],
+            "general": general_steps(STEPS, count),
+            "evenly spaced": np.linspace(0, STEPS - 1, count).round().astype(int).tolist(),
+        }
+        for name, computed in choices.items():
+            show(f"steps_computed {count}, {name}", *draw(bench, jobs, steps_computed=computed))
     for threshold in (0.02, 0.05, 0.1, 0.2):
         show(f"step_cache {threshold}", *draw(bench, jobs, step_cache=threshold))
     for name, choices in LOSSY.items() if torch.cuda.is_available() else ():

@@ -39,8 +39,12 @@ def register(subparsers: Subparsers) -> None:
         "best. They are saved in the store, and serve every job of the same kind that gives steps_computed "
         "as a count. Give it the settings of a worker. It loads the model itself.",
     )
-    parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="Like your users' own. Default: a few of ours.")
-    parser.add_argument("--image", action="append", type=Path, default=[], help="A reference, to calibrate edits.")
+    parser.add_argument(
+        "prompts", nargs="*", metavar="PROMPT", help="Like your users' own. Default: a few of ours."
+    )
+    parser.add_argument(
+        "--image", action="append", type=Path, default=[], help="A reference, to calibrate edits."
+    )
     parser.add_argument(
         "--input",
         type=_json_object,
@@ -59,18 +63,20 @@ def run(args: argparse.Namespace) -> int:
     from inkmill.infra.store import open_store
     from inkmill.pipeline.diffusion.computed_steps import calibration_key
     from inkmill.pipeline.diffusion.model import PictureModel
-    from inkmill.pipeline.local import Pipeline
+    from inkmill.pipeline.local import Pipeline, plan_job
 
     settings = read_settings(args, gpus=1)
     model = wiring.open_model(settings)
     if not isinstance(model, PictureModel) or settings.upstream:
-        raise Misconfigured(f"Only a native picture model forecasts its steps, and {model.family} is not run as one.")
+        raise Misconfigured(
+            f"Only a native picture model forecasts its steps, and {model.family} is not run as one."
+        )
     store = open_store(settings)
     store.exists("calibrations/none")  # A store that is away should be found out before the model loads.
     prompts = args.prompts or (_INSTRUCTIONS if args.image else model.architecture.examples or _PROMPTS)
     try:
         kind = args.input | {"images": args.image}
-        steps = Pipeline.plan_with(model, prompts[0], **kind)[0].steps
+        steps = plan_job(model, prompts[0], kind)[0].steps
         if steps < 3:
             raise Misconfigured(f"These jobs have {steps} steps, and forecasting needs at least 3.")
         from inkmill.pipeline.diffusion.calibration import calibrate
@@ -79,7 +85,8 @@ def run(args: argparse.Namespace) -> int:
         pipeline = Pipeline(model, engine)
         every_step = list(range(steps))
         tasks: list[Any] = [
-            pipeline.prepare(prompt, seed=seed, steps_computed=every_step, **kind) for seed, prompt in enumerate(prompts)
+            pipeline.prepare(prompt, seed=seed, steps_computed=every_step, **kind)
+            for seed, prompt in enumerate(prompts)
         ]
         key = calibration_key(model.architecture.checkpoint.source, tasks[0].recipe.request)
         calibration = calibrate(engine, tqdm(tasks, "Calibrating", unit=" prompts", disable=None))

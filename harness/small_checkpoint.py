@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from harness.random_checkpoint import Shape, write_configuration, write_weights
+from inkmill.pipeline.pictures.write import on_white
 
 
 def small_shape(*, turbo=False, **overrides):
@@ -57,3 +58,8 @@ def difference(first, second):
 def error(got, wanted):
     """The length of the difference between two tensors, as a share of the second's."""
     return float((got.float() - wanted.float()).norm() / wanted.float().norm())
+
+
+def psnr(first: bytes, second: bytes) -> float:
+    one, other = (np.asarray(on_white(Image.open(io.BytesIO(data))), dtype=float) for data in (first, second))
+    return float(10 * np.log10(255**2 / max(np.square(one - other).mean(), 1e-5)))

@@ -15,7 +15,7 @@ from inkmill.pipeline import catalog
 from inkmill.pipeline.diffusion.lora_store import LinkedFolder, StoredLoras
 from inkmill.pipeline.engine import Artifact, Engine, EngineOptions, Task
 from inkmill.pipeline.errors import InputError, SetupError
-from inkmill.pipeline.family import Attachment, Limits, NativeModel
+from inkmill.pipeline.family import Attachment, Limits, Model, NativeModel, Plan
 
 _FILE = "file"  # It stands in a request for a file that is given beside it.
 
@@ -38,18 +38,7 @@ class Pipeline:
 
     def prepare(self, prompt: str, *, owner: str = "", **input: Any) -> Task:
         """Check a job and do its work on the host. What the service would warn of is a Python warning."""
-        request: dict[str, JsonValue] = {"prompt": prompt, **input}
-        files = []
-        for name in getattr(self.model, "file_fields", ()):
-            given = input.get(name)
-            if isinstance(given, list | tuple):
-                files += [_read(each, f"input.{name}[{index}]") for index, each in enumerate(given)]
-                request[name] = [_FILE] * len(given)
-            elif given is not None:
-                files.append(_read(given, f"input.{name}"))
-                request[name] = _FILE
-        self.model.links(request)
-        plan = self.model.plan(request, [Attachment(data, _FILE) for data in files])
+        plan, files = plan_job(self.model, prompt, input)
         for warning in plan.warnings:
             warn(warning, InputWarning, stacklevel=4)
         return self.engine.prepare(plan.input, files, owner=owner, indexes=range(plan.outputs))
@@ -82,6 +71,22 @@ class Pipeline:
 
 class InputWarning(UserWarning):
     """A field was changed, or has no effect."""
+
+
+def plan_job(model: Model, prompt: str, input: Mapping[str, Any]) -> tuple[Plan, list[bytes]]:
+    """Check a job as the API would, and give its files with it. The model need not be loaded."""
+    request: dict[str, JsonValue] = {"prompt": prompt, **input}
+    files = []
+    for name in getattr(model, "file_fields", ()):
+        given = input.get(name)
+        if isinstance(given, list | tuple):
+            files += [_read(each, f"input.{name}[{index}]") for index, each in enumerate(given)]
+            request[name] = [_FILE] * len(given)
+        elif given is not None:
+            files.append(_read(given, f"input.{name}"))
+            request[name] = _FILE
+    model.links(request)
+    return model.plan(request, [Attachment(data, _FILE) for data in files]), files
 
 
 def open_pipeline(model: str | Path, options: dict[str, Any]) -> Pipeline:

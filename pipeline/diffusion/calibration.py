@@ -26,7 +26,9 @@ def calibrate(engine: DiffusionEngine, tasks: Iterable[ImageTask]) -> Calibratio
     """`tasks` are prepared jobs of one output, which list every step in `steps_computed`."""
     errors = np.mean([_forecast_errors(engine, task) for task in tasks], axis=0)
     if not np.isfinite(errors).all():
-        raise GenerationError("The model's output was not a number, so no steps can be chosen.", code="not_finite")
+        raise GenerationError(
+            "The model's output was not a number, so no steps can be chosen.", code="not_finite"
+        )
     return Calibration(steps=dict(best_steps(errors)))
 
 
@@ -72,5 +74,3 @@ def _forecast_errors(engine: DiffusionEngine, task: ImageTask) -> Errors:
     finally:
         engine.release(task)
     return errors.double().cpu().numpy()
-
-

@@ -91,7 +91,7 @@ def _assemble(architecture: Architecture, parts: Parts, loras: LoraStore | None)
 
 
 def _load_libraries(modes: Modes) -> None:
-    """cuDNN and cuBLAS each load their code at their first call, which can pass while the weights are read."""
+    """cuDNN and cuBLAS each load their code at their first call, so make it while the weights are read."""
     if modes.device.type == "cuda":
         x = torch.zeros(64, 64, 3, 3, dtype=modes.dtype, device=modes.device)
         x = x.contiguous(memory_format=torch.channels_last)

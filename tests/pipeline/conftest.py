@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
+from harness import random_qwen_image
 from harness.full_size import Bench
 from harness.small_checkpoint import make_checkpoint, small_shape
 
@@ -49,3 +52,21 @@ def sandbox():
 def bench(resident):
     resident.engine.cache.clear()
     return resident
+
+
+@pytest.fixture(scope="session")
+def qwen_image(tmp_path_factory):
+    return random_qwen_image.make_checkpoint(tmp_path_factory.mktemp("qwen-image"))
+
+
+@pytest.fixture(scope="session")
+def qwen_image_edit(tmp_path_factory):
+    """Like 2511, which modulates its references at t = 0."""
+    small = random_qwen_image.SMALL
+    shape = replace(small, transformer=small.transformer | {"zero_cond_t": True})
+    return random_qwen_image.make_checkpoint(tmp_path_factory.mktemp("edit-2511"), shape, edits=True)
+
+
+@pytest.fixture(scope="session")
+def editor(qwen_image_edit):
+    return Bench(qwen_image_edit, device="cpu")

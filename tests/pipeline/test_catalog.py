@@ -1,7 +1,9 @@
 import io
 import re
+import subprocess
 import tomllib
 from contextlib import closing
+from importlib import import_module
 
 import httpx
 import psutil
@@ -12,6 +14,7 @@ from harness.cluster import clean_environment
 from harness.commands import INKMILL, ROOT, connect, running
 from harness.omni import Omni
 from harness.ports import free_port
+from harness.release import COMMIT
 from harness.waiting import until
 from inkmill.cli import wiring
 from inkmill.infra.errors import Misconfigured
@@ -19,7 +22,27 @@ from inkmill.infra.settings import Settings
 from inkmill.pipeline.catalog import find_family
 from inkmill.pipeline.errors import SetupError
 
-GUIDE = (ROOT / "docs" / "adding-a-family.md").read_text()
+GUIDE = "docs/adding-a-family.md"
+SLOWER = """
+import time
+quick_step = FadeEngine.step
+FadeEngine.step = lambda *arguments: (time.sleep(0.05), quick_step(*arguments))
+"""
+# Every name that the docs offer, or did in a release, by its module.
+PUBLIC = {
+    "client": "AsyncClient Client InkmillError APIError JobFailed Unreachable WaitTimeout",
+    "pipeline": "load",
+    "pipeline.declared": "ADDED AudioLink Declaration DeclaredModel ImageLink LONG_TEXT Turn idle refusal",
+    "pipeline.engine": "Artifact Engine EngineOptions Frame Provenance Sample Task",
+    "pipeline.errors": "DeviceFault GenerationError InputError InputTooLarge SetupError UpstreamFault",
+    "pipeline.family": "Attachment Limits Link Model NativeModel Plan Shelf",
+    "pipeline.pictures.write": "OutputFormat on_white write_picture write_preview",
+    "pipeline.forwarded.images": "ImageModel ImageRequest",
+    "pipeline.forwarded.model": "Errand ForwardedModel",
+    "pipeline.forwarded.chat": "answer",
+    "pipeline.forwarded.speech": "speak",
+    "pipeline.forwarded.upstream": "Upstream cut_short unusable",
+}
 NOWHERE = "http://127.0.0.1/v1"  # never called
 
 
@@ -32,22 +55,26 @@ def install(folder, entry_points):
         (about / "entry_points.txt").write_text("\n".join(lines))
 
 
-def test_the_guides_package_serves_both_its_families_and_no_process_loads_torch(tmp_path):
+@pytest.mark.parametrize("released", [False, True], ids=["today's guide", "the released guide"])
+def test_the_guides_package_serves_both_its_families_and_no_process_loads_torch(tmp_path, released):
+    guide = (ROOT / GUIDE).read_text()
+    if released:
+        guide = subprocess.check_output(["git", "show", f"{COMMIT}:{GUIDE}"], cwd=ROOT, text=True)
     site, port, omni = tmp_path / "site", free_port(), Omni("maker/any").start()
-    install(site, tomllib.loads(re.search(r"(?s)```toml\n(.*?)```", GUIDE)[1])["project"]["entry-points"])
+    install(site, tomllib.loads(re.search(r"(?s)```toml\n(.*?)```", guide)[1])["project"]["entry-points"])
     (site / "paints").mkdir()
-    for name, code in re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", GUIDE):
-        (site / name).write_text(code)
-    commands = re.search(r"(?s)```sh\n(.*?)```", GUIDE)[1].replace("http://localhost:8091/v1", omni.url)
+    for name, code in re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", guide):
+        (site / name).write_text(code + SLOWER * name.endswith("fade.py"))
+    commands = re.search(r"(?s)```sh\n(.*?)```", guide)[1].replace("http://localhost:8091/v1", omni.url)
     up, worker = ([INKMILL, *line.split()[1:]] for line in commands.splitlines())
     ours = {"PYTHONPATH": str(site), "INKMILL_DATA": str(tmp_path / "data"), "INKMILL_PORT": str(port)}
-    environment = clean_environment() | ours
+    environment = clean_environment() | ours | {"INKMILL_LEASE_SECONDS": "4"}
 
     def make(model, **fields):
         job = http.post(
             "/v1/jobs", json={"model": model, "input": fields}, headers={"Prefer": "wait=60"}
         ).json()
-        assert job.get("status") == "succeeded", job
+        assert (job.get("status"), job.get("attempts")) == ("succeeded", 1), job
         return Image.open(io.BytesIO(httpx.get(job["output"][0]["url"], trust_env=False).content))
 
     with (
@@ -55,7 +82,8 @@ def test_the_guides_package_serves_both_its_families_and_no_process_loads_torch(
         closing(connect(port, service)) as http,
         running(worker, environment, tmp_path / "worker.log"),
     ):
-        assert make("fade", prompt="#ff8000").getpixel((9, 9)) == (255, 128, 0, 255)
+        outlasting_a_lease = make("fade", prompt="#ff8000", num_inference_steps=100)
+        assert outlasting_a_lease.getpixel((9, 9)) == (255, 128, 0, 255)
         until(lambda: "posters" in http.get("/v1/fleet").json()["models"])
         assert make("posters", prompt="a fox", look="neon", size="64x96").size == (64, 96)
         assert omni.heard("a fox, as a neon poster")[0].fields["guidance_scale"] == 3
@@ -64,6 +92,15 @@ def test_the_guides_package_serves_both_its_families_and_no_process_loads_torch(
         libraries = " ".join(each.path for pid in pids for each in psutil.Process(pid).memory_maps())
         assert (len(pids), "numpy" in libraries, "libtorch" in libraries) == (2, True, False)
     omni.stop()
+
+
+def test_every_import_path_that_the_docs_offer_is_there():
+    offered = [(f"inkmill.{module}", names) for module, names in PUBLIC.items()]
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        offered += re.findall(r"(?m)^from (inkmill\S*) import ([\w, ]+)", page.read_text())
+    assert len(offered) > len(PUBLIC) + 10
+    for module, names in offered:
+        assert [name for name in re.findall(r"\w+", names) if not hasattr(import_module(module), name)] == []
 
 
 def test_a_broken_package_harms_only_its_own_family_and_replaces_none(tmp_path, monkeypatch):

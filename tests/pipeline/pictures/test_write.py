@@ -52,3 +52,9 @@ def test_a_preview_is_small_whatever_it_is_given():
     preview = write_preview(rgba(SCENE).repeat(8, 0).repeat(8, 1), 5)
     assert (preview.height, preview.width) == decoded(preview.data).shape[:2] == (171, 256)
     assert len(preview.data) < 10_000
+
+
+def test_a_picture_that_is_compressed_in_pieces_reads_back_whole():
+    large = np.random.default_rng(0).integers(0, 4, (700, 600, 4), dtype=np.uint8)
+    image = Image.open(io.BytesIO(write_picture(large, "png", model="", seed=0).data))
+    assert np.array_equal(np.asarray(image), large)
