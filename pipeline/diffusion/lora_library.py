@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Protocol, runtime_checkable
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, create_model, JsonValue
 
 from inkmill.pipeline.diffusion.lora_format import adapted_layers, layer_targets
 from inkmill.pipeline.errors import InputError
@@ -46,6 +46,8 @@ class LoraLibrary:
         self._store = store
         self._targets = layer_targets(layouts)
         self._input_type = input_type
+        # An edit model requires pictures, which a LoRA's defaults never hold.
+        self._defaults_type = create_model("Defaults", __base__=input_type, images=(list[str], []))
         self._inspect = lru_cache(maxsize=256)(self._inspect_file)
 
     def names(self) -> list[str]:
@@ -86,7 +88,7 @@ class LoraLibrary:
             log.warning("%s.json cannot give a default for: %s.", name, ", ".join(ignored))
         defaults = {field: value for field, value in given.items() if field in fields}
         try:
-            validate(self._input_type, {"prompt": "any"} | defaults)
+            validate(self._defaults_type, {"prompt": "any"} | defaults)
         except InputError as error:
             raise ValueError(f"in {name}.json beside it, {str(error).rstrip('.')}") from None
         return defaults

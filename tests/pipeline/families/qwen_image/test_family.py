@@ -119,7 +119,8 @@ def test_two_ranks_draw_what_one_does(cluster, qwen_image_edit, editor):
     request = {
         "prompt": "kite",
         "seed": 1,
-        "size": "48x80",
+        "width": 48,
+        "height": 80,
         "negative_prompt": "",
         "steps_computed": [0, 1, 3],
     }

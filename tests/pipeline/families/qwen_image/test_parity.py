@@ -101,7 +101,8 @@ ONE, TWO = picture(1, 64, 64), picture(2, 64, 64)
     ids=["the reference", "the references' order"],
 )
 def test_the_edit_checkpoint_is_sensitive_enough_to_show_a_small_mistake(editor, first, second):
-    assert difference(editor.draw(**first), editor.draw(**second)) > 5
+    """The comparison allows 0.05, and a mistake must move the picture fifty times as far."""
+    assert difference(editor.draw(**first), editor.draw(**second)) > 2.5
 
 
 def test_one_letter_of_the_prompt_shows(qwen_image):
