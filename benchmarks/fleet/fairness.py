@@ -1,7 +1,7 @@
 """Whether keys share a worker: a short job beside another key's backlog, and ten keys with unequal jobs.
 
-Each device operation is stretched to --slowdown times its own CPU time, as in `eta`, and a step takes one
-picture at a time, as a large one does on a GPU.
+A step takes one picture at a time, as a large one does on a GPU. In the first part, each device operation is
+stretched to --slowdown times its own CPU time, as in `eta`. --trials 0 or --rounds 0 leaves a part out.
 """
 
 import statistics
@@ -14,11 +14,21 @@ from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.fleet.wire import submit_many
 from benchmarks.report import Report
 from harness.cluster import QUICK, Cluster
-from harness.waiting import until
 
 LONG = QUICK | {"width": 384, "height": 384, "num_inference_steps": 40}
 SHORT = QUICK | {"num_inference_steps": 8}
-STEPS = (4, 6, 10, 16, 25, 40, 64, 100, 150, 200)  # of the ten keys' jobs, which differ fiftyfold
+STEPS = (
+    1,
+    4,
+    8,
+    14,
+    24,
+    40,
+    64,
+    100,
+    150,
+    200,
+)  # of the ten keys' jobs, which differ about fiftyfold in time
 
 
 def total_seconds(cluster: Cluster, fields: Json) -> float:
@@ -30,7 +40,7 @@ def short_beside_backlog(report: Report, cluster: Cluster, backlog: int, trials:
     long = cluster.finish(cluster.submit(**LONG))
     step = long["gpu_seconds"] / LONG["num_inference_steps"]
     key = cluster.create_key()
-    uvloop.run(submit_many(cluster, key, backlog, {"input": LONG, "group": "backlog"}))
+    uvloop.run(submit_many(cluster, key, backlog, {"input": LONG}))
     beside = []
     for trial in range(trials):
         time.sleep(step * (1 + trial / trials))
@@ -44,28 +54,26 @@ def short_beside_backlog(report: Report, cluster: Cluster, backlog: int, trials:
         long_job=long["gpu_seconds"],
         long_step=step,
     )
-    with cluster.client(key) as http:
-        http.post("/v1/groups/backlog/cancel").raise_for_status()
-    until(lambda: [worker["state"] for worker in cluster.fleet()["workers"]] == ["idle"])
 
 
 def ten_keys(report: Report, cluster: Cluster, rounds: int) -> None:
     """Each key has more work than it will get. The count stops after `rounds` of the longest jobs."""
-    worker = cluster.processes[-1]
-    worker.terminate()
-    worker.wait()
+    inputs = [QUICK | {"num_inference_steps": steps} for steps in STEPS]
     keys = [cluster.create_key() for _ in STEPS]
-    for key, steps in zip(keys, STEPS, strict=True):
-        body = {"input": QUICK | {"width": 128, "height": 128, "num_inference_steps": steps}}
-        uvloop.run(submit_many(cluster, key, (rounds + 3) * max(STEPS) // steps, body))
+    for key, fields in zip(keys, inputs, strict=True):
+        count = min(2 * rounds * max(STEPS) // fields["num_inference_steps"], 100 * rounds)
+        uvloop.run(submit_many(cluster, key, count, {"input": fields}))
     cluster.start_worker(test_token_budget=1)
     with ExitStack() as stack:
         clients = [stack.enter_context(cluster.client(key)) for key in keys]
         owners = [client.get("/v1/me").json()["id"] for client in clients]
         while len(clients[-1].get("/v1/jobs", params={"status": "succeeded"}).json()["data"]) < rounds:
             time.sleep(0.5)
-        usage = {row["owner"]: row["gpu_seconds"] for row in cluster.http.get("/v1/usage").json()["data"]}
-    seconds = [usage[owner] for owner in owners]
+        usage = {row["owner"]: row for row in cluster.http.get("/v1/usage").json()["data"]}
+        assert all(client.get("/v1/jobs", params={"status": "queued"}).json()["data"] for client in clients)
+    seconds = [usage[owner]["gpu_seconds"] for owner in owners]
+    per_job = [usage[owner]["gpu_seconds"] / usage[owner]["jobs"] for owner in owners]
+    report.add("the longest job's time, divided by the shortest's", max(per_job) / min(per_job))
     mean = statistics.mean(seconds)
     furthest = 100 * max(abs(each / mean - 1) for each in seconds)
     shares = {f"steps_{steps}": each / mean for steps, each in zip(STEPS, seconds, strict=True)}
@@ -75,11 +83,14 @@ def ten_keys(report: Report, cluster: Cluster, rounds: int) -> None:
 
 
 def measure(report: Report, backlog: int, trials: int, rounds: int, slowdown: int) -> None:
-    with installation() as cluster:
-        cluster.start_worker(test_slowdown=slowdown, test_token_budget=1)
-        short_beside_backlog(report, cluster, backlog, trials)
-        ten_keys(report, cluster, rounds)
+    if trials:
+        with installation() as cluster:
+            cluster.start_worker(test_slowdown=slowdown, test_token_budget=1)
+            short_beside_backlog(report, cluster, backlog, trials)
+    if rounds:
+        with installation() as cluster:
+            ten_keys(report, cluster, rounds)
 
 
 if __name__ == "__main__":
-    run(measure, __doc__, backlog=5000, trials=20, rounds=15, slowdown=3)
+    run(measure, __doc__, backlog=5000, trials=20, rounds=12, slowdown=3)

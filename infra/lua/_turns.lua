@@ -6,7 +6,7 @@
 
 -- Turns count cost in whole millionths, so that sums are exact and equal turns compare as equal.
 local WEIGHT_PER_COST = 1e6
-local TOLERATED_SECONDS = 1
+local TOLERATED_SECONDS = 0.5
 
 local function weight(cost)
   return math.max(1, math.floor((cost or 0) * WEIGHT_PER_COST + 0.5))
