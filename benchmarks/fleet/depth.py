@@ -19,8 +19,10 @@ from benchmarks.report import Report
 from harness.cluster import Cluster
 from inkmill.infra.api_keys import Keyring, Quota
 from inkmill.infra.database import Database
-from inkmill.infra.job import Priority
+from inkmill.infra.job import Priority, new_id
 from inkmill.infra.leases import Leases
+from inkmill.infra.queue import Application, JobQueue
+from inkmill.infra.settings import Settings
 
 Result = TypeVar("Result")
 
@@ -65,7 +67,17 @@ async def filled(cluster: Cluster, jobs: int, key_count: int) -> AsyncIterator[S
     database = Database(cluster.redis.url)
     keyring = Keyring(database)
     keys = await asyncio.gather(*(keyring.create("a key", LIMITS) for _ in range(key_count)))
-    ids = [job_id for key in keys for job_id in await submit_many(cluster, key, jobs // key_count)]
+    queue = JobQueue(database, Settings())
+    sample = await queue.cancel((await submit_many(cluster, keys[0], 1))[0])
+    assert sample
+    ids = []
+    for key in await keyring.all():  # Copies of a real job, since HTTP would take several times as long.
+        applications = [
+            Application(new_id(key.id, None), key.id, sample.model, "", LIMITS)
+            for _ in range(jobs // key_count)
+        ]
+        await asyncio.gather(*(queue.submit(each, sample.order, cost=sample.cost) for each in applications))
+        ids += [each.id for each in applications]
     operator_key = await keyring.create("the operator", Quota(), operator=True)
     async with connect(cluster) as wire:
         yield Subject(wire, Leases(database, "benchmark", "sandbox", 600), operator_key, keys, ids)
