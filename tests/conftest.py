@@ -14,6 +14,23 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)  # at the usual 700, collections take a sixth of the time of importing torch
 
+# These take longest. They run first, so that no process is left with one of them when the others have ended.
+LONG_FILES = (
+    "tests/pipeline/kernels/",
+    "tests/test_",
+    "tests/pipeline/families/",
+    "tests/api/console/",
+    "tests/training/",
+    "tests/worker/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        return [not item.nodeid.startswith(start) for start in LONG_FILES]
+
+    items.sort(key=place)
+
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
