@@ -30,6 +30,7 @@ def _trials(kernels: SpeechKernels, device: torch.device, dtype: torch.dtype) ->
 
     gated = Linear(random(80, 2304) / 48, norm_eps=1e-6, activation="swiglu")
     yield "gated product", kernels.linear(3 * random(19, 1, 2304), gated)
+    yield "tall gated product", kernels.linear(3 * random(1, 70, 2304), gated)
     conv = Linear(random(48, 3 * 32) / 8, random(48), taps=3, dilation=2, activation="gelu")
     yield "convolution", kernels.linear(random(2, 44, 32), conv, residual=random(2, 40, 48))
     yield "convolution", kernels.linear(random(2, 9, 32), conv, residual=random(2, 5, 48))

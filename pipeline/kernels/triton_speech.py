@@ -36,6 +36,11 @@ class FusedSpeechKernels(SpeechKernels):
         streams, given, channels = x.shape
         length = given - layer.reach
         outputs = len(layer.weight)
+        eps = layer.norm_eps
+        if eps and length > FEW_ROWS:
+            # On Hopper, a tall tile that was also summed for its norm gave other results at each launch.
+            x = torch.rms_norm(x, [channels], eps=eps)
+            eps = 0.0
         out = new_output(x, layer)
         tile_rows, tile_columns, depth, stages = _tiling(length, outputs, channels)
         _linear[triton.cdiv(outputs, tile_columns), triton.cdiv(streams * length, tile_rows)](
@@ -50,7 +55,7 @@ class FusedSpeechKernels(SpeechKernels):
             outputs=outputs,
             taps=layer.taps,
             dilation=layer.dilation,
-            eps=layer.norm_eps,
+            eps=eps,
             activation=layer.activation,
             tile_rows=tile_rows,
             tile_columns=tile_columns,
@@ -112,7 +117,7 @@ def _tiling(length: int, outputs: int, channels: int) -> tuple[int, int, int, in
     """A tile's rows, columns and depth, and the stages of its pipeline."""
     depth = max(16, channels & -channels)  # the largest power of 2 that divides it
     if length > FEW_ROWS:
-        return 64, 64 if outputs >= 1024 else 32, min(depth, 128), 3
+        return 64, 32, min(depth, 128), 3
     # Narrow tiles, so that every processor has some of the weights to fetch.
     if outputs >= 4096:
         return 16, 32, min(depth, 256), 4
