@@ -66,12 +66,13 @@ def floor_ms(tensors, groups):
 
 @torch.inference_mode()
 def accuracy(report, engine, exact):
-    """How far each stage is from plain torch in fp32, given the same input."""
-    codes = torch.randint(2048, (1, 20, 16), device="cuda")
+    """How far each stage is from fp32, given the same input. Plain torch in bf16 is about 0.025 away."""
+    codes = torch.randint(2048, (1, 32, 16), device="cuda")
+    rows = torch.randint(2048, (1, 128, 16), device="cuda")  # as many as a prompt is read in
     results = []
     for frames in (engine.frames, exact.frames):
         talker, vocoder = frames.talker, frames.vocoder
-        hidden = talker.stack(talker.codebooks(codes) / 4, Places.of([talker.stack.new_cache(20)], [0]))
+        hidden = talker.stack(talker.codebooks(rows) / 4, Places.of([talker.stack.new_cache(128)], [0]))
         history = hidden.new_zeros(1, vocoder.history_size)
         results.append((hidden.float(), vocoder(codes, Places.of([vocoder.new_cache()], [0]), history)[0]))
     for stage, ours, theirs in zip(("talker", "vocoder"), *results, strict=True):
@@ -159,13 +160,8 @@ def main():
         if "frames" in args.parts:
             frames(report, engine, tensors, args.profile)
         if "accuracy" in args.parts:
-            for name, options in {
-                "plain bf16": {"kernels": "plain"},
-                "fast": {"kernels": args.kernels},
-            }.items():
-                print(f"With the {name} kernels:")
-                exact, _ = random_engine(folder, device=device, precision="fp32")
-                accuracy(report, random_engine(folder, device=device, **options)[0], exact)
+            exact, _ = random_engine(folder, endless=True, device=device, precision="fp32")
+            accuracy(report, engine, exact)
         if "served" in args.parts:
             write_weights(folder, tensors)
             flags = [f"--kernels={args.kernels}"] if args.kernels else []
