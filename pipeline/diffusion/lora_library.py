@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Protocol, runtime_checkable
 
-from pydantic import BaseModel, create_model, JsonValue
+from pydantic import BaseModel, JsonValue, create_model
 
 from inkmill.pipeline.diffusion.lora_format import adapted_layers, layer_targets
 from inkmill.pipeline.errors import InputError
