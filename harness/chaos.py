@@ -171,17 +171,27 @@ class Chaos:
         return insist(lambda: self.cluster.post(**fields, **more)).json()["id"]
 
     def _busy_worker(self):
-        """One that holds a job, or any if none does within a moment."""
+        """One that holds a job, or any if none does within a moment.
+
+        It spares a worker whose job is in its last attempt. Seeking out busy workers would otherwise hunt one
+        job down, and such a job is meant to fail.
+        """
 
         def holders():
             redis = self.cluster.redis.client
-            names = {
-                redis.hget(b"rq:job:" + job, "worker_name") for job in redis.zrange("inkmill:leases", 0, -1)
-            }
-            pids = {int(redis.hget(b"rq:worker:" + name, "pid") or 0) for name in names if name}
-            return [worker for worker in self.workers if worker.pid in pids]
+            busy = set()
+            spared = set()
+            for job in redis.zrange("inkmill:leases", 0, -1):
+                name, attempts, most = redis.hmget(
+                    b"rq:job:" + job, "worker_name", "attempts", "max_attempts"
+                )
+                pid = int(redis.hget(b"rq:worker:" + (name or b""), "pid") or 0)
+                (spared if attempts == most else busy).add(pid)
+            candidates[:] = [worker for worker in self.workers if worker.pid not in spared] or self.workers
+            return [worker for worker in candidates if worker.pid in busy]
 
+        candidates = []
         try:
             return self._chance.choice(until(holders, 2))
         except TimeoutError:
-            return self._chance.choice(self.workers)
+            return self._chance.choice(candidates)

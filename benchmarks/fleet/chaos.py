@@ -48,6 +48,9 @@ def measure(
             at_least=kills / 2,
             most_for_one=max(attempts) - 1,
         )
+        for job in ended:
+            if job["error"]:
+                print(f"{job['id']} failed after {job['attempts']} attempts: {job['error']['message']}")
         for name, count in chaos.audit.findings(ended, calm, released_calm).items():
             report.add(name, count, at_most=0)
         report.add("replies of Redis that were lost", cluster.proxy.lost)
