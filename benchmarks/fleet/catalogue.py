@@ -16,6 +16,9 @@ def measure(report: Report, chains: int, worker_kills: int, redis_kills: int, se
         report.add("jobs", len(jobs), faults=len(faults), seconds=time.monotonic() - began)
     # Faults that met no job would prove nothing.
     report.add("attempts lost to faults", sum(job["attempts"] - 1 for job in jobs), at_least=worker_kills / 2)
+    for job in jobs:
+        if job["error"]:
+            print(f"{job['id']} failed after {job['attempts']} attempts: {job['error']['message']}")
     for name, count in findings.items():
         report.add(name, count, at_most=0)
 

@@ -20,6 +20,16 @@ local function spent_by(level, owner)
   return math.max(fair_clock(level), score_of(key.spent(level), owner) or 0)
 end
 
+-- Take from an owner's balance the part that its next job settles. A small balance is noise, and is left
+-- alone so that places in the queue hold.
+local function draw_correction(level, owner, model, job_weight)
+  local balance = number(key.balances(level), owner)
+  if balance == 0 or math.abs(balance) < weight(TOLERATED_SECONDS / pace(model)) then return 0 end
+  local part = math.max(1 - job_weight, math.min(balance, 4 * job_weight))
+  redis.call('HINCRBYFLOAT', key.balances(level), owner, -part)
+  return part
+end
+
 -- Call it when the owner's first job changes. A job that was given back has been paid for, and goes first.
 local function schedule_turn(level, owner)
   local first = at_rank(key.owner_line(level, owner), 0)
@@ -28,8 +38,11 @@ local function schedule_turn(level, owner)
     redis.call('HDEL', key.owner_weights(level), owner)
     return
   end
-  local cost, was_claimed = unpack(redis.call('HMGET', key.job(first), 'cost', 'started'))
-  local turn = was_claimed and fair_clock(level) or spent_by(level, owner) + weight(cost)
+  local cost, model, was_claimed = unpack(redis.call('HMGET', key.job(first), 'cost', 'model', 'started'))
+  local turn = fair_clock(level)
+  if cost and not was_claimed then
+    turn = spent_by(level, owner) + weight(cost) + draw_correction(level, owner, model, weight(cost))
+  end
   redis.call('ZADD', key.turns(level), turn, owner)
 end
 
@@ -60,19 +73,15 @@ end
 
 -- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So what an owner's jobs
 -- really took beyond their cost goes to its balance.
+-- The yardstick is the pace of about the last thousand jobs. That of estimates would follow a run of one
+-- owner's short jobs, and so measure them against themselves.
 local function add_to_balance(job, gpu_seconds, cost)
-  local excess = (gpu_seconds / pace(job.model) - cost) * WEIGHT_PER_COST
+  local load = key.load(job.model)
+  local all_seconds = number(load, 'long_run_seconds') * 0.999 + gpu_seconds
+  local all_cost = number(load, 'long_run_cost') * 0.999 + cost
+  redis.call('HSET', load, 'long_run_seconds', all_seconds, 'long_run_cost', all_cost)
+  local excess = (gpu_seconds * all_cost / all_seconds - cost) * WEIGHT_PER_COST
   redis.call('HINCRBYFLOAT', key.balances(level_of(job)), job.owner, math.floor(excess))
-end
-
--- The part of its owner's balance that a job settles. Noise is left alone, so that places in the queue hold.
-local function correction(job)
-  local balances = key.balances(level_of(job))
-  local balance = number(balances, job.owner)
-  if balance == 0 or math.abs(balance) < weight(TOLERATED_SECONDS / pace(job.model)) then return 0 end
-  local part = math.max(1 - weight(job.cost), math.min(balance, 4 * weight(job.cost)))
-  redis.call('HINCRBYFLOAT', balances, job.owner, -part)
-  return part
 end
 
 -- Charge an owner for a job that is about to be claimed. One that goes out of turn leaves the clock alone.
@@ -83,7 +92,7 @@ local function pay_for_turn(job, out_of_turn)
   if at_rank(key.owner_line(level, job.owner), 0) == job.id then
     from = score_of(key.turns(level), job.owner) - weight(job.cost)
   end
-  redis.call('ZADD', key.spent(level), from + weight(job.cost) + correction(job), job.owner)
+  redis.call('ZADD', key.spent(level), from + weight(job.cost), job.owner)
   if not out_of_turn and from > fair_clock(level) then
     redis.call('HSET', key.fair_clocks(), level, from)
     redis.call('ZREMRANGEBYSCORE', key.spent(level), '-inf', from)

@@ -8,7 +8,7 @@ redis.call('HSET', claim, 'settled', 1)
 redis.call('EXPIRE', claim, 300) -- long enough to recognise a repeat
 
 if args.cost and args.cost > 0 then
-  if pace(job.model) > 0 then add_to_balance(job, args.gpu_seconds, args.cost) end
+  if args.gpu_seconds > 0 then add_to_balance(job, args.gpu_seconds, args.cost) end
   local load, memory = key.load(job.model), 0.95 -- the pace follows about the last twenty jobs
   redis.call('HSET', load,
     'seconds', number(load, 'seconds') * memory + args.gpu_seconds,

@@ -63,14 +63,17 @@ async def test_positions_and_estimates_foretell_the_order_in_which_jobs_run(desk
 
 
 async def test_owners_get_equal_time_even_where_their_costs_were_foretold_wrongly(desk):
-    seconds_per_job = {"dearer": 2, "exact": 1, "cheaper": 0.5}
-    await asyncio.gather(*(desk.submit(owner=owner) for owner in seconds_per_job for _ in range(160)))
-    served = Counter()
-    while served.total() < 210:
-        job = await desk.claim()
-        served[job.owner] += seconds_per_job[job.owner]
-        await desk.succeed(job, gpu_seconds=seconds_per_job[job.owner], cost=job.cost)
-    assert dict(served) == pytest.approx(dict.fromkeys(seconds_per_job, 70), rel=0.1)
+    cost_and_seconds = {"dearer": (1.6, 4), "exact": (8, 8), "cheaper": (40, 25)}
+    for owner, (cost, seconds) in cost_and_seconds.items():
+        await asyncio.gather(*(desk.submit(cost, owner=owner) for _ in range(900 // seconds)))
+    for horizon in (150, 400):  # The first is for learning how wrong the costs are.
+        served = Counter()
+        while served["cheaper"] < horizon:
+            job = await desk.claim()
+            seconds = cost_and_seconds[job.owner][1]
+            served[job.owner] += seconds
+            await desk.succeed(job, gpu_seconds=seconds, cost=job.cost)
+    assert dict(served) == pytest.approx(dict.fromkeys(cost_and_seconds, 400), rel=0.05)
 
 
 async def test_with_many_owners_a_position_is_close(desk):
