@@ -50,6 +50,7 @@ def main():
                 model = ModelConfig(os.environ["LANGUAGE_MODEL"], max_model_len=16_384, enforce_eager=True)
                 self.stage_vllm_configs[0] = VllmConfig(model, device_config=DeviceConfig("cpu"))
                 self.input_processor = build_stage0_input_processor(self.stage_vllm_configs[0])
+                self.input_processor.renderer.warmup = lambda *_, **__: None  # It only saves time later.
                 self.output_processors = [SimpleNamespace(tokenizer=self.input_processor.tokenizer)]
             if stages[-1].final_output_type == "audio":
                 self.supported_tasks = ("speech",)
@@ -98,7 +99,7 @@ def main():
         async def _write(self, request_id, pieces):
             for piece in pieces:
                 last = piece is pieces[-1]
-                written = CompletionOutput(0, piece, [1], None, None, "stop" if last else None)
+                written = CompletionOutput(0, piece, [1], None, None, finish_reason="stop" if last else None)
                 yield OmniRequestOutput(
                     request_id, None, [1, 2, 3], outputs=[written], finished=last, stage_id=0
                 )
