@@ -131,24 +131,47 @@ DEVICE void multiply_tile(float (&sums)[64], const u32 (&left)[32], TileRing& ri
 // plus twice its place among the row's four threads.
 struct Softmax {
     static constexpr float SCALE = 1.44269504f / 11.3137085f;  // for powers of two, over the root of 128
-    float peak[2] = {-3e38f, -3e38f}, mass[2] = {0, 0}, decay[2];
+    static constexpr float HEAVY = 256;
+    static constexpr int RUN = 16;  // as many weights as there are spare registers for
+    float peak[2], mass[2] = {0, 0}, decay[2];
 
-    // Turns scores into weights. The peak follows them only once they are 256 times above it, which is as
-    // exact, and spares most tiles the rescaling of their sums.
+    __device__ static int at(int half, int i) { return i / 2 * 4 + 2 * half + i % 2; }
+
+    __device__ static float top(const float (&scores)[64], int half, int start, int count) {
+        float highest = scores[at(half, start)];
+        EACH (i, count) highest = fmaxf(highest, scores[at(half, start + i)]);
+        return row_max(highest) * SCALE;
+    }
+
+    __device__ Softmax(const float (&first)[64]) : peak{top(first, 0, 0, 32), top(first, 1, 0, 32)} {}
+
+    // Returns the sum of the weights.
+    __device__ float raise(const float (&scores)[64], int half, int start, float (&weights)[RUN]) const {
+        EACH (i, RUN) weights[i] = power_of_two(scores[at(half, start + i)] * SCALE - peak[half]);
+        float sum = weights[0];
+        EACH (i, RUN - 1) sum += weights[i + 1];
+        return sum;
+    }
+
+    // Turns scores into weights. Any peak serves so long as no weight overflows, so a row's highest score
+    // is sought only when a run of its weights comes out heavy, and that run is then made again.
     __device__ void weigh(float (&scores)[64]) {
-        EACH (half, 2) {
-            float highest[2] = {scores[2 * half], scores[2 * half + 1]};
-            _Pragma("unroll") for (int i = 2; i < 32; ++i) highest[i % 2] =
-                fmaxf(highest[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
-            float top = row_max(fmaxf(highest[0], highest[1])) * SCALE;
-            top = top > peak[half] + 8 ? top : peak[half];
-            decay[half] = power_of_two(peak[half] - top);
-            peak[half] = top;
-            mass[half] *= decay[half];
-        }
-        EACH (i, 64) {
-            scores[i] = power_of_two(scores[i] * SCALE - peak[i / 2 % 2]);
-            mass[i / 2 % 2] += scores[i];
+        decay[0] = decay[1] = 1;
+        EACH (run, 64 / RUN) {
+            int half = run % 2, start = run / 2 * RUN;
+            float weights[RUN], sum = raise(scores, half, start, weights);
+            if (__any_sync(~0u, sum > HEAVY)) {
+                float highest = top(scores, half, start, RUN);
+                highest = row_max(sum) > HEAVY ? highest : peak[half];
+                float shrink = power_of_two(peak[half] - highest);
+                peak[half] = highest;
+                decay[half] *= shrink;
+                mass[half] *= shrink;
+                EACH (i, start) scores[at(half, i)] *= shrink;
+                sum = raise(scores, half, start, weights);
+            }
+            mass[half] += sum;
+            EACH (i, RUN) scores[at(half, start + i)] = weights[i];
         }
     }
 
@@ -232,12 +255,12 @@ KERNEL attend(const __grid_constant__ TensorMap own, const Attention a) {
             bool causal = walk.lane->causal;
             int last = row - walk.lane->start;
             float scores[64], sums[64] = {};
-            Softmax softmax;
 
             keys.await_tile();
             multiply_tile<0>(scores, query, keys, false);
             mma_wait<0>(), pin(scores), keys.release_previous();
             hide_unseen(scores, walk, causal, last);
+            Softmax softmax(scores);
             softmax.weigh(scores);
             narrow(scores, weights);
 

@@ -202,8 +202,9 @@ def test_accumulate_matches_its_twin(fast, form):
     assert_close(got, wanted, pack.spans)
 
 
-@pytest.mark.parametrize("sharpness", [1, 12])
+@pytest.mark.parametrize("sharpness", [1, 12, 200])
 def test_attention_matches_its_twin(fast, sharpness):
+    """At 200, a later score stands so far above the earlier ones that its weight first overflows."""
     pack = make_pack(fast)
     qkv = random(pack.rows, 3 * WIDTH)
     qkv[:, :WIDTH] *= sharpness
