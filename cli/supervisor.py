@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 from inkmill.cli.main import MISCONFIGURED
-from inkmill.cli.wiring import model_name
 from inkmill.infra.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.processes import Child
@@ -80,14 +79,17 @@ class Supervisor:
             raise Misconfigured(f"{error.strerror}. Free some space there, or set TMPDIR.") from None
         self._workers = [self._worker(index, device) for index, device in enumerate(devices)]
 
-    def run(self, notes: Sequence[str]) -> int:
+    def run(self, check: Callable[[], Sequence[str]]) -> int:
+        """`check` may refuse the start, and gives the banner's notes. The workers start up meanwhile."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
                 signal.signal(number, self._on_signal)
         if self._listening():
             raise Misconfigured(f"Port {self._settings.port} is in use. Give another with --port.")
         try:
-            return self._supervise(notes)
+            for process in () if self._settings.adopt_store else (*self._redis, *self._workers):
+                process.tend()
+            return self._supervise(check())
         finally:
             # The API outlasts the workers, so that it answers for the jobs that they finish while draining.
             self._stop(self._workers, self._settings.grace_seconds + 2)
@@ -157,6 +159,8 @@ class Supervisor:
         return True
 
     def _banner(self, notes: Sequence[str]) -> str:
+        from inkmill.cli.wiring import model_name  # Its imports would hold up the workers' start.
+
         host, port = self._address
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         key = ' -H "Authorization: Bearer $INKMILL_API_KEY"' if self._settings.api_key else ""

@@ -1,9 +1,11 @@
 """`inkmill up`."""
 
 import argparse
+from collections.abc import Sequence
 from typing import cast
 
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
+from inkmill.infra.settings import Settings
 
 
 def register(subparsers: Subparsers) -> None:
@@ -24,12 +26,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _supervise(args: argparse.Namespace) -> int:
-    from inkmill.cli import wiring
     from inkmill.cli.supervisor import Supervisor
     from inkmill.infra.settings.section import comma_separated
     from inkmill.pipeline.checkpoint import SANDBOX
     from inkmill.pipeline.device import gpus
-    from inkmill.pipeline.family import NativeModel
 
     settings, found = read_settings(args), gpus()
     notes = []
@@ -38,16 +38,22 @@ def _supervise(args: argparse.Namespace) -> int:
     ):
         settings = read_settings(args, model=SANDBOX)
         notes.append(f"No GPU and no --model, so this serves {SANDBOX}, the miniature in the package.")
-    model = wiring.open_worker_model(settings) if settings.workers else wiring.open_model(settings)
 
     choices = comma_separated(settings.device or "") or [
         f"cuda:{index}" for index in range(0, len(found), settings.gpus)
     ]
     devices = [choices[index % len(choices)] if choices else None for index in range(settings.workers)]
+    return Supervisor(settings, devices).run(lambda: [*notes, _check_model(settings, devices)])
+
+
+def _check_model(settings: Settings, devices: Sequence[str | None]) -> str:
+    """Returns a line about the model. Raises SetupError if it cannot be opened or cannot run there."""
+    from inkmill.cli import wiring
+    from inkmill.pipeline.family import NativeModel
+
+    model = wiring.open_worker_model(settings) if settings.workers else wiring.open_model(settings)
     for device in () if settings.upstream else set(devices):
         cast(NativeModel, model).check_device(
             wiring.engine_options(settings.model_copy(update={"device": device}))
         )
-    return Supervisor(settings, devices).run(
-        notes=[*notes, f"{wiring.model_name(settings)}: {model.description}"]
-    )
+    return f"{wiring.model_name(settings)}: {model.description}"

@@ -1,6 +1,7 @@
 """`inkmill worker`."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -17,6 +18,8 @@ from inkmill.pipeline.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # Python's 700 makes the imports collect a thousand times.
+
 
 def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
@@ -32,6 +35,7 @@ def register(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> NoReturn:
     # Until the worker listens for it. A container's first process would otherwise never get the signal.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     import httpx
     import uvloop
 

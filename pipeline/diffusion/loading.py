@@ -91,9 +91,11 @@ def _assemble(architecture: Architecture, parts: Parts, loras: LoraStore | None)
 
 
 def _load_libraries(modes: Modes) -> None:
-    """cuDNN and cuBLAS each load their code at their first call, so make it while the weights are read."""
+    """cuDNN, cuBLAS and Triton are each slow at their first call, so make it while the weights are read."""
     if modes.device.type == "cuda":
         x = torch.zeros(64, 64, 3, 3, dtype=modes.dtype, device=modes.device)
         x = x.contiguous(memory_format=torch.channels_last)
         functional.conv2d(x, x, padding=1)
         functional.linear(x.flatten(1), x.flatten(1))
+        pixels = x[0].permute(1, 2, 0)
+        modes.encoder_kernels(128, 1e-6, 1).pixel_sum(pixels, pixels[0, 0].float(), pixels)
