@@ -194,14 +194,23 @@ def eight_bit_errors(report: Report, *_: object) -> None:
         enlarged[:, _large(x.shape[1])] *= _LARGE_BY
         return modulate(kernels, x, enlarged, *rest)
 
-    def compare(name: str, **choices: Any) -> None:
-        exact, *lossy = (moved(Case(1024, 2), precision=each, **choices) for each in ("bf16", "fp8", "int8"))
+    def move(precision: str, norm: Any, **choices: Any) -> Tensor:
+        free_memory()
+        bench = Bench(no_writing=True, precision=precision, **choices)
+        with patch.object(HopperKernels, "modulate", norm):  # After the load, whose check would refuse it.
+            return ours(bench, Case(1024, 2))
+
+    def compare(name: str, norm: Any, **choices: Any) -> None:
+        exact, *lossy = (move(precision, norm, **choices) for precision in ("bf16", "fp8", "int8"))
         fp8, int8 = (error(each, exact) for each in lossy)
         report.add(name, int8 / fp8, at_most=0.45, fp8=fp8, int8=int8)
 
-    compare("int8's error over fp8's")
-    with patch.object(HopperKernels, "modulate", with_large_channels):
-        compare("the same with large channels", weights=lambda _, *place: _WithLargeChannels(*place))
+    compare("int8's error over fp8's", modulate)
+    compare(
+        "the same with large channels",
+        with_large_channels,
+        weights=lambda _, *place: _WithLargeChannels(*place),
+    )
 
 
 if __name__ == "__main__":

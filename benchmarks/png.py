@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from PIL import Image
 from zlib_ng import zlib_ng
 
-from inkmill.pipeline.pictures.png import filter_up
 from inkmill.pipeline.pictures.write import write_picture, write_preview
 
 Pixels = NDArray[np.uint8]
@@ -50,7 +49,8 @@ def pillow(pixels: Pixels, level: int) -> bytes:
 
 
 def filtered(pixels: Pixels, compress: Callable[[bytes, int], bytes], level: int) -> bytes:
-    return compress(filter_up(pixels), level)
+    differences = np.diff(pixels.reshape(len(pixels), -1), axis=0, prepend=np.uint8(0))
+    return compress(np.insert(differences, 0, 2, axis=1).tobytes(), level)  # 2 is the filter "up".
 
 
 def with_strategy(lines: bytes, strategy: int) -> bytes:

@@ -180,11 +180,8 @@ class Attempt:
             self._passed_text = written
         store = self._store
         key = output_key(self.job.id, self.job.token, index, artifact.extension)
-
-        def upload() -> str:
-            store.put(key, artifact.data, artifact.content_type)
-            return hashlib.sha256(artifact.data).hexdigest()
-
+        digest = asyncio.get_running_loop().run_in_executor(None, hashlib.sha256, artifact.data)
+        await self._use_store(partial(store.put, key, artifact.data, artifact.content_type))
         output = Output(
             index=index,
             key=key,
@@ -193,7 +190,7 @@ class Attempt:
             height=artifact.height,
             seed=artifact.seed,
             bytes=len(artifact.data),
-            sha256=await self._use_store(upload),
+            sha256=(await digest).hexdigest(),
             details=dict(artifact.details),
         )
         if not await persist(partial(self._leases.keep, self.job, output, await self._describe(work))):

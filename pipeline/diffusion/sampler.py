@@ -48,7 +48,8 @@ def noise(seed: int, channels: int, size: Size, dtype: torch.dtype, patch: int =
     rows, columns = size.grid
     generator = torch.Generator().manual_seed(seed)
     drawn = torch.randn(channels, rows, patch, columns, patch, generator=generator, dtype=dtype)
-    return drawn.permute(1, 3, 0, 2, 4).reshape(size.tokens, -1).contiguous().float()
+    by_token = drawn.float().numpy().transpose(1, 3, 0, 2, 4).copy()  # numpy is the quicker at this
+    return torch.from_numpy(by_token).view(size.tokens, -1)
 
 
 def forecast(history: Sequence[Computed], step: int) -> Sequence[Tensor]:

@@ -11,7 +11,7 @@ _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _RGBA = 6
 _FILTER_UP = 2
 _ZLIB_HEADER = b"\x78\x01"
-_PIECE_BYTES = 2**19 + 2**10  # An eighth of a 1024x1024 picture, with its filters' numbers.
+_PIECE_BYTES = 2**19  # An eighth of a 1024x1024 picture.
 _COMPRESSORS = ThreadPoolExecutor(8, "png")  # Its threads start when they are first needed.
 
 
@@ -22,7 +22,7 @@ def encode_png(pixels: NDArray[np.uint8], *, xmp: bytes, text: dict[str, str]) -
     chunks = [
         (b"IHDR", struct.pack(">IIBBBBB", width, height, 8, _RGBA, 0, 0, 0)),
         *((b"iTXt", keyword.encode() + b"\0" * 5 + value) for keyword, value in notes.items()),
-        (b"IDAT", _deflate(filter_up(pixels))),
+        (b"IDAT", _compress(pixels.reshape(height, -1))),
         (b"IEND", b""),
     ]
     parts = [_SIGNATURE]
@@ -32,25 +32,28 @@ def encode_png(pixels: NDArray[np.uint8], *, xmp: bytes, text: dict[str, str]) -
     return b"".join(parts)
 
 
-def filter_up(pixels: NDArray[np.uint8]) -> bytes:
-    """Each row as its filter's number, then its difference from the row above."""
-    rows = pixels.reshape(len(pixels), -1)
-    lines = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
-    lines[:, 0] = _FILTER_UP
-    lines[0, 1:] = rows[0]
-    np.subtract(rows[1:], rows[:-1], out=lines[1:, 1:])
-    return lines.tobytes()
-
-
-def _deflate(lines: bytes) -> bytes:
+def _compress(rows: NDArray[np.uint8]) -> bytes:
     """Large pictures are compressed in pieces, on several threads. The pieces never depend on the machine."""
-    starts = range(0, len(lines), _PIECE_BYTES)
+    lines = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
+    piece_rows = max(1, _PIECE_BYTES // rows.shape[1])
+    starts = range(0, len(rows), piece_rows)
 
     def piece(start: int) -> bytes:
+        end = min(start + piece_rows, len(rows))
+        _filter_up(rows, lines, start, end)
         deflater = zlib_ng.compressobj(1, wbits=-zlib_ng.MAX_WBITS, strategy=zlib_ng.Z_RLE)
-        ending = zlib_ng.Z_FINISH if start == starts[-1] else zlib_ng.Z_SYNC_FLUSH
-        return deflater.compress(memoryview(lines)[start : start + _PIECE_BYTES]) + deflater.flush(ending)
+        ending = zlib_ng.Z_FINISH if end == len(rows) else zlib_ng.Z_SYNC_FLUSH
+        return deflater.compress(lines[start:end].data) + deflater.flush(ending)
 
-    pieces = _COMPRESSORS.map(piece, starts) if len(starts) > 1 else map(piece, starts)
-    checksum = struct.pack(">I", zlib_ng.adler32(lines))
+    pieces = list(_COMPRESSORS.map(piece, starts) if len(starts) > 1 else map(piece, starts))
+    checksum = struct.pack(">I", zlib_ng.adler32(lines.data))
     return b"".join([_ZLIB_HEADER, *pieces, checksum])
+
+
+def _filter_up(rows: NDArray[np.uint8], lines: NDArray[np.uint8], start: int, end: int) -> None:
+    """Write each of those rows as its filter's number, then its difference from the row above."""
+    lines[start:end, 0] = _FILTER_UP
+    if start == 0:
+        lines[0, 1:] = rows[0]
+        start = 1
+    np.subtract(rows[start:end], rows[start - 1 : end - 1], out=lines[start:end, 1:])

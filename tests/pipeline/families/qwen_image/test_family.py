@@ -121,6 +121,7 @@ def test_two_ranks_draw_what_one_does(cluster, qwen_image_edit, editor):
         "seed": 1,
         "width": 48,
         "height": 80,
+        "num_inference_steps": 4,
         "negative_prompt": "",
         "steps_computed": [0, 1, 3],
     }
