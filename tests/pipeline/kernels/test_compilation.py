@@ -11,9 +11,7 @@ import pytest
 from inkmill.pipeline.kernels import triton_attention, triton_int8, triton_pixels, triton_rows
 from inkmill.pipeline.kernels.formats import Format
 
-# Each takes half a minute, so the usual run has one with little shared memory, Hopper and Blackwell.
-EVERY_CARD = os.environ.get("INKMILL_TEST_EVERY_CARD")
-CAPABILITIES = ["80", "86", "89", "90", "100", "103", "120"] if EVERY_CARD else ["86", "90", "100"]
+CAPABILITIES = ["80", "86", "89", "90", "100", "103", "120"]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +34,7 @@ def test_every_triton_kernel_fits_the_card_and_no_new_size_compiles_again(report
 
 
 def test_a_card_with_too_little_shared_memory_gets_the_next_tiling(reports):
-    assert (reports["90"]["tile"], reports["86"]["tile"]) == (128, 64)
+    assert (reports["90"]["tile"], reports["89"]["tile"]) == (128, 64)
 
 
 @pytest.mark.parametrize(
