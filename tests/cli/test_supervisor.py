@@ -25,4 +25,4 @@ def test_a_worker_that_keeps_dying_as_it_loads_is_not_restarted_for_ever(monkeyp
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     with pytest.raises(Misconfigured, match="died 3 times before it was ready, last by SIGABRT"):
         Supervisor(Settings(port=port, inkmill_redis_url="redis://unused.invalid"), [None]).run(list)
-    assert started == ["api", "worker", "worker", "worker"]
+    assert started == ["worker", "api", "worker", "worker"]
