@@ -62,6 +62,7 @@ def _forecast_errors(engine: DiffusionEngine, task: ImageTask) -> Errors:
         while sample.step < steps:
             engine.step([sample])
             history.append(sample.history[-1])
+            assert sample.velocity is not None
             velocities.append(sample.velocity)
         errors = torch.zeros(steps, steps, steps + 1, device=sample.latents.device)
         for older, newer in combinations(history, 2):
