@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _IN_FLIGHT = 1024
 _PER_RECEIVER = 64  # so that an owner's slow host leaves room for its others
-_BATCH = 8  # Starting one takes about a millisecond, in which no request is served.
+_BATCH = 16  # Starting one takes about a millisecond, in which no request is served.
 _LONGEST_BACKOFF_SECONDS = 3600
 _GONE = 410  # the specification's way for a receiver to say "stop"
 

@@ -23,9 +23,13 @@ def run_catalogue(chaos, chains, faults):
     ids = [job_id for submission in submissions for job_id in submission.result()]
     close = {"webhook": cluster.receiver.url}
     insist(lambda: cluster.http.post(f"/v1/groups/{GROUP}/close", json=close))
-    jobs = [cluster.get(job_id, wait=600) for job_id in ids]
+    for job_id in ids:
+        cluster.get(job_id, wait=600)
     with suppress(TimeoutError):  # It is counted below.
         until(lambda: cluster.http.get(f"/v1/groups/{GROUP}").json()["webhook"]["status"] == "delivered", 60)
+    # A worker that lost a job may report its time after another has finished it.
+    until(lambda: not any(worker["jobs"] for worker in cluster.fleet()["workers"]))
+    jobs = [cluster.get(job_id) for job_id in ids]
     return jobs, _findings(cluster, jobs)
 
 

@@ -104,9 +104,14 @@ class Leases:
             encoded = base64.b64encode(chunk).decode()
             await self._fenced("play", job, content_type=content_type, index=index, chunk=encoded)
 
-    async def keep(self, job: Job, output: Output, run: Run) -> bool:
+    async def keep(self, job: Job, output: Output, run: Run, gpu_seconds: float = 0) -> bool:
         return await self._fenced(
-            "keep", job, index=output.index, output=output.model_dump_json(), run=run.model_dump_json()
+            "keep",
+            job,
+            index=output.index,
+            output=output.model_dump_json(),
+            run=run.model_dump_json(),
+            gpu_seconds=gpu_seconds,
         )
 
     async def succeed(self, job: Job, run: Run | None, *, gpu_seconds: float, cost: float) -> bool:

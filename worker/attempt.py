@@ -193,7 +193,8 @@ class Attempt:
             sha256=(await digest).hexdigest(),
             details=dict(artifact.details),
         )
-        if not await persist(partial(self._leases.keep, self.job, output, await self._describe(work))):
+        run = await self._describe(work)
+        if not await persist(partial(self._leases.keep, self.job, output, run, self.gpu_seconds)):
             with suppress(Unavailable):  # if this fails, the sweep finds it
                 await asyncio.to_thread(store.delete, [key])
             raise _Abandoned

@@ -226,10 +226,6 @@ local function close_late(job)
   leave_turns(level_of(job), job.owner, job.id, job.cost)
   redis.call('ZREM', key.unbegun(level_of(job)), job.id)
   if job.group then list_in_group(job) end
-  if job.run and not job.gpu_seconds then
-    save(job, { gpu_seconds = cjson.decode(job.run).gpu_seconds })
-    add_usage(job, job.ended_at, 'gpu_seconds', job.gpu_seconds)
-  end
   close(job)
 end
 

@@ -2,6 +2,7 @@
 -- Lease due webhooks to a sender. `args.receivers` and `args.owners` count those that it has under way.
 local POSTPONE_SECONDS = 2
 local MOST_LOOKED_AT = 500
+local MOST_PER_OWNER = 8 -- in one call, so that it reaches the receivers of other owners too
 
 local function describe(kind, subject)
   if kind == 'group' then return group_snapshot(subject) end
@@ -21,7 +22,7 @@ end
 local earlier = redis.call('GET', key.receipt(CALL))
 if earlier then return { 1, with_subjects(cjson.decode(earlier)) } end
 
-local taken, postponed = {}, 0
+local taken, taken_by, postponed = {}, {}, 0
 
 -- An owner may use a quarter of the room that is left, so that some is left however many receivers hang.
 local function owner_has_room(owner)
@@ -32,6 +33,7 @@ local function take_from(kind, receiver)
   local room = math.min(args.per_receiver - (args.receivers[receiver] or 0), args.limit - #taken)
   for _, subject in ipairs(room > 0 and due_by(key.owed(receiver), now, room) or {}) do
     local owner = redis.call('HGET', key[kind](subject), 'owner')
+    if taken_by[owner] == MOST_PER_OWNER then return end
     if owner and not owner_has_room(owner) then
       redis.call('ZADD', RECEIVERS[kind], now + POSTPONE_SECONDS, receiver) -- out of other owners' way
       postponed = postponed + 1
@@ -40,6 +42,7 @@ local function take_from(kind, receiver)
     schedule_webhook(kind, subject, receiver, owner and now + args.lease_seconds)
     if owner then
       args.owners[owner] = (args.owners[owner] or 0) + 1
+      taken_by[owner] = (taken_by[owner] or 0) + 1
       taken[#taken + 1] = { kind, receiver, subject }
     end
   end
@@ -49,4 +52,4 @@ for _, kind in ipairs({ 'group', 'job' }) do
   for _, receiver in ipairs(due_by(RECEIVERS[kind], now, MOST_LOOKED_AT)) do take_from(kind, receiver) end
 end
 if taken[1] then redis.call('SET', key.receipt(CALL), cjson.encode(taken), 'EX', 30) end
-return { (postponed > 0 or #taken == args.limit) and 1 or 0, with_subjects(taken) }
+return { (postponed > 0 or #taken >= math.min(args.limit, MOST_PER_OWNER)) and 1 or 0, with_subjects(taken) }

@@ -35,9 +35,9 @@ class Desk:
     async def claim(self, empty=True):
         return await self.leases.claim(list(Priority), empty=empty)
 
-    async def keep(self, job, index=0):
+    async def keep(self, job, index=0, gpu_seconds=0):
         shape = {"content_type": "image/png", "width": 1, "height": 1, "seed": 0, "bytes": 1, "sha256": ""}
-        return await self.leases.keep(job, Output(index=index, key=job.token, **shape), RUN)
+        return await self.leases.keep(job, Output(index=index, key=job.token, **shape), RUN, gpu_seconds)
 
     async def succeed(self, job, gpu_seconds=1, cost=1):
         return await self.leases.succeed(job, RUN, gpu_seconds=gpu_seconds, cost=cost)

@@ -245,3 +245,19 @@ async def test_a_request_that_was_under_way_when_its_key_was_revoked_adds_no_job
     key = await keyring.revoke(await keyring.identify(await keyring.create("gone", Quota())))
     with pytest.raises(KeyRevoked):
         await desk.submit(owner=key.id)
+
+
+async def test_an_owners_webhook_is_taken_at_once_although_anothers_burst_is_due_first(desk):
+    for number, owner in enumerate(["burst"] * 20 + ["other"]):
+        await desk.queue.cancel((await desk.submit(owner=owner, receiver=f"host{number}")).id)
+    taken, more = await Outbox(desk.database).take([], limit=16, room=999, per_receiver=64, lease_seconds=60)
+    assert (taken[-1].subject.owner, more) == ("other", True)
+
+
+async def test_the_time_of_a_worker_that_dies_after_its_upload_is_counted(desk):
+    await desk.submit()
+    job = await desk.claim()
+    await desk.keep(job, gpu_seconds=2)
+    await desk.lapse(job)
+    await desk.succeed(await desk.claim(), gpu_seconds=0.5)
+    assert (await desk.queue.get(job.id)).gpu_seconds == 2.5
