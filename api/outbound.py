@@ -51,6 +51,8 @@ def parse_url(text: str) -> httpx.URL:
 
 
 class Outbound:
+    """Fetches callers' files and posts their webhooks, and refuses addresses that are not allowed."""
+
     def __init__(self, policy: AddressPolicy, resolve: Callable[[str], list[Address]] = look_up) -> None:
         self._policy = policy
         self._resolve = resolve

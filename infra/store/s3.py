@@ -44,6 +44,8 @@ _CONFIG = Config(
 
 
 class S3Store:
+    """Keeps files in one bucket, and signs the links that clients download them by."""
+
     def __init__(
         self, bucket: str, prefix: str, api_signer: LinkSigner, url_seconds: int, public_url: str | None
     ) -> None:

@@ -25,6 +25,8 @@ _MLP_VALUES = 2048  # for each program of an MLP's activation
 
 
 class FusedKernels(Kernels):
+    """The portable kernels. Each operation computes what its twin in `PlainKernels` defines."""
+
     name = "fused"
 
     def __init__(

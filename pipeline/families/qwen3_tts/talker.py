@@ -28,6 +28,8 @@ class Sampling(NamedTuple):
 
 
 class Talker:
+    """The networks that turn a text, and the frames spoken so far, into the next frame's codes."""
+
     def __init__(self, config: TalkerConfig, weights: Weights, kernels: SpeechKernels) -> None:
         self._config = config
         self._kernels = kernels

@@ -33,6 +33,8 @@ _ENCODER_GRAPH_ROWS = 384  # the template, one reference and most instructions
 
 
 class QwenImageDenoiser(Denoiser[Branch]):
+    """Encodes a job's prompt and references, and runs them through each pass beside its picture."""
+
     def __init__(self, architecture: QwenImageArchitecture, parts: Parts) -> None:
         self._architecture = architecture
         self.transformer = Transformer(architecture.transformer, parts)

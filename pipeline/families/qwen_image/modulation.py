@@ -36,6 +36,8 @@ class Table(NamedTuple):
 
 
 class Modulations:
+    """Computes each timestep's modulation once, and keeps it for later jobs."""
+
     def __init__(
         self,
         config: TransformerConfig,

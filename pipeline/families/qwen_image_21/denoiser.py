@@ -47,6 +47,8 @@ class _Link:
 
 
 class QwenImage21Denoiser(Denoiser[Branch]):
+    """Turns a job's prompt and references into cached keys and values, and runs its passes against them."""
+
     def __init__(self, architecture: QwenImage21Architecture, parts: Parts) -> None:
         self._architecture = architecture
         self._options = parts.options
