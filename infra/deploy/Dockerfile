@@ -10,7 +10,7 @@ FROM python AS requirements
 WORKDIR /build
 COPY pyproject.toml .
 RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > worker.txt \
-    && grep -vE '^(torch|torchvision|transformers)[^a-z-]' worker.txt > api.txt
+    && grep -vE '^torch[^a-z-]' worker.txt > api.txt
 
 FROM python AS wheel
 WORKDIR /build

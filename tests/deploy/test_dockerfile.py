@@ -36,7 +36,7 @@ def test_the_api_image_leaves_out_torch_and_nothing_that_the_api_imports(tmp_pat
     owners = packages_distributions()
 
     assert worker == PROJECT["project"]["dependencies"]
-    assert left_out == {"torch", "torchvision", "transformers"}
+    assert left_out == {"torch"}
     assert left_out.isdisjoint(owner for module in modules for owner in owners.get(module, ()))
 
 
