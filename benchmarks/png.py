@@ -79,12 +79,12 @@ def encoders() -> dict[str, Callable[[Pixels], bytes]]:
 
 
 def measure(encode: Callable[[Pixels], bytes], pixels: Pixels) -> tuple[float, int]:
-    """The median CPU milliseconds of five runs, and the size."""
+    """The median CPU milliseconds of five runs, summed over all threads, and the size."""
     times = []
     for _ in range(5):
-        start = time.thread_time()
+        start = time.process_time()
         data = encode(pixels)
-        times.append(1000 * (time.thread_time() - start))
+        times.append(1000 * (time.process_time() - start))
     return float(np.median(times)), len(data)
 
 
