@@ -116,7 +116,7 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
         return await self.draw(request, errand, guidance)
 
     def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
-        """The reference, but for the two departures that docs/qwen-image.md lists."""
+        """The reference, but for the two departures that docs/checking.md lists."""
         encoder = pipeline.text_encoder
 
         def give_pictures_rows_and_columns(_module: object, args: Any, kwargs: Any) -> Any:
