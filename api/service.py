@@ -155,16 +155,19 @@ class Service:
                     await wait_for(changed, min(seconds_left, 1))
 
     async def follow(
-        self, caller: Caller, job_id: str, *, previews: bool = False
+        self, caller: Caller, job_id: str, *, steps: bool = True, previews: bool = False
     ) -> AsyncIterator[tuple[Job, Preview | None]]:
-        """The job at each change and each second, with any new preview, until it or this process ends."""
+        """The job at each change and each second, with any new preview, until it or this process ends.
+
+        With `steps`, its worker is asked to report its progress often, and each report is a change.
+        """
         watched_at, last_preview = -math.inf, None
         with self.changes.of(job_id) as changed:
             job = await self.get(caller, job_id)
             while not job.status.ended and not self.changes.closed:
                 preview = None
                 with suppress(Unavailable):
-                    if time.monotonic() - watched_at > _WATCH_SECONDS / 2:
+                    if steps and time.monotonic() - watched_at > _WATCH_SECONDS / 2:
                         await self.queue.watch(job_id, _WATCH_SECONDS, previews=previews)
                         watched_at = time.monotonic()
                     preview = await self.queue.preview(job_id) if previews and job.token else None

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import random
 import statistics
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.report import Report
+from benchmarks.timing import gpu_and_torch
 from harness import speech_checkpoint
 from harness.speech_checkpoint import SENTENCE, random_engine, write_configuration, write_weights
 from inkmill.cli.private_service import private_service
@@ -152,7 +154,7 @@ def main():
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     device = "cpu" if args.small else "cuda"
-    report = Report("a CPU" if args.small else torch.cuda.get_device_name())
+    report = Report("a CPU" if args.small else gpu_and_torch())
     with tempfile.TemporaryDirectory() as scratch:
         size = speech_checkpoint.SMALL | {"codes": 2048} if args.small else speech_checkpoint.PUBLISHED
         folder = write_configuration(Path(scratch, "speech"), "custom_voice", size)
@@ -164,6 +166,7 @@ def main():
             accuracy(report, engine, exact)
         if "served" in args.parts:
             write_weights(folder, tensors)
+            os.sync()  # Otherwise Redis's writes to the disk would wait behind these.
             flags = [f"--kernels={args.kernels}"] if args.kernels else []
             with private_service("--family=qwen3-tts", f"--model={folder}", *flags) as client:
                 asyncio.run(served(report, client._flows.url, args.requests))

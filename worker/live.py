@@ -9,7 +9,7 @@ from typing import Protocol
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.job import Job
 from inkmill.infra.leases import Leases
-from inkmill.infra.outages import persist
+from inkmill.infra.outages import persist, wait_for
 
 _TEXT_SECONDS = 0.1
 _FIRST_AUDIO_SECONDS = 0.02  # between the first two chunks; a listener who has more in hand can wait longer
@@ -79,11 +79,15 @@ class GrowingAudio(Protocol):
 
 
 @asynccontextmanager
-async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator[None]:
-    """Pass a native task's audio to its listeners as it grows. A task with none is left alone."""
+async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator[asyncio.Event]:
+    """Pass a native task's audio to its listeners as it grows. A task with none is left alone.
+
+    Set the event once the audio is whole, so that its end does not wait for the file to be stored.
+    """
+    whole = asyncio.Event()
     audio: GrowingAudio | None = getattr(task, "audio", None)
     if audio is None:
-        yield
+        yield whole
         return
     loop = asyncio.get_running_loop()
     grown = asyncio.Event()
@@ -101,12 +105,12 @@ async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator
             chunk = audio.since(played)
             played += len(chunk)
             await live.add(chunk)
-            await asyncio.sleep(pause)
+            await wait_for(whole, pause)
             pause = min(2 * pause, _AUDIO_SECONDS)
 
     audio.on_more = on_more
     following = asyncio.create_task(follow())
     try:
-        yield
+        yield whole
     finally:
         following.cancel()

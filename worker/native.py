@@ -92,9 +92,10 @@ class NativeWork(Ticket):
     async def artifacts(self, previews_wanted: asyncio.Event) -> AsyncGenerator[tuple[int, Artifact], None]:
         previews = asyncio.create_task(self._show_previews(previews_wanted))
         try:
-            async with playing_audio(self._backend.leases, self._job, self.task):
+            async with playing_audio(self._backend.leases, self._job, self.task) as whole:
                 self._backend.runner.submit(self)
                 async for index, frame in self.frames():
+                    whole.set()
                     yield index, await asyncio.to_thread(self._backend.collect, frame, self.cost)
         finally:
             previews.cancel()

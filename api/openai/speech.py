@@ -86,7 +86,7 @@ async def _listen(call: Call) -> AsyncGenerator[tuple[str, bytes], None]:
     service, heard = call.service, Heard()
     token, count, start = "", 0, 0
     async with call.holding():
-        async for job, _ in service.follow(call.caller, call.job_id):
+        async for job, _ in service.follow(call.caller, call.job_id, steps=False):
             if job.token != token:
                 token, count, start = job.token, 0, 0
             chunks: list[bytes] = []

@@ -159,3 +159,14 @@ def test_however_attempts_are_cut_up_a_listener_hears_each_byte_once(seed):
     for other in (wav(2), WHOLE[:-2]):
         with pytest.raises(ServiceError):
             heard.news(other, 0, whole=True)
+
+
+def test_live_audio_is_not_written_to_the_disk_of_redis(puppet, speech):
+    def logged_bytes():
+        return puppet.redis.client.info("persistence")["aof_current_size"]
+
+    with listening(puppet, speech) as (claim, _):
+        before = logged_bytes()
+        claim.play(bytes(300_000))
+        assert puppet.redis.client.llen(*chunk_lists(puppet)) == 2
+        assert logged_bytes() - before < 100_000
