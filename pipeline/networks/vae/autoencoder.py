@@ -1,33 +1,67 @@
 """Pictures to tokens and back, at 16 pixels to a token's side, whichever layers do it."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.networks.vae.blocks import RowLocal
+from inkmill.pipeline.kernels.interface import Kernels
+from inkmill.pipeline.networks.vae.blocks import Head, Middle, RowLocal, Source
 from inkmill.pipeline.networks.vae.config import STRIP_PIXELS, VaeConfig
 from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
+from inkmill.pipeline.weights.stored import Weights
 
 Layer = Callable[[Tensor], Tensor]
 
 
-class Vae:
-    """A subclass sets the three lists of layers."""
+class Vae(ABC):
+    """The layers at both ends and in the middle. A subclass supplies the stages that change the size."""
 
     alpha: bool  # whether its pictures are RGBA, and not RGB
     patch: int  # latents to a token's side
-    encoder: Sequence[Layer]
-    whole: Sequence[Layer]  # the decoder's first layers, which see the whole picture
-    local: Sequence[RowLocal]  # and the rest, which can run in strips
+    has_frames: bool  # whether its kernels are stored with an axis for time
 
-    def __init__(self, config: VaeConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: VaeConfig, weights: Weights, kernels: Kernels, device: torch.device) -> None:
         self.config = config
-        self._dtype = dtype
+        self.token_channels = config.z_dim * self.patch**2
+        self._dtype = kernels.dtype
         self._mean = torch.tensor(config.latents_mean, device=device)
         self._deviation = torch.tensor(config.latents_std, device=device)
+
+        source = Source(weights, kernels, self.has_frames)
+        colours = 3 + self.alpha
+        latent = config.z_dim
+        widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
+        self.encoder: Sequence[Layer] = [
+            source.conv("encoder.conv_in", colours, widths[0]),
+            *self.down_stages(source, widths),
+            Middle(source, "encoder.mid_block", widths[-1]),
+            Head(source, "encoder", widths[-1], 2 * latent),
+            source.conv("quant_conv", 2 * latent, 2 * latent, kernel=1),
+        ]
+
+        widths = [config.decoder_width * factor for factor in (config.dim_mult[-1], *config.dim_mult[::-1])]
+        first, *stages = self.up_stages(source, widths)
+        # The decoder's first layers see the whole picture, and the rest can run in strips.
+        self.whole: Sequence[Layer] = [
+            source.conv("post_quant_conv", latent, latent, kernel=1),
+            source.conv("decoder.conv_in", latent, widths[0]),
+            Middle(source, "decoder.mid_block", widths[0]),
+            first,
+        ]
+        self.local: Sequence[RowLocal] = [*stages, Head(source, "decoder", widths[-1], colours)]
+        weights.finish()
+
+    @abstractmethod
+    def down_stages(self, source: Source, widths: Sequence[int]) -> Sequence[Layer]:
+        """The encoder's layers that take a picture from each of `widths` to the next."""
+
+    @abstractmethod
+    def up_stages(self, source: Source, widths: Sequence[int]) -> Sequence[RowLocal]:
+        """The decoder's stages, one from each of `widths` to the next."""
 
     def encode(self, pixels: Tensor) -> Tensor:
         """RGBA bytes to normalised latents, [tokens, channels]."""

@@ -1,55 +1,33 @@
 """Qwen-Image-2.1's RGBA autoencoder: 16 pixels to a latent, with a shortcut around each stage."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.kernels.interface import Kernels
-from inkmill.pipeline.networks.vae.autoencoder import Vae
-from inkmill.pipeline.networks.vae.blocks import Doubling, Halving, Head, Middle, Residual, Source, residuals
-from inkmill.pipeline.networks.vae.config import RgbaVaeConfig
-from inkmill.pipeline.weights.stored import Weights
+from inkmill.pipeline.networks.vae.autoencoder import Layer, Vae
+from inkmill.pipeline.networks.vae.blocks import Doubling, Halving, Residual, RowLocal, Source, residuals
+from inkmill.pipeline.networks.vae.config import VaeConfig
 
 
 class RgbaVae(Vae):
     alpha = True
     patch = 1
+    has_frames = False
 
-    def __init__(
-        self, config: RgbaVaeConfig, weights: Weights, kernels: Kernels, device: torch.device
-    ) -> None:
-        super().__init__(config, device, kernels.dtype)
-        source = Source(weights, kernels, has_frames=False)
-        latent = config.z_dim
-        widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
-        self.encoder = [
-            source.conv("encoder.conv_in", config.in_channels, widths[0]),
-            *(_DownStage(source, config, index, pair) for index, pair in enumerate(pairwise(widths))),
-            Middle(source, "encoder.mid_block", widths[-1]),
-            Head(source, "encoder", widths[-1], 2 * latent),
-            source.conv("quant_conv", 2 * latent, 2 * latent, kernel=1),
-        ]
+    def down_stages(self, source: Source, widths: Sequence[int]) -> list[Layer]:
+        return [_DownStage(source, self.config, index, pair) for index, pair in enumerate(pairwise(widths))]
 
-        widths = [config.decoder_width * factor for factor in (config.dim_mult[-1], *config.dim_mult[::-1])]
-        first, *stages = (
-            _UpStage(source, config, index, pair) for index, pair in enumerate(pairwise(widths))
-        )
-        self.whole = [
-            source.conv("post_quant_conv", latent, latent, kernel=1),
-            source.conv("decoder.conv_in", latent, widths[0]),
-            Middle(source, "decoder.mid_block", widths[0]),
-            first,
-        ]
-        self.local = [*stages, Head(source, "decoder", widths[-1], config.out_channels)]
-        weights.finish()
+    def up_stages(self, source: Source, widths: Sequence[int]) -> list[RowLocal]:
+        return [_UpStage(source, self.config, index, pair) for index, pair in enumerate(pairwise(widths))]
 
 
 class _DownStage:
     """Every stage but the last halves the picture's sides."""
 
-    def __init__(self, source: Source, config: RgbaVaeConfig, index: int, widths: tuple[int, int]) -> None:
+    def __init__(self, source: Source, config: VaeConfig, index: int, widths: tuple[int, int]) -> None:
         name = f"encoder.down_blocks.{index}"
         self._blocks = residuals(source, name, widths, config.num_res_blocks)
         self._in_time = False
@@ -78,7 +56,7 @@ class _DownStage:
 class _UpStage:
     """Every stage but the last doubles the picture's sides, and has a shortcut."""
 
-    def __init__(self, source: Source, config: RgbaVaeConfig, index: int, widths: tuple[int, int]) -> None:
+    def __init__(self, source: Source, config: VaeConfig, index: int, widths: tuple[int, int]) -> None:
         name = f"decoder.up_blocks.{index}"
         inputs, width = widths
         self._blocks = residuals(source, name, widths, config.num_res_blocks + 1)
