@@ -1,8 +1,8 @@
 """The configuration files that every picture family's checkpoint has. No torch here."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from inkmill.pipeline.checkpoint import Checkpoint
 
@@ -13,6 +13,26 @@ class ConfigFile(BaseModel):
     """A JSON file of a checkpoint. A missing key means what its library assumes, and others are ignored."""
 
     model_config = ConfigDict(frozen=True)
+
+
+class BlocksConfig(ConfigFile):
+    """The dimensions that every family's transformer has. A subclass gives them its own defaults."""
+
+    num_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    attention_head_dim: PositiveInt = 128
+    axes_dims_rope: tuple[int, int, int] = (16, 56, 56)
+    in_channels: PositiveInt = 64
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+    @model_validator(mode="after")
+    def _rotation_covers_a_head(self) -> Self:
+        if sum(self.axes_dims_rope) != self.attention_head_dim:
+            raise ValueError("its axes_dims_rope should add up to attention_head_dim")
+        return self
 
 
 class SchedulerConfig(ConfigFile):

@@ -1,10 +1,10 @@
 """The transformer's dimensions, and which of a checkpoint's linear layers make up each of its matrices."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
-from inkmill.pipeline.diffusion.config import TIME_CHANNELS, ConfigFile
+from inkmill.pipeline.diffusion.config import TIME_CHANNELS, BlocksConfig
 from inkmill.pipeline.weights.layouts import Layout
 
 BLOCKS = "transformer_blocks"
@@ -17,22 +17,15 @@ _ATTENTION_LAYERS = {
 }
 
 
-class TransformerConfig(ConfigFile):
+class TransformerConfig(BlocksConfig):
     num_layers: PositiveInt = 60
     num_attention_heads: PositiveInt = 24
-    attention_head_dim: PositiveInt = 128
-    axes_dims_rope: tuple[int, int, int] = (16, 56, 56)
-    in_channels: PositiveInt = 64
     joint_attention_dim: PositiveInt = 3584
     zero_cond_t: bool = False  # whether the references are modulated at t = 0
     patch_size: Literal[2] = 2
     guidance_embeds: Literal[False] = False
     use_additional_t_cond: Literal[False] = False
     use_layer3d_rope: Literal[False] = False
-
-    @property
-    def width(self) -> int:
-        return self.num_attention_heads * self.attention_head_dim
 
     @property
     def hidden(self) -> int:
@@ -42,12 +35,6 @@ class TransformerConfig(ConfigFile):
     def stream_parameters(self) -> int:
         """Those that one row passes through in the blocks."""
         return self.num_layers * self.width * (4 * self.width + 2 * self.hidden)
-
-    @model_validator(mode="after")
-    def _rotation_covers_a_head(self) -> Self:
-        if sum(self.axes_dims_rope) != self.attention_head_dim:
-            raise ValueError("its axes_dims_rope should add up to attention_head_dim")
-        return self
 
 
 def matrix_layouts(config: TransformerConfig) -> dict[str, Layout]:

@@ -1,30 +1,23 @@
 """The transformer's dimensions, and which of a checkpoint's linear layers make up each of its matrices."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
-from inkmill.pipeline.diffusion.config import TIME_CHANNELS, ConfigFile
+from inkmill.pipeline.diffusion.config import TIME_CHANNELS, BlocksConfig
 from inkmill.pipeline.weights.layouts import Layout
 
 BLOCKS = "transformer_blocks"
 
 
-class TransformerConfig(ConfigFile):
+class TransformerConfig(BlocksConfig):
     num_layers: PositiveInt = 32
     num_attention_heads: PositiveInt = 32
-    attention_head_dim: PositiveInt = 128
-    axes_dims_rope: tuple[int, int, int] = (16, 56, 56)
     mlp_ratio: PositiveInt = 3
-    in_channels: PositiveInt = 64
     context_in_dim: PositiveInt = 4096
     eps: float = 1e-6
     patch_size: Literal[1] = 1
     causal_condition: Literal[True] = True  # without it the prefix would change at every step
-
-    @property
-    def width(self) -> int:
-        return self.num_attention_heads * self.attention_head_dim
 
     @property
     def hidden(self) -> int:
@@ -33,12 +26,6 @@ class TransformerConfig(ConfigFile):
     @property
     def block_parameters(self) -> int:
         return self.num_layers * self.width * (4 * self.width + 3 * self.hidden)
-
-    @model_validator(mode="after")
-    def _rotation_covers_a_head(self) -> Self:
-        if sum(self.axes_dims_rope) != self.attention_head_dim:
-            raise ValueError("its axes_dims_rope should add up to attention_head_dim")
-        return self
 
 
 def matrix_layouts(config: TransformerConfig) -> dict[str, Layout]:
