@@ -98,6 +98,7 @@ class DiffusionEngine(Engine):
         with self._operation(), self._charged(task.recipe):
             self._begin(task.recipe)
             for sample in task.samples:
+                sample.wait_for_noise()
                 sample.latents = upload(sample.latents, self.denoiser.device)
                 sample.noise = sample.latents if task.recipe.canvas else None
 

@@ -29,7 +29,8 @@ class Footprint:
         recipe = task.recipe
         value_bytes = denoiser.dtype.itemsize
         kept = denoiser.held_bytes(recipe)
-        kept += _LATENT_COPIES * sum(sample.latents.nbytes for sample in task.samples)
+        latent_bytes = 4 * recipe.size.tokens * denoiser.vae.token_channels
+        kept += _LATENT_COPIES * latent_bytes * sum(sample.drawn is not None for sample in task.samples)
         if recipe.adapter:
             kept += recipe.adapter.nbytes
         if recipe.computed:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,9 @@ from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting, read_mask
 from inkmill.pipeline.pictures.read import reread_picture
 from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size, fit
+
+# Drawing a picture's noise takes 10 ms, in which the device can already read the prompt.
+_NOISE_THREADS = ThreadPoolExecutor(4, "noise")
 
 
 @dataclass(frozen=True)
@@ -90,12 +94,14 @@ class Preparer:
     def _sample(self, recipe: Recipe, index: int, seed: int) -> ImageSample:
         if recipe.request.output == "text":
             steps = recipe.request.max_tokens
-            latents = torch.empty(0)
+            drawn = None
         else:
             vae = self.denoiser.vae
             steps = len(recipe.timesteps)
-            latents = sampler.noise(seed, vae.config.z_dim, recipe.size, self.denoiser.dtype, vae.patch)
-        return ImageSample(recipe=recipe, index=index, seed=seed, steps=steps, latents=latents)
+            drawn = _NOISE_THREADS.submit(
+                sampler.noise, seed, vae.config.z_dim, recipe.size, self.denoiser.dtype, vae.patch
+            )
+        return ImageSample(recipe=recipe, index=index, seed=seed, steps=steps, drawn=drawn)
 
     def _references(
         self, request: Request, files: Sequence[bytes]

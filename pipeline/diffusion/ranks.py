@@ -85,6 +85,8 @@ class Leader(Engine):
     def start(self, task: Task) -> None:
         assert isinstance(task, ImageTask)
         self._numbers[task.recipe] = id(task)
+        for sample in task.samples:
+            sample.wait_for_noise()  # It goes to the other ranks with the task.
         self._together(("start", id(task), task), lambda: self._engine.start(task))
 
     def step(self, samples: Sequence[Sample]) -> None:

@@ -1,6 +1,7 @@
 """A job's state in the engine."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -86,12 +87,19 @@ class ImageSample(Sample):
     index: int
     seed: int
     steps: int
-    latents: Tensor  # [tokens, channels] in fp32, whatever the model's precision
+    drawn: Future[Tensor] | None  # its noise while that is being drawn; a text answer has none
+    latents: Tensor = field(default_factory=lambda: torch.empty(0))  # [tokens, channels], always in fp32
     step: int = 0
     velocity: Tensor | None = None  # the latest prediction
     velocity_step: int = 0  # and the step that made it
     history: Sequence[Computed] = ()
     noise: Tensor | None = None  # its first latents, if the job has a canvas
+
+    def wait_for_noise(self) -> None:
+        """Take the first latents from the thread that draws them."""
+        if self.drawn:
+            self.latents = self.drawn.result()
+            self.drawn = None
 
     @property
     def tokens(self) -> int:
@@ -141,6 +149,7 @@ class ImageTask(Task):
         if self.writing:
             self.writing.next = None
         for sample in self.samples:
+            sample.drawn = None
             sample.latents = torch.empty(0)
             sample.velocity = None
             sample.history = ()
