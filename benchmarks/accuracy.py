@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from benchmarks.report import Report
+from benchmarks.timing import gpu_and_torch
 from harness.full_size import (
     FAMILIES,
     LOSSY,
@@ -68,6 +69,7 @@ CASES = {
     "qwen-image": [Case(1024)],
     "qwen-image-edit": [Case(1024, 1)],
 }
+_LOSSY_CASE = Case(1024, 2)
 
 
 def start_of(family: str, case: Case) -> Tensor:
@@ -153,16 +155,18 @@ def exact_modes(report: Report, family: str) -> None:
         del bench
 
 
-def moved(case: Case, **choices: Any) -> Tensor:
+def moved(norm: Any = HopperKernels.modulate, **choices: Any) -> Tensor:
+    """How far an engine with these options, and `norm` before each block's products, moves the noise."""
     free_memory()
-    return ours(Bench(no_writing=True, **choices), case)
+    bench = Bench(no_writing=True, **choices)
+    with patch.object(HopperKernels, "modulate", norm):  # After the load, whose check would refuse it.
+        return ours(bench, _LOSSY_CASE)
 
 
 def lossy_modes(report: Report) -> None:
-    case = Case(1024, 2)
-    exact = moved(case)
+    exact = moved()
     for mode, choices in LOSSY.items():
-        report.add(f"{mode}, {case}: error against bf16", error(moved(case, **choices), exact))
+        report.add(f"{mode}, {_LOSSY_CASE}: error against bf16", error(moved(**choices), exact))
 
 
 class _WithLargeChannels(RandomWeights):
@@ -194,18 +198,12 @@ def eight_bit_errors(report: Report, *_: object) -> None:
         enlarged[:, _large(x.shape[1])] *= _LARGE_BY
         return modulate(kernels, x, enlarged, *rest)
 
-    def move(precision: str, norm: Any, **choices: Any) -> Tensor:
-        free_memory()
-        bench = Bench(no_writing=True, precision=precision, **choices)
-        with patch.object(HopperKernels, "modulate", norm):  # After the load, whose check would refuse it.
-            return ours(bench, Case(1024, 2))
-
     def compare(name: str, norm: Any, **choices: Any) -> None:
-        exact, *lossy = (move(precision, norm, **choices) for precision in ("bf16", "fp8", "int8"))
+        exact, *lossy = (moved(norm, precision=name, **choices) for name in ("bf16", "fp8", "int8"))
         fp8, int8 = (error(each, exact) for each in lossy)
         report.add(name, int8 / fp8, at_most=0.45, fp8=fp8, int8=int8)
 
-    compare("int8's error over fp8's", modulate)
+    compare("int8's error, divided by fp8's", modulate)
     compare(
         "the same with large channels",
         with_large_channels,
@@ -219,7 +217,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
-    results = Report(torch.cuda.get_device_name())
+    results = Report(gpu_and_torch())
     for part in arguments.only:
         parts[part](results)
     sys.exit(results.finish(arguments.json))

@@ -6,12 +6,12 @@ from benchmarks.report import Report
 
 _OURS, _OTHERS = "#3b5bdb", "#adb5bd"
 _BARS = [
-    ("diffusers, blocks compiled", "1024x1024 step, over compiled diffusers", "diffusers_ms"),
-    ("cuBLAS and cuDNN alone, bf16", "1024x1024 step, over its floor", "floor_ms"),
-    ("inkmill, bf16", "1024x1024 step, over its floor", "inkmill_ms"),
-    ("cuBLAS and cuDNN alone, fp8", "1024x1024 step in fp8, over its floor", "floor_ms"),
-    ("inkmill, fp8 (lossy)", "1024x1024 step in fp8, over its floor", "inkmill_ms"),
-    ("inkmill, rotated int8 (lossy)", "1024x1024 step in int8, over its floor", "inkmill_ms"),
+    ("diffusers, blocks compiled", "1024x1024 step, divided by compiled diffusers", "diffusers_ms"),
+    ("cuBLAS and cuDNN alone, bf16", "1024x1024 step, divided by its floor", "floor_ms"),
+    ("inkmill, bf16", "1024x1024 step, divided by its floor", "inkmill_ms"),
+    ("cuBLAS and cuDNN alone, fp8", "1024x1024 step in fp8, divided by its floor", "floor_ms"),
+    ("inkmill, fp8 (lossy)", "1024x1024 step in fp8, divided by its floor", "inkmill_ms"),
+    ("inkmill, rotated int8 (lossy)", "1024x1024 step in int8, divided by its floor", "inkmill_ms"),
 ]
 
 

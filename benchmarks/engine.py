@@ -12,13 +12,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks import accuracy, kernels, served
 from benchmarks import one_stream as one
 from benchmarks import two_stream as two
 from benchmarks.chart import draw_chart
 from benchmarks.report import Report
+from benchmarks.timing import gpu_and_torch
 from harness.full_size import FAMILIES, Bench, configuration, free_memory
 from harness.random_checkpoint import RandomLoras
 from inkmill.pipeline.families.qwen_image.config import TransformerConfig, matrix_layouts
@@ -62,12 +61,15 @@ PLAN: list[tuple[dict[str, Any] | None, list[Part]]] = [
     ({"family": "qwen-image-edit"}, [two.one_pass, two.two_stream_peer]),
     (_SMALL_CARD | {"encoder_precision": "int8"}, [two.small_card]),
     *((_SMALL_CARD | {"family": family, "offload": True}, [two.small_card]) for family in FAMILIES[1:]),
-    (None, [kernels.attention, accuracy.eight_bit_errors, served.served_two_stream]),
+    (
+        None,
+        [kernels.attention, accuracy.eight_bit_errors, served.served_two_stream, served.served_short_edit],
+    ),
 ]
 
 
 def measure(choices: dict[str, Any] | None, parts: list[Part]) -> Report:
-    report = Report(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    report = Report(gpu_and_torch())
     bench = None
     if choices is not None:
         bench = Bench(**choices)

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.floor import library_attention, library_product, random
 from benchmarks.report import Report
-from benchmarks.timing import graphed, race
+from benchmarks.timing import gpu_and_torch, graphed, race
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.fused import FusedKernels
@@ -80,15 +80,17 @@ def attention(report: Report, *_: object) -> None:
         times = microseconds(entrants, 0.3)
         if "fa3_us" in times:
             ratio = times["inkmill_us"] / times["fa3_us"]
-            report.add(f"attention at {rows} rows, over FlashAttention 3", ratio, at_most=1, **times)
+            report.add(f"attention at {rows} rows, divided by FlashAttention 3", ratio, at_most=1, **times)
         else:
             report.add(
-                f"attention at {rows} rows, over cuDNN", times["inkmill_us"] / times["cudnn_us"], **times
+                f"attention at {rows} rows, divided by cuDNN",
+                times["inkmill_us"] / times["cudnn_us"],
+                **times,
             )
 
 
 def main() -> int:
-    report = Report(torch.cuda.get_device_name())
+    report = Report(gpu_and_torch())
     sets = {"fused": FusedKernels(*SHAPE), "hopper": HopperKernels(*SHAPE)}
     attention(report)
     for form in Format:

@@ -30,7 +30,9 @@ def against_floor(report: Report, bench: Bench, name: str, at_most: float, *task
         bench.model.architecture.transformer, shapes, bench.engine.provenance.precision != "bf16"
     )
     times = race({"floor_ms": floor, "inkmill_ms": stepping(bench, *tasks)})
-    report.add(f"{name}, over its floor", times["inkmill_ms"] / times["floor_ms"], at_most=at_most, **times)
+    report.add(
+        f"{name}, divided by its floor", times["inkmill_ms"] / times["floor_ms"], at_most=at_most, **times
+    )
     for task in tasks:
         bench.engine.release(task)
 
@@ -39,7 +41,9 @@ def whole_jobs(report: Report, bench: Bench) -> None:
     first, later = (
         seconds(lambda prompt=prompt: bench.draw(prompt=prompt)) for prompt in (PROMPT, f"{PROMPT}, again")
     )
-    report.add("the first job, over a later one", first / later, at_most=1.03, first_s=first, later_s=later)
+    report.add(
+        "the first job, divided by a later one", first / later, at_most=1.03, first_s=first, later_s=later
+    )
     bench.engine.cache.clear()
     report.add("peak GiB, bf16", peak_gib(lambda: bench.draw(num_inference_steps=2)), at_most=33.5)
     odd = {"width": 1184, "height": 864, "num_inference_steps": 4}
@@ -88,7 +92,7 @@ def references(report: Report, bench: Bench) -> None:
             statistics.median(admission(files, f"edit {n}") for n in range(3)),
         )
         report.add(
-            f"admission with {count} known, over the first",
+            f"admission with {count} known, divided by the first",
             known / first,
             at_most=at_most,
             first_ms=first,
@@ -143,7 +147,7 @@ def peer(report: Report, bench: Bench) -> None:
     task = bench.start()
     ours = race({"inkmill_ms": stepping(bench, task)}, 1.6, 1)
     report.add(
-        "1024x1024 step, over compiled diffusers",
+        "1024x1024 step, divided by compiled diffusers",
         ours["inkmill_ms"] / theirs,
         at_most=1,
         diffusers_ms=theirs,
@@ -182,7 +186,7 @@ def extras(report: Report, bench: Bench) -> None:
     )
     for name, at_most in (("a preview", 1.02), ("a LoRA", 1.05), ("a written token", None)):
         report.add(
-            f"a step with {name}, over one without",
+            f"a step with {name}, divided by one without",
             times[name] / times["plain"],
             at_most=at_most,
             ms=times[name],
@@ -228,7 +232,9 @@ def int8(report: Report, bench: Bench) -> None:
     plain = bench.start()
     adapted = bench.start(loras=[{"name": RandomLoras.NAME}])
     times = race({"plain_ms": stepping(bench, plain), "adapted_ms": stepping(bench, adapted)}, 0.4)
-    report.add("an int8 step with a LoRA, over one without", times["adapted_ms"] / times["plain_ms"], **times)
+    report.add(
+        "an int8 step with a LoRA, divided by one without", times["adapted_ms"] / times["plain_ms"], **times
+    )
     for task in (plain, adapted):
         bench.engine.release(task)
     same_bytes(report, bench)
@@ -242,7 +248,7 @@ def portable_int8(report: Report, bench: Bench) -> None:
         {f"{each.engine.provenance.precision}_ms": stepping(each, task) for each, task in tasks.items()}
     )
     report.add(
-        "an int8 step over a bf16 one, portable kernels",
+        "an int8 step, divided by a bf16 one, portable kernels",
         times["int8_ms"] / times["bf16_ms"],
         at_most=0.78,
         **times,
@@ -288,7 +294,7 @@ def earlier_release(report: Report, bench: Bench) -> None:
     bench.engine.release(task)
     times = {name: ms / 8 for name, ms in times.items()}
     report.add(
-        "1024x1024 step, over the first release's",
+        "1024x1024 step, divided by the first release's",
         times["inkmill_ms"] / times["earlier_ms"],
         at_most=1,
         **times,

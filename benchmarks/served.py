@@ -1,5 +1,6 @@
 """The service's cost on top of the engine's: `inkmill up` on a full-size checkpoint, driven over HTTP."""
 
+import os
 import secrets
 import statistics
 import tempfile
@@ -28,6 +29,7 @@ SIZES = ["1024x1024", "512x512", "512x512", "768x512", "256x256", "1024x768", "5
 def write_checkpoint(device: str = "cuda") -> Path:
     if not (CHECKPOINT / "complete").exists():
         write_weights(write_configuration(CHECKPOINT, SHAPE), SHAPE, device)
+        os.sync()  # Otherwise Redis's writes to the disk would wait behind these.
         (CHECKPOINT / "complete").touch()
     return CHECKPOINT
 
@@ -96,7 +98,7 @@ def served(report: Report, bench: Bench) -> None:
         report.add(
             "POST to stored PNG, ms beyond the steps", beyond, at_most=250, stored_s=total, steps_s=stepping
         )
-        report.add("the first served job of 40 steps, over a later one", first / total, at_most=1.03)
+        report.add("the first served job of 40 steps, divided by a later one", first / total, at_most=1.03)
         report.add("POST to stored PNG, 20 steps of 40 computed", usual_time(client, **FORECAST), at_most=2.2)
         report.add("POST to stored PNG, an edit", usual_time(client, 1, images=[picture(0)]))
 
@@ -136,6 +138,10 @@ def served_two_stream(report: Report, *_: object) -> None:
             usual_time(client, 1, **guided),
             at_most=23,
         )
+
+
+def served_short_edit(report: Report, *_: object) -> None:
+    """As with a Lightning LoRA's schedule. Only the first job has timesteps that the worker has not seen."""
     with random_service("qwen-image-edit", "--precision", "int8") as client:
         files = [picture(seed) for seed in range(4)]
         first, *later = (usual_time(client, 1, images=[file], num_inference_steps=4) for file in files)

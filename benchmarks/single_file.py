@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.report import Report
+from benchmarks.timing import gpu_and_torch
 from harness.full_size import Bench, configuration, random_weights
 from harness.random_checkpoint import empty_components, random_tensor
 from harness.single_files import ROTATED, comfy_transformer, quantized, rotated_int8
@@ -44,7 +45,7 @@ def write_file(path):
 
 
 def main():
-    report = Report(torch.cuda.get_device_name())
+    report = Report(gpu_and_torch())
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "transformer.safetensors")
         write_file(path)

@@ -7,6 +7,13 @@ from typing import Any
 
 import torch
 
+from inkmill.pipeline.device import gpus
+
+
+def gpu_and_torch() -> str:
+    """It asks the driver, since torch would fix its allocator's settings before an engine has chosen them."""
+    return f"{gpus()[0].name}, torch {torch.__version__}"
+
 
 def seconds(work: Callable[[], object]) -> float:
     torch.cuda.synchronize()

@@ -40,7 +40,7 @@ def one_pass(report: Report, bench: Bench) -> None:
     floor = floor_pass(bench.model.architecture.transformer, 4096 + sum(references), text)
     times = race({"floor_ms": floor, "inkmill_ms": stepping(bench, task)})
     ratio = times["inkmill_ms"] / times["floor_ms"]
-    report.add(f"{family}, one pass over its floor", ratio, at_most=1.05, text_rows=text, **times)
+    report.add(f"{family}, one pass, divided by its floor", ratio, at_most=1.05, text_rows=text, **times)
     bench.engine.release(task)
 
     bench.engine.cache.clear()
@@ -74,7 +74,9 @@ def two_stream_peer(report: Report, bench: Bench) -> None:
     ours = race({"inkmill_ms": stepping(bench, task)}, 1.6, 1)
     bench.engine.release(task)
     ratio = ours["inkmill_ms"] / theirs
-    report.add(f"{family}, one pass over compiled diffusers", ratio, at_most=1, diffusers_ms=theirs, **ours)
+    report.add(
+        f"{family}, one pass, divided by compiled diffusers", ratio, at_most=1, diffusers_ms=theirs, **ours
+    )
 
 
 def lightning(report: Report, bench: Bench) -> None:
@@ -84,7 +86,7 @@ def lightning(report: Report, bench: Bench) -> None:
     adapted = bench.start(**job, loras=[{"name": RandomLoras.NAME}])
     times = race({"plain_ms": stepping(bench, plain), "adapted_ms": stepping(bench, adapted)}, 0.4)
     ratio = times["adapted_ms"] / times["plain_ms"]
-    report.add(f"{bench.model.family}, a pass with a LoRA over one without", ratio, **times)
+    report.add(f"{bench.model.family}, a pass with a LoRA, divided by one without", ratio, **times)
     for task in (plain, adapted):
         bench.engine.release(task)
 
