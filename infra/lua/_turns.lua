@@ -25,7 +25,7 @@ end
 local function draw_correction(level, owner, model, job_weight)
   local balance = number(key.balances(level), owner)
   if balance == 0 or math.abs(balance) < weight(TOLERATED_SECONDS / pace(model)) then return 0 end
-  local part = math.max(1 - job_weight, math.min(balance, 4 * job_weight))
+  local part = math.max(1 - job_weight, math.min(math.floor(balance), 4 * job_weight))
   redis.call('HINCRBYFLOAT', key.balances(level), owner, -part)
   return part
 end
@@ -71,17 +71,18 @@ local function leave_turns(level, owner, id, cost)
   if rank == 0 then schedule_turn(level, owner) end
 end
 
--- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So what an owner's jobs
--- really took beyond their cost goes to its balance.
--- The yardstick is the pace of about the last thousand jobs. That of estimates would follow a run of one
--- owner's short jobs, and so measure them against themselves.
+-- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So the difference between what
+-- a job really took and the weight that its owner was charged goes to that owner's balance. Balances keep
+-- their fractions, because a tiny model's jobs weigh only a few units.
+-- Seconds become cost at the pace of about the last thousand jobs. The pace that estimates use remembers too
+-- few: after a run of one owner's short jobs, it would measure them against themselves.
 local function add_to_balance(job, gpu_seconds, cost)
   local load = key.load(job.model)
   local all_seconds = number(load, 'long_run_seconds') * 0.999 + gpu_seconds
   local all_cost = number(load, 'long_run_cost') * 0.999 + cost
   redis.call('HSET', load, 'long_run_seconds', all_seconds, 'long_run_cost', all_cost)
-  local excess = (gpu_seconds * all_cost / all_seconds - cost) * WEIGHT_PER_COST
-  redis.call('HINCRBYFLOAT', key.balances(level_of(job)), job.owner, math.floor(excess))
+  local excess = gpu_seconds * all_cost / all_seconds * WEIGHT_PER_COST - weight(cost)
+  redis.call('HINCRBYFLOAT', key.balances(level_of(job)), job.owner, excess)
 end
 
 -- Charge an owner for a job that is about to be claimed. One that goes out of turn leaves the clock alone.
