@@ -14,21 +14,13 @@ from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.fleet.wire import submit_many
 from benchmarks.report import Report
 from harness.cluster import QUICK, Cluster
+from inkmill.infra.keyspace import Key
 
 LONG = QUICK | {"width": 384, "height": 384, "num_inference_steps": 40}
 SHORT = QUICK | {"num_inference_steps": 8}
-STEPS = (
-    1,
-    4,
-    8,
-    14,
-    24,
-    40,
-    64,
-    100,
-    150,
-    200,
-)  # of the ten keys' jobs, which differ about fiftyfold in time
+# The side and the steps of each of the ten keys' jobs. A small picture's step on a CPU takes much longer than
+# its cost foretells, so equal time also needs the queue to correct its forecasts.
+SHAPES = ((32, 1), (64, 2), (32, 6), (96, 10), (64, 16), (128, 20), (32, 40), (96, 50), (64, 70), (128, 80))
 
 
 def total_seconds(cluster: Cluster, fields: Json) -> float:
@@ -58,11 +50,14 @@ def short_beside_backlog(report: Report, cluster: Cluster, backlog: int, trials:
 
 def ten_keys(report: Report, cluster: Cluster, rounds: int) -> None:
     """Each key has more work than it will get. The count stops after `rounds` of the longest jobs."""
-    inputs = [QUICK | {"num_inference_steps": steps} for steps in STEPS]
-    keys = [cluster.create_key() for _ in STEPS]
-    for key, fields in zip(keys, inputs, strict=True):
-        count = min(2 * rounds * max(STEPS) // fields["num_inference_steps"], 100 * rounds)
-        uvloop.run(submit_many(cluster, key, count, {"input": fields}))
+    keys = [cluster.create_key() for _ in SHAPES]
+    _, most_steps = SHAPES[-1]
+    costs = []
+    for key, (side, steps) in zip(keys, SHAPES, strict=True):
+        fields = QUICK | {"width": side, "height": side, "num_inference_steps": steps}
+        ids = uvloop.run(submit_many(cluster, key, 3 * rounds * most_steps // steps, {"input": fields}))
+        costs.append(float(cluster.redis.client.hget(Key.JOB(ids[0]), "cost")))
+    report.add("the dearest job's cost, divided by the cheapest's", max(costs) / min(costs), at_least=50)
     cluster.start_worker(test_token_budget=1)
     with ExitStack() as stack:
         clients = [stack.enter_context(cluster.client(key)) for key in keys]
@@ -76,7 +71,7 @@ def ten_keys(report: Report, cluster: Cluster, rounds: int) -> None:
     report.add("the longest job's time, divided by the shortest's", max(per_job) / min(per_job))
     mean = statistics.mean(seconds)
     furthest = 100 * max(abs(each / mean - 1) for each in seconds)
-    shares = {f"steps_{steps}": each / mean for steps, each in zip(STEPS, seconds, strict=True)}
+    shares = {f"steps_{steps}": each / mean for (_, steps), each in zip(SHAPES, seconds, strict=True)}
     report.add(
         "ten keys' GPU time, furthest from equal, %", furthest, at_most=10, mean_seconds=mean, **shares
     )

@@ -16,7 +16,8 @@ from benchmarks.fleet.wire import JOB, submit_many
 from benchmarks.report import Report
 from harness.cluster import Cluster
 
-_RQ_THREADS = (1, 8)  # the faster counts: threads share Redis's syncs, and pay for it in Python's lock
+# Threads share Redis's syncs of its disk but contend for Python's lock, so RQ's better rate of these counts.
+_RQ_THREADS = (1, 8)
 
 
 def enqueue_many(cluster: Cluster, count: int, threads: int) -> None:
@@ -49,11 +50,11 @@ def measure(report: Report, jobs: int, rounds: int) -> None:
         # A created key is looked up on each request, and these quotas are counted but never met.
         key = cluster.create_key(max_waiting=10**9, per_minute=10**9)
         race(cluster, key, 100)
-        for policy in ("always", "everysec"):  # the second is the harder: RQ no longer waits for the disk
+        for policy in ("always", "everysec"):  # With the second, RQ does not wait for the disk.
             cluster.redis.client.config_set("appendfsync", policy)
             turns = [race(cluster, key, jobs) for _ in range(rounds)]
             report.add(
-                f"API's rate over bare RQ's, appendfsync {policy}",
+                f"the API's rate, divided by bare RQ's, appendfsync {policy}",
                 statistics.median(turn["api"] / turn["rq"] for turn in turns),
                 at_least=0.4,
                 api_per_second=statistics.median(turn["api"] for turn in turns),
