@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _supervise(args: argparse.Namespace) -> int:
-    from inkmill.cli.supervisor import Supervisor
+    from inkmill.cli.supervisor import Announcement, Supervisor
     from inkmill.infra.settings.section import comma_separated
     from inkmill.pipeline.checkpoint import SANDBOX
     from inkmill.pipeline.device import gpus
@@ -43,11 +43,16 @@ def _supervise(args: argparse.Namespace) -> int:
         f"cuda:{index}" for index in range(0, len(found), settings.gpus)
     ]
     devices = [choices[index % len(choices)] if choices else None for index in range(settings.workers)]
-    return Supervisor(settings, devices).run(lambda: [*notes, _check_model(settings, devices)])
+
+    def check() -> Announcement:
+        name, description = _check_model(settings, devices)
+        return Announcement(name, [*notes, f"{name}: {description}"])
+
+    return Supervisor(settings, devices).run(check)
 
 
-def _check_model(settings: Settings, devices: Sequence[str | None]) -> str:
-    """Returns a line about the model. Raises SetupError if it cannot be opened or cannot run there."""
+def _check_model(settings: Settings, devices: Sequence[str | None]) -> tuple[str, str]:
+    """The model's name and description. Raises SetupError if it cannot be opened or cannot run there."""
     from inkmill.cli import wiring
     from inkmill.pipeline.family import NativeModel
 
@@ -56,4 +61,4 @@ def _check_model(settings: Settings, devices: Sequence[str | None]) -> str:
         cast(NativeModel, model).check_device(
             wiring.engine_options(settings.model_copy(update={"device": device}))
         )
-    return f"{wiring.model_name(settings)}: {model.description}"
+    return wiring.model_name(settings), model.description

@@ -1,10 +1,11 @@
 import signal
+import socket
 import sys
 
 import pytest
 
 from harness.ports import free_port
-from inkmill.cli.supervisor import Supervisor
+from inkmill.cli.supervisor import Announcement, Supervisor
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.processes import Child
 from inkmill.infra.settings import Settings
@@ -23,6 +24,24 @@ def test_a_worker_that_keeps_dying_as_it_loads_is_not_restarted_for_ever(monkeyp
 
     monkeypatch.setattr(Supervisor, "_spawn", spawn)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    supervisor = Supervisor(Settings(port=port, inkmill_redis_url="redis://unused.invalid"), [None])
     with pytest.raises(Misconfigured, match="died 3 times before it was ready, last by SIGABRT"):
-        Supervisor(Settings(port=port, inkmill_redis_url="redis://unused.invalid"), [None]).run(list)
+        supervisor.run(lambda: Announcement("sandbox", []))
     assert started == ["worker", "api", "worker", "worker"]
+
+
+@pytest.mark.parametrize("refusal", ["is in use", "no such model"])
+@pytest.mark.parametrize("was_there", [False, True])
+def test_a_refused_start_removes_only_a_data_folder_that_it_made(monkeypatch, tmp_path, refusal, was_there):
+    def refuse():
+        raise Misconfigured("There is no such model.")
+
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    data = tmp_path / "data"
+    if was_there:
+        data.mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as neighbour:
+        port = neighbour.getsockname()[1] if refusal == "is in use" else free_port()
+        with pytest.raises(Misconfigured, match=refusal):
+            Supervisor(Settings(port=port, data=data), []).run(refuse)
+    assert data.exists() == was_there

@@ -54,7 +54,9 @@ def test_up_restarts_its_worker_leaves_nothing_when_killed_and_keeps_its_jobs(tm
 
 
 def test_up_stops_with_the_reason_when_a_restart_would_not_help(tmp_path):
-    done = inkmill("up", "--device=cpu", "--host=0.0.0.0", f"--port={free_port()}", f"--data={tmp_path}")
+    data = tmp_path / "data"
+    done = inkmill("up", "--device=cpu", "--host=0.0.0.0", f"--port={free_port()}", f"--data={data}")
+    assert not data.exists()
     assert (done.returncode, "no API key exists" in done.stderr, "Traceback" in done.stderr) == (
         2,
         True,
