@@ -79,7 +79,7 @@ class Authenticator:
         return not self._has_had_keys and not await self._keyring.was_wiped()
 
     def _refuse_other_sites(self, host: str, origin: str | None) -> None:
-        """Without keys, any page in the user's browser could call the API, or point its own name at it."""
+        """With no key to ask for, any web page could call the API, directly or by DNS rebinding."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:
@@ -106,7 +106,7 @@ def base_url_of(request: Request) -> str:
 
 
 async def authenticate(request: Request) -> Caller:
-    """Call it before reading the body, so that a stranger's is never read."""
+    """Call it before reading the body, so that no body is read from a caller with no key."""
     authenticator: Authenticator = request.app.state.service.authenticator
     caller = await authenticator.identify(request)
     request.state.owner = caller.owner

@@ -41,7 +41,7 @@ async def file_in(part: UploadFile | str) -> bytes | None:
 
 
 async def read_json(request: Request, if_empty: JsonValue = None) -> JsonValue:
-    """Whatever the Content-Type says, since `curl -d` calls JSON a form."""
+    """Read the body as JSON whatever its Content-Type says, because `curl -d` labels JSON as a form."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -69,7 +69,7 @@ def parse_json(body: bytes | bytearray, max_values: int) -> JsonValue:
         raise too_deep from None
     except ValueError as error:
         fault = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
-    if fault:  # Raised out here, the refusal does not keep the error's copy of the body alive.
+    if fault:  # Raising outside `except` frees the parser's error, which holds a copy of the body.
         raise BadRequest(f"The body is not valid JSON: {fault}.", code="invalid_json")
     if _deeper_than(value, MAX_DEPTH):
         raise too_deep
@@ -78,7 +78,7 @@ def parse_json(body: bytes | bytearray, max_values: int) -> JsonValue:
 
 
 def _refuse_unsound(value: JsonValue, place: tuple[str | int, ...]) -> None:
-    """Name what a careless encoder let through: a data frame's NaN, or text that was cut inside an emoji."""
+    """Refuse NaN, infinity and half of a surrogate pair, which some JSON encoders let through."""
     fault = None
     if isinstance(value, dict):
         for name, member in value.items():

@@ -91,7 +91,7 @@ class RequestBody:
             raise Stalled(f"Nothing more of the body came for {_PATIENCE_SECONDS} s.") from None
 
     def _size_bytes(self) -> int:
-        """As far as it is known. Raises TooLarge."""
+        """The body's size, as far as it is known. Raises TooLarge."""
         size_bytes, limit = max(self._declared_bytes, self._received_bytes), self._room.max_body_bytes
         if size_bytes > limit:
             raise TooLarge(f"The body is over {limit:,} bytes, the most that one may have.")

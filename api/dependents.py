@@ -47,7 +47,7 @@ class Dependents:
             await asyncio.gather(*map(self.pass_on, parent_ids))
 
     async def pass_on(self, parent_id: str) -> None:
-        """Serve all that wait for this ended job. Call it before removing the job or its outputs."""
+        """Give this ended job's outputs to the jobs that wait for it. Call it before removing either."""
         while jobs := await self._dependencies.dependents(parent_id):
             parent = await self._queue.get(parent_id)
             served = await asyncio.gather(*(self._serve(job, parent_id, parent) for job in jobs))
@@ -69,7 +69,7 @@ class Dependents:
             await self._fail(job, str(error), error.param, error.code)
         except Unavailable:
             raise
-        except Exception:  # Left blocked, it would be tried for ever.
+        except Exception:  # If the job stayed blocked, it would be tried for ever.
             log.exception("A fault in planning a job", extra={"job": job.id})
             failure = Failure(message="The server met an unexpected error.", code="internal_error")
             await self._dependencies.fail(job, failure)

@@ -29,9 +29,9 @@ from inkmill.pipeline.validation import shown, validate
 
 _JOB_LINK = re.compile(rf"job:({ID_PATTERN.pattern})(?:/([0-9]{{1,4}}))?")
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{1,15}):", re.IGNORECASE)
-_SMALL_INPUT_BYTES = 4096  # planned on the event loop: it takes less than a hop to a thread
-_DECODES = 3  # at once, since each may hold a picture of the largest size
-_PLANS_PER_OWNER = 8  # at once, since each may hold all of a job's files
+_SMALL_INPUT_BYTES = 4096  # Planning so small an input is quicker than handing it to a thread.
+_DECODES = 3  # how many run at once; each may hold a picture of the largest size
+_PLANS_PER_OWNER = 8  # how many run at once; each may hold all of a job's files
 _LOOK_UP_SECONDS = 2
 
 
@@ -97,7 +97,7 @@ class Intake:
             refuse_others_loras(request, caller.owner)
 
     async def check_webhook(self, webhook: str) -> list[str]:
-        """Refuse one that could never be sent, and warn of one that cannot be sent now."""
+        """Refuse a webhook that could never be sent, and return a warning if it cannot be sent now."""
         try:
             async with asyncio.timeout(_LOOK_UP_SECONDS):
                 await self._outbound.check(parse_url(webhook))
@@ -110,7 +110,7 @@ class Intake:
         return []
 
     def slot(self, caller: Caller) -> asyncio.Semaphore:
-        """Hold it while holding a request's files, so that one owner's slow URLs delay only that owner."""
+        """Limits how many of one owner's requests hold files, so that its slow URLs delay nobody else."""
         return self._slots.setdefault(caller.owner, asyncio.Semaphore(_PLANS_PER_OWNER))
 
     async def attach(
@@ -137,7 +137,7 @@ class Intake:
     def outline(
         self, model: Model, request: dict[str, JsonValue], links: Sequence[Link], sources: Sequence[Source]
     ) -> Plan:
-        """Stands in for the plan of a job whose files do not all exist yet. It costs nothing until then."""
+        """A provisional plan, with a cost of 0, for a job whose files do not all exist yet."""
         filled = validate(model.input_type, request, under="input").model_dump(mode="json")
         outline = copy.deepcopy(request)
         for link, source in zip(links, sources, strict=True):

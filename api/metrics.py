@@ -1,4 +1,4 @@
-"""Prometheus's view. All but readiness and the count of HTTP answers comes from Redis."""
+"""The metrics for Prometheus. They come from Redis, except readiness and the count of HTTP answers."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -33,7 +33,7 @@ class DownloadTooLarge(OutboundError):
 
 
 def look_up(host: str) -> list[Address]:
-    """The system's answer, so that `0x7f.1` or `2130706433` mean here what they would to a socket."""
+    """Ask the system's resolver, so that `0x7f.1` and `2130706433` mean what they would to a socket."""
     found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
 
@@ -56,7 +56,7 @@ class Outbound:
     def __init__(self, policy: AddressPolicy, resolve: Callable[[str], list[Address]] = look_up) -> None:
         self._policy = policy
         self._resolve = resolve
-        # Apart, and one for each webhook under way, so that slow names hold up nothing else.
+        # Look-ups have threads of their own, one for each webhook under way, so slow ones delay nothing.
         self._resolvers = ThreadPoolExecutor(1024, "dns")
         self._look_ups: dict[str, asyncio.Future[list[Address]]] = {}
         self._tls = httpx.create_ssl_context()
@@ -101,7 +101,7 @@ class Outbound:
         raise OutboundError(f"redirects more than {_REDIRECTS} times")
 
     async def _look_up(self, host: str) -> list[Address]:
-        """All who ask at once share one thread, or one host's slow name server could take them all."""
+        """Simultaneous look-ups of one host share a thread, so that a slow name server holds only one."""
 
         def forget(done: asyncio.Future[list[Address]]) -> None:
             del self._look_ups[host]

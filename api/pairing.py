@@ -35,7 +35,7 @@ class Pairing:
         self._store_tested_at = -math.inf
 
     async def start(self) -> None:
-        """Raises Misconfigured. A store that is merely away is joined once it is back."""
+        """Pair the two, or raise Misconfigured. If the store is only away, a later `check` pairs them."""
         try:
             await self._join()
         except StoreAway as outage:
@@ -67,9 +67,9 @@ class Pairing:
         return await self.installation.gaps(self._silence_seconds)
 
     async def check_ready(self) -> None:
-        """Raise Unavailable unless both take a write."""
+        """Raise Unavailable unless Redis and the store both accept a write."""
         await self.witness()
-        # Anyone may ask, so those who ask at once share one test, and cannot use up the threads.
+        # /readyz needs no key, so simultaneous requests share one test and cannot use up the threads.
         if self._store_test is None or self._store_test.done():
             self._store_test = asyncio.create_task(self._test_store())
             self._store_test.add_done_callback(lambda test: test.cancelled() or test.exception())

@@ -82,7 +82,7 @@ async def serve(
             *([repeat(Discovery(service, open_model).discover, settings.beat_seconds)] if open_model else []),
         )
     ]
-    gc.freeze()  # or each full collection would hold every request up while it walks all that was imported
+    gc.freeze()  # Otherwise each full collection would stall requests while it walks the imported modules.
     log.info("Listening", extra={"host": settings.host, "port": settings.port, "models": list(models)})
     await _Server(service).serve([listener])
     for chore in chores:

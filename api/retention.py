@@ -94,7 +94,7 @@ class Retention:
             return job.files_expired
         if self._spared_by_gap(file, gaps, self._image_seconds):
             return False
-        if job is None or file.modified < job.created - self._sweep_seconds:  # or an earlier job's, same id
+        if job is None or file.modified < job.created - self._sweep_seconds:  # or it had this id earlier
             return _age(file) > self._image_seconds
         return not (job.token and job.token in file.key)  # Its worker may be waiting to tell Redis of it.
 

@@ -157,7 +157,7 @@ class Service:
     async def follow(
         self, caller: Caller, job_id: str, *, steps: bool = True, previews: bool = False
     ) -> AsyncIterator[tuple[Job, Preview | None]]:
-        """The job at each change and each second, with any new preview, until it or this process ends.
+        """Yield the job and any new preview at each change and each second, until the job or the API ends.
 
         With `steps`, its worker is asked to report its progress often, and each report is a change.
         """

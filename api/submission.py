@@ -70,7 +70,7 @@ class Submissions:
     ) -> Job:
         request, more_warnings = await self._check_before_files(caller, request, model)
         links = model.links(request.input)
-        if links:  # Ask before the work of fetching them, and do not count the request twice.
+        if links:  # Check the limits before fetching any file, and do not count the request twice.
             if earlier := await self._queue.admit(application):
                 return earlier
             application = replace(application, quota=caller.quota.model_copy(update={"per_minute": None}))
@@ -179,14 +179,11 @@ class Submissions:
                 receiver=receiver_of(application.owner, order.webhook) if order.webhook else None,
                 retry_of=retry_of,
             )
-        except (
-            Conflict,
-            KeyRevoked,
-            TooMany,
-        ):  # Not Unavailable, after which the job may exist and need its files.
+        except (Conflict, KeyRevoked, TooMany):
+            # After Unavailable the files stay, because the job may exist and need them.
             await self._discard(keys)
             raise
-        if job.order.files != keys:  # A twin with the same idempotency key got there first.
+        if job.order.files != keys:  # Another request with the same idempotency key came first.
             await self._discard(keys)
         log.info("Job accepted", extra={"job": job.id, "owner": job.owner})
         return job
@@ -197,7 +194,7 @@ class Submissions:
                 await asyncio.to_thread(self._store.delete, keys)
 
     async def _latest(self, source: Source) -> Source:
-        """A job that waited in vain for its parent now waits for that parent's latest retry."""
+        """If a source's parent did not succeed and has been retried, point the source at the latest retry."""
         parent = await self._queue.get(source.parent) if source.parent else None
         for _ in range(_MOST_RETRIES_FOLLOWED):
             if not parent or parent.status is Status.SUCCEEDED or not parent.retried_as:

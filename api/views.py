@@ -152,7 +152,7 @@ def as_response(view: BaseModel, status: int = 200, **headers: str) -> Response:
 
 
 def warnings_of(job: Job) -> list[str]:
-    """Those of its request, and what only its outputs could show."""
+    """The warnings about a job's request, followed by those that came with its outputs."""
     if any(output.details.get("truncated") for output in job.outputs):
         return [*job.order.warnings, "The speech reached max_new_tokens, and was cut short."]
     return job.order.warnings

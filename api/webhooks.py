@@ -129,7 +129,7 @@ class WebhookSender:
 
 
 def _message_id(subject: Job | Group) -> str:
-    """A job's id or a group's name can be used again once it is erased, so neither is unique alone."""
+    """It includes the time of creation, because an erased job's id or group's name can be used again."""
     if isinstance(subject, Job):
         name = subject.id.removeprefix("job_")
     else:

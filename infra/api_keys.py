@@ -63,7 +63,7 @@ class Keyring:
         return secret
 
     async def revoke(self, key: ApiKey) -> ApiKey:
-        """The record stays: its jobs' webhooks are still signed, and the server does not fall open."""
+        """The record stays, so that its jobs' webhooks can be signed and the server still asks for keys."""
         return await self.change(key, revoked=key.revoked or time.time())
 
     async def rotate(self, key: ApiKey) -> str:
@@ -88,7 +88,7 @@ class Keyring:
         return ApiKey.model_validate_json(stored) if stored else None
 
     async def identify(self, secret: str) -> ApiKey | None:
-        """The key that `secret` is, revoked or not."""
+        """The key that `secret` belongs to, revoked or not."""
         key = await self.get(spelling[1]) if (spelling := _SPELLING.fullmatch(secret)) else None
         return key if key and hmac.compare_digest(key.digest, _digest(secret)) else None
 
@@ -100,7 +100,7 @@ class Keyring:
         return bool(await self._database.command("EXISTS", Key.API_KEYS()))
 
     async def was_wiped(self) -> bool:
-        """Whether Redis has lost all since this process opened it, and with that any keys."""
+        """Whether Redis has been emptied since this process opened it, which would lose the keys too."""
         return await self._database.shared("format") is None
 
     async def _save(self, key: ApiKey, earlier: str | None = None) -> bool:

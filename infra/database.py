@@ -31,7 +31,7 @@ _REFUSALS = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
 class Database:
     """One process's way to Redis. Every change is a script, and every script is safe to send twice.
 
-    With `replicas`, a script that may write returns only once so many replicas have what it saw and did.
+    With `replicas`, a script that may write returns only once that many replicas have caught up with it.
     """
 
     def __init__(self, url: str, replicas: int = 0) -> None:
@@ -61,7 +61,7 @@ class Database:
         await self._redis.aclose()
 
     def is_replicated(self, moment: float) -> bool:
-        """Whether what happened at that moment, on Redis's clock, is known to outlast a failover."""
+        """Whether the replicas have every change up to `moment`, which is a time on Redis's clock."""
         return not self.replicas or moment < self._writes.replicated_until
 
     async def command(self, name: str, *words: str | float) -> Any:
@@ -87,7 +87,7 @@ class Database:
             return await trips.ask("EVALSHA", self._digests[name], *words)
 
     async def shared(self, name: str) -> str | None:
-        """A value that the whole installation shares."""
+        """Read a value that every process of the installation shares."""
         value: str | None = await self.command("HGET", Key.INSTALLATION(), name)
         return value
 
@@ -95,15 +95,15 @@ class Database:
         await self.script("share", name=name, value=value, replace=True)
 
     async def lasting(self, name: str, first_value: str) -> str:
-        """A shared value that is set by whoever asks first."""
+        """Read a shared value. If no process has set it yet, it becomes `first_value`."""
         return await self.shared(name) or str(await self.script("share", name=name, value=first_value))
 
     async def take_chore(self, chore: str, seconds: float) -> bool:
-        """True for one caller in each period of `seconds`."""
+        """Whether this process should do the chore. Only one is told so in each period of `seconds`."""
         return bool(await self.script("take_chore", chore=chore, milliseconds=max(1, round(seconds * 1000))))
 
     async def listen(self, channels: Sequence[str], hear: Callable[[str, str | None], None]) -> NoReturn:
-        """Call `hear(channel, message)` for ever. After a gap that may have lost some, it hears None."""
+        """Call `hear(channel, message)` for ever. The message is None if some may have been lost."""
         while True:
             try:
                 with _outages():

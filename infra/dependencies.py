@@ -16,7 +16,7 @@ class Dependencies:
         self._settings = settings
 
     async def take_ended_parents(self) -> list[str]:
-        """The ids of ended jobs that others wait for. Each comes again after a lease, until none do."""
+        """The ids of ended jobs that others wait for. An id comes again after a lease if any still wait."""
         lease_seconds = self._settings.lease_seconds
         return list(await self._database.script("take_parents", limit=_AT_ONCE, lease_seconds=lease_seconds))
 

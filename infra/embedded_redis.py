@@ -67,7 +67,7 @@ class EmbeddedRedis:
             return connection.connect_ex(str(self._socket)) == 0 and self._socket.stat().st_uid == os.getuid()
 
     def reserve(self) -> bool:
-        """Become the one process that may start it, for as long as this object lives. False if one is."""
+        """Lock the data folder for as long as this object lives. False if another process has it."""
         try:
             self._prepare_folders()
             self._lock.acquire(timeout=0.5)
@@ -109,7 +109,7 @@ class EmbeddedRedis:
         return False
 
     def _check_space(self) -> None:
-        """On a full disk, Redis could not even say why it stops."""
+        """Raise OSError on a full disk, where Redis could not even log why it stops."""
         with tempfile.TemporaryFile(dir=self._folder, buffering=0) as file:
             for _ in range(_LEAST_FREE_BYTES // 4096):
                 file.write(bytes(4096))
@@ -118,7 +118,7 @@ class EmbeddedRedis:
     def _drop_unwritten_tail(self) -> None:
         """A power cut can leave zeros where a write had been given room but had not reached the disk.
 
-        Redis acknowledges a write only once it has, and ends each with a newline, so nothing is lost.
+        Redis acknowledges only what is on the disk, and each write ends in a newline, so nothing is lost.
         """
         for path in self._folder.glob("appendonlydir/*.incr.aof"):
             with path.open("r+b") as file:

@@ -96,7 +96,7 @@ class Unavailable(ServiceError):
 
 
 class Misconfigured(Exception):
-    """The operator's to fix, at start-up."""
+    """A process cannot start until the operator changes something."""
 
 
 class Unreachable(Misconfigured):

@@ -1,4 +1,4 @@
-"""Groups: named lots of one owner's jobs. The first job makes its group, in `submit.lua`."""
+"""A group is a named set of one owner's jobs. The first job makes its group, in `submit.lua`."""
 
 from pydantic import Json
 

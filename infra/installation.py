@@ -48,7 +48,7 @@ class Installation:
             raise Mismatch(f"The store at --store belongs to another installation's Redis. {_REMEDY}")
 
         old_marker = await self._database.shared(_OLD_MARKER_FIELD)
-        # The id is the old marker's name, unlike that of one which a stray old API has made.
+        # A stray API of the first release may have named another marker. Ours is named after the id.
         known_id = redis_id or store_id
         expected = layout.old_marker_key(known_id) if known_id else old_marker
         if expected and (redis_id or old_marker == expected) and await self._exists(expected):
@@ -65,7 +65,7 @@ class Installation:
         return False
 
     async def join(self, *, may_found: bool) -> bool:
-        """Verify the pair, and restore any marker that is missing. Only an API `may_found` a new one."""
+        """Verify the pair, and restore any marker that is missing. With `may_found`, pair two new ones."""
         if not await self.verify() and not may_found:
             return False
         store_id = await self._store_id()
@@ -75,7 +75,7 @@ class Installation:
         return True
 
     async def adopt(self) -> None:
-        """Make the two a pair, whatever they were. A former partner of either no longer is one."""
+        """Pair the two even if they do not match. That unpairs any former partner of either."""
         try:
             await self.join(may_found=True)
         except Mismatch:
@@ -85,7 +85,7 @@ class Installation:
             await self._mark(fresh_id, None)
 
     async def old_markers(self) -> set[str]:
-        """Those that are in use."""
+        """The keys of the first release's markers that are still in use."""
         own = layout.old_marker_key(await self._database.shared("id") or "")
         return {own, await self._database.shared(_OLD_MARKER_FIELD) or own}
 

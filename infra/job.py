@@ -31,7 +31,7 @@ _FROM_RQ = {status.in_rq: status for status in Status}
 
 
 class Need(StrEnum):
-    """What the service itself may need of a worker. A model's input fields add needs of their own."""
+    """A feature of the service that a job's worker must know. Input fields add needs of their own."""
 
     DESTINATION = "destination"
     GROUP = "group"
@@ -59,11 +59,11 @@ class Source(Record):
     label: str  # the short reference that the job shows in its place
     seed: int | None = None  # the seed that made it, if it is an earlier job's output
     parent: str | None = None  # the unfinished job whose output it will be
-    index: int = 0  # of that output
+    index: int = 0  # which of the parent's outputs it is
 
 
 class Order(Record):
-    """What was asked for. It changes only once, for a blocked job: when its files are there to plan it."""
+    """What was asked for. Only a blocked job's order changes: it is planned once its files exist."""
 
     input: dict[str, JsonValue]
     files: list[str] = []  # the store's keys of the input's attachments
@@ -129,7 +129,7 @@ class Preview(Record):
     content_type: str
     width: int
     height: int
-    index: int  # of the output that it foreshadows
+    index: int  # which output it is a preview of
     step: int
 
 
@@ -141,17 +141,17 @@ class Job(Record):
     model: str
     priority: Priority
     status: Annotated[Status, BeforeValidator(_FROM_RQ.get)]
-    call: Json[tuple[str, None, tuple[()], Order]] = Field(alias="data", repr=False)  # as RQ spells one
+    call: Json[tuple[str, None, tuple[()], Order]] = Field(alias="data", repr=False)  # RQ's call tuple
     cost: float
     needs: Annotated[frozenset[str], BeforeValidator(lambda joined: joined.split("+"))] = frozenset()
     group: str | None = None
     blocked: Annotated[list[str], BeforeValidator(str.split)] = []  # the parents that it still waits for
-    parent_seeds: Json[dict[int, int]] = {}  # of the files that it has had from them, by position
+    parent_seeds: Json[dict[int, int]] = {}  # the seeds of its parents' outputs, by position in its files
     retried_as: str | None = None  # the latest job that repeats it
-    gpu_seconds: float = 0  # of all its attempts
+    gpu_seconds: float = 0  # the sum for all its attempts
     attempts: int = 0
-    alone: bool = False  # was in a crash, so it shares a worker with nothing
-    token: str = ""  # the fence of the claim that holds it
+    alone: bool = False  # It was in a crash, so it shares a worker with no other job.
+    token: str = ""  # identifies the present claim; a worker must show it to change the job
     step: int = 0
     text: str = ""  # all that the model has written so far
     playing: str | None = None  # the content type of the audio that its claim is passing to listeners
@@ -177,7 +177,7 @@ class Job(Record):
 
     @property
     def written(self) -> str:
-        """`text`, or the answer that was kept, which is whole even if its worker died a moment later."""
+        """What the model wrote. A stored answer goes before `text`, which a crash may have cut short."""
         return answer if isinstance(answer := self.detail("text"), str) else self.text
 
     def detail(self, name: str) -> JsonValue:
@@ -186,7 +186,7 @@ class Job(Record):
 
 
 def new_id(owner: str, idempotency_key: str | None) -> str:
-    """An idempotency key names its job, so a repeated request meets the first one's record."""
+    """The same idempotency key gives the same id, so a repeated request finds the first one's job."""
     if idempotency_key is None:
         return f"job_{secrets.token_hex(14)}"
     return "job_" + hashlib.sha256(f"{owner}\n{idempotency_key}".encode()).hexdigest()[:28]

@@ -22,26 +22,26 @@ class Key(Enum):
     QUEUE_WORKERS = worker_registration.WORKERS_BY_QUEUE_KEY
 
     # Sorted sets of job ids. A level is MODEL:PRIORITY, and a scope is an owner or OWNER/GROUP.
-    LINE = "inkmill:line:%s"  # a queue again, oldest first, by running total of cost
+    LINE = "inkmill:line:%s"  # a copy of RQ's queue, oldest first, by running total of cost
     OWNER_LINE = "inkmill:owner_line:%s:%s"  # one owner's part of a level, by running total of weight
     OWNED = "inkmill:owned:%s:%s"  # a scope's jobs of one status, or `any` or `open`, by serial number
     LEASES = "inkmill:leases"  # by when the lease ends
     UNBEGUN = "inkmill:unbegun:%s"  # a level's jobs that workers hold in reserve, by when they should begin
     DEADLINES = "inkmill:deadlines"
-    ENDED_PARENTS = "inkmill:ended_parents"  # that other jobs still wait for, by when an API should look
+    ENDED_PARENTS = "inkmill:ended_parents"  # ended jobs that others wait for, by when an API should look
     OWED = "inkmill:lane:%s"  # the webhooks owed to one receiver, by when they are due
     RETAINED = "inkmill:retained:%s"  # `records`, `files`, `groups` or `uploads`, by when their time began
 
     # Other sorted sets.
     TURNS = "inkmill:turns:%s"  # the owners that wait at a level, by their next turn
-    SPENT = "inkmill:spent:%s"  # those that are ahead of its fair clock, by the weight that they have had
-    RECEIVERS = "inkmill:lanes"  # of jobs' webhooks, by their next one
-    GROUP_RECEIVERS = "inkmill:group_receivers"  # of groups' webhooks, likewise
+    SPENT = "inkmill:spent:%s"  # the owners ahead of a level's fair clock, by the weight that they have had
+    RECEIVERS = "inkmill:lanes"  # the receivers of jobs' webhooks, by when their next one is due
+    GROUP_RECEIVERS = "inkmill:group_receivers"  # the same for groups' webhooks
     ALIVE = "inkmill:alive"  # "WORKER MODEL", by when its report goes stale
-    READY = "inkmill:ready:%s"  # a model's workers that take jobs, likewise
-    CAPABLE = "inkmill:capable:%s:%s"  # those of them that have one capability, likewise
-    WILLING = "inkmill:willing:%s"  # those of them that asked for a job in vain, by when they could begin one
-    STAGED = "inkmill:staged:%s"  # the files that may be moved to one destination, by when they were let
+    READY = "inkmill:ready:%s"  # a model's workers that take jobs, by when their report goes stale
+    CAPABLE = "inkmill:capable:%s:%s"  # the same, for the workers that have one capability
+    WILLING = "inkmill:willing:%s"  # the workers that asked for a job in vain, by when they could begin one
+    STAGED = "inkmill:staged:%s"  # the files that may be moved to one destination, by when they were noted
     GAPS = "inkmill:gaps"  # the start of each span of time that this Redis did not see, by its end
 
     # Sets.
@@ -49,7 +49,7 @@ class Key(Enum):
     CAPABILITIES = "inkmill:capabilities:%s"  # all that a model's workers have ever reported
     DEPENDENTS = "inkmill:dependents:%s"  # the jobs that wait for one job
     OWNED_GROUPS = "inkmill:owned_groups:%s"  # the names of an owner's groups
-    USAGE_OWNERS = "inkmill:usage_owners:%s"  # those with usage in a month
+    USAGE_OWNERS = "inkmill:usage_owners:%s"  # the owners that have usage in a month
 
     # Hashes.
     LOAD = "inkmill:load:%s"  # a model's backlog, arrivals and measured pace
@@ -66,7 +66,7 @@ class Key(Enum):
     CARDS = "inkmill:cards"  # model name -> what its latest worker measured
     API_KEYS = "inkmill:keys"
     RATE = "inkmill:rate:%s"  # an owner's token bucket for jobs
-    UPLOAD_RATE = "inkmill:file_rate:%s"  # and for files
+    UPLOAD_RATE = "inkmill:file_rate:%s"  # an owner's token bucket for uploads
     INSTALLATION = "inkmill:installation"  # its id, the format, secrets and the serial number
 
     # Lists.
@@ -90,7 +90,7 @@ class Key(Enum):
 
 
 def scope(owner: str, group: str | None) -> str:
-    """What an index of jobs is of: an owner, or one of its groups."""
+    """The name under which jobs are indexed: an owner's, or that of one of its groups."""
     return owner if group is None else f"{owner}/{group}"
 
 

@@ -14,11 +14,11 @@ from inkmill.infra.job import Failure, Job, Output, Preview, Priority, Run
 class Progress:
     id: str
     token: str
-    begun: bool  # has reached the device, so a crash costs it an attempt
+    begun: bool  # It has reached the device, so a crash costs it an attempt.
     step: int
     cost_left: float
     cost_ahead: float  # what its worker will spend on other jobs before it ends
-    gpu_seconds: float = 0  # that this claim has had so far
+    gpu_seconds: float = 0  # the time that this claim has had so far
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class GuestRoom:
 
 class Standing(StrEnum):
     HELD = "held"
-    WATCHED = "watched"  # someone follows its steps
-    PREVIEWED = "previewed"  # and wants previews
-    LOST = "lost"  # ended, or given to another worker
+    WATCHED = "watched"  # Someone follows its steps.
+    PREVIEWED = "previewed"  # Someone follows its steps, and wants previews.
+    LOST = "lost"  # It has ended, or another worker has it.
 
 
 class Leases:
@@ -129,7 +129,7 @@ class Leases:
     async def crash(
         self, job: Job, *, begun: bool, gpu_seconds: float = 0, failure: Failure | None = None
     ) -> bool:
-        """Do at once what the reaper would after this worker's death. A last attempt ends in `failure`."""
+        """Treat the job as if this worker had died. If that was its last attempt, it ends in `failure`."""
         stored = failure.model_dump_json() if failure else None
         return await self._settle(job, "crashed", gpu_seconds, begun=begun, failure=stored)
 

@@ -83,7 +83,7 @@ class _Relay(io.TextIOBase):
 
 @contextmanager
 def logging_as(process: str, settings: Settings) -> Iterator[None]:
-    """Within it, a JSON log has standard error to itself."""
+    """Set up logging. If the log is JSON, whatever else is printed to standard error is logged too."""
     as_json = settings.log_format == "json" or (settings.log_format == "auto" and not sys.stderr.isatty())
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(process, as_json=as_json, tracebacks=settings.log_level == "debug"))

@@ -11,7 +11,7 @@ from inkmill.infra.job import Delivery, Job
 
 @dataclass(frozen=True)
 class OwedWebhook:
-    receiver: str  # stands for one owner's webhooks to one host
+    receiver: str  # a name for one owner's webhooks to one host
     subject: Job | Group
 
 
@@ -30,7 +30,7 @@ class Outbox:
     ) -> tuple[list[OwedWebhook], bool]:
         """Up to `limit` due webhooks, and whether it is worth asking again at once.
 
-        The sender is `sending` some already, and has `room` for so many more. Each webhook falls due
+        The sender is `sending` some already, and has `room` for that many more. Each webhook falls due
         again after the lease, unless its attempt is recorded.
         """
         more, taken = await self._database.script(

@@ -18,7 +18,7 @@ from inkmill.infra.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_LEAST_COST = 1e-6  # a job's place in line is a running total of cost, which must grow
+_LEAST_COST = 1e-6  # A job's place in line is a running total of cost, so no job may cost nothing.
 _REAPED = {"lease": "Job taken from a worker that stopped answering", "deadline": "Job missed its deadline"}
 
 Page = tuple[list[Job], int | None]
@@ -26,12 +26,12 @@ Page = tuple[list[Job], int | None]
 
 @dataclass(frozen=True)
 class Application:
-    """What decides whether a job may enter."""
+    """The facts about a request that decide whether its job may enter the queue."""
 
     id: str
     owner: str
     model: str
-    fingerprint: str  # of the request, to tell a repeat from a conflict
+    fingerprint: str  # a hash of the request, which tells a repeat from a conflict
     quota: Quota
     group: str | None = None
 
@@ -44,7 +44,7 @@ class JobQueue:
         self._settings = settings
 
     async def admit(self, application: Application) -> Job | None:
-        """Spend one request of the owner's rate, or raise. Returns the job if it was submitted before."""
+        """Check the owner's limits and count the request. Returns the job if it was submitted before."""
         return await self._apply("admit", application)
 
     async def submit(
@@ -85,7 +85,7 @@ class JobQueue:
         jobs = [Job.model_validate_json(job) if job else None for job in found]
         last_end = max((job.finished for job in jobs if job and job.finished), default=None)
         if last_end and not replicated and not self._database.is_replicated(last_end):
-            return await self.get_many(ids, replicated=True)  # An end is told only once it is final.
+            return await self.get_many(ids, replicated=True)  # A failover could still undo that end.
         return jobs
 
     async def page(self, scope: str, status: Status | None, before: int | None, limit: int) -> Page:
@@ -95,7 +95,7 @@ class JobQueue:
     async def page_of_all(
         self, status: Status | None, before: int | None, limit: int, group: str | None = None
     ) -> Page:
-        """Like `page`, for every owner. Only those whose newest job is on the page are read further."""
+        """Like `page`, for every owner. It reads more than one job only of owners that are on the page."""
         owners = [OPERATOR, *await self._database.command("HKEYS", Key.API_KEYS())]
         scopes = [keyspace.scope(owner, group) for owner in owners]
         firsts = await asyncio.gather(*(self._newest(scope, status, before, 1) for scope in scopes))
@@ -122,7 +122,7 @@ class JobQueue:
         await self._database.script("erase", id=job_id)
 
     async def expired(self, part: Literal["records", "files"], age_seconds: float, limit: int) -> list[str]:
-        """Jobs that ended over `age_seconds` ago, owe no webhook, and still have that part."""
+        """Jobs that ended more than `age_seconds` ago, owe no webhook, and still have that part."""
         return list(await self._database.script("expired", part=part, age_seconds=age_seconds, limit=limit))
 
     async def mark_files_expired(self, job_id: str) -> None:
@@ -154,7 +154,7 @@ class JobQueue:
     async def _newest(
         self, scope: str, status: Status | None, before: int | None, limit: int
     ) -> list[tuple[int, str]]:
-        """Serial numbers and ids."""
+        """The serial number and the id of each of a scope's newest jobs."""
         index = Key.OWNED(scope, status.in_rq if status else "any")
         flat = await self._database.command(
             "ZREVRANGEBYSCORE", index, f"({before or '+inf'}", "-inf", "WITHSCORES", "LIMIT", 0, limit

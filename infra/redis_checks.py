@@ -74,7 +74,7 @@ async def _check_settings(database: "Database") -> list[str]:
 
 
 async def _check_rights(database: "Database") -> None:
-    """A script that meets a missing right stops there, and what it has changed so far stays changed."""
+    """Check every right now, because a script that lacks one stops halfway and is not undone."""
     keys = (Key.INSTALLATION(), Key.JOB("any"))
     commands = [command.replace(" KEY", f" {key}").split() for command in COMMANDS for key in keys]
     commands += [["HSET", key.value.replace("%s", "any"), "1", "1"] for key in Key]

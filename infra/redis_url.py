@@ -14,7 +14,7 @@ from inkmill.infra.errors import Misconfigured
 
 TIMEOUT_SECONDS = 5
 _SENTINEL_PORT = 26379
-_SENTINEL_TIMEOUT_SECONDS = 1  # There are others to ask.
+_SENTINEL_TIMEOUT_SECONDS = 1  # It is short because there are other Sentinels to ask.
 
 
 def open_pool(url: str) -> ConnectionPool:
@@ -22,7 +22,7 @@ def open_pool(url: str) -> ConnectionPool:
     options: dict[str, Any] = {
         "socket_timeout": TIMEOUT_SECONDS,
         "socket_connect_timeout": TIMEOUT_SECONDS,
-        # Once, for a pooled connection that a restart closed. Callers decide how long to persist.
+        # One retry replaces a pooled connection that a restart closed. Callers decide on any more.
         "retry": Retry(NoBackoff(), 1, supported_errors=(exceptions.ConnectionError,)),
         "decode_responses": True,
         "protocol": 2,

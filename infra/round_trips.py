@@ -18,9 +18,9 @@ class TooFewReplicas(RedisError):
 
 
 class RoundTrips:
-    """One trip is under way at a time. The next takes all that was asked meanwhile, in order.
+    """Sends one batch of commands at a time. Those that are asked meanwhile form the next batch.
 
-    With `replicas`, each trip ends by waiting until so many have caught up with the primary.
+    With `replicas`, each trip ends by waiting until that many have caught up with the primary.
     """
 
     def __init__(self, redis: Redis, replicas: int = 0) -> None:
@@ -32,7 +32,7 @@ class RoundTrips:
         self._traveller: asyncio.Task[None] | None = None
 
     async def ask(self, name: str, *words: str | float) -> Any:
-        """The command's own reply or error, whatever became of the others on its trip."""
+        """Return this command's reply, or raise its error. Another command's error does not affect it."""
         command = (name, *map(self._encoder.encode, words))
         reply = asyncio.get_running_loop().create_future()
         self._waiting[reply] = command
@@ -81,5 +81,5 @@ class RoundTrips:
         self.replicated_until = seconds + microseconds / 1e6
 
     async def _look_up_again(self) -> None:
-        """There may have been a failover, after which the name leads to another server."""
+        """Drop the idle connections, because after a failover the same name leads to another server."""
         await self._redis.connection_pool.disconnect(inuse_connections=False)

@@ -68,7 +68,7 @@ class Uploads:
         return sorted(map(Upload.model_validate_json, stored), key=lambda upload: -upload.created)
 
     async def use(self, owner: str, upload_id: str) -> bytes | None:
-        """The file's content. It is kept for its whole time again from now."""
+        """Return the file's content, and restart its retention period."""
         if not _ID_PATTERN.fullmatch(upload_id):
             return None
         if not await self._database.script("use_upload", owner=owner, id=upload_id):

@@ -14,8 +14,8 @@ class DailyUsage(Record):
     date: date
     owner: str
     model: str
-    jobs: int  # that ended on this day, whichever way
-    outputs: int  # of those that succeeded
+    jobs: int  # those that ended on this day, with any status
+    outputs: int  # the outputs of the jobs that succeeded
     megapixels: float
     gpu_seconds: float  # spent on this day, on any job
 

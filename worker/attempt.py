@@ -202,7 +202,7 @@ class Attempt:
         self._kept.append(output)
 
     async def _place_outputs(self) -> None:
-        """Only once all are made, so that a job that fails leaves its destination as it was."""
+        """Copy the outputs to the destination. It comes last, so that a failed job changes nothing there."""
         for output in self._kept:
             try:
                 placed = await persist(

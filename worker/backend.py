@@ -31,11 +31,11 @@ class Work(Protocol):
 
     @property
     def steps_done(self) -> int:
-        """Summed over its outputs."""
+        """The steps that have been taken, summed over its outputs."""
 
     @property
     def steps_left(self) -> int:
-        """Of its slowest output."""
+        """The steps that its slowest output has left."""
 
     @property
     def cost(self) -> float: ...
@@ -70,7 +70,7 @@ class Backend(Protocol):
 
     @property
     def pace(self) -> float:
-        """Its seconds for one unit of cost."""
+        """The seconds that this backend takes for one unit of cost."""
 
     @property
     def ready(self) -> bool:
@@ -91,7 +91,7 @@ class Backend(Protocol):
         """Return once it can take jobs. It calls `on_change` when work moves on, or it may have room."""
 
     def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
-        """What may be claimed beside `unfinished` jobs, of which those in `waiting` have not begun."""
+        """The priorities that may be claimed. `waiting` has those of the `unfinished` jobs not yet begun."""
 
     def prepare(self, job: Job, files: Sequence[bytes], indexes: Sequence[int]) -> Work:
         """It blocks, so it is called in a thread. Raises InputError."""

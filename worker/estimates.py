@@ -9,7 +9,7 @@ class Remainder:
     """What is left of one job."""
 
     cost_left: float
-    steps: int  # of its slowest output
+    steps: int  # the steps that its slowest output has left
     begun: bool
     urgent: bool
     step_cost: float = 0  # `cost_left` also has the decoding, which comes after the last step.
@@ -39,7 +39,7 @@ def costs_ahead(jobs: Sequence[Remainder]) -> list[float]:
 
 
 def _ahead_within_party(jobs: Sequence[Remainder], members: Sequence[int]) -> dict[int, float]:
-    """Those that have begun step together, and the rest follow."""
+    """The cost ahead of each of `members`. Those that have begun step together, and the rest follow."""
     stepping = sorted((index for index in members if jobs[index].begun), key=lambda index: jobs[index].steps)
     step_cost = sum(jobs[index].step_cost for index in stepping)
     ahead = {}
@@ -47,7 +47,7 @@ def _ahead_within_party(jobs: Sequence[Remainder], members: Sequence[int]) -> di
     for index in [*stepping, *(index for index in members if not jobs[index].begun)]:
         job = jobs[index]
         ahead[index] = done
-        if job.begun:  # Those that outlast it take each of its steps with it.
+        if job.begun:  # Each of its steps is shared with the jobs that have more steps left.
             step_cost -= job.step_cost
             ahead[index] += job.steps * step_cost
         done += job.cost_left

@@ -18,8 +18,8 @@ from inkmill.worker.turns import guest_cost_limit
 
 log = logging.getLogger(__name__)
 
-_MOST_UPLOADING = 8  # with the store away, stop here and leave the rest to workers that can reach it
-_MOST_WAITING = 2  # with more jobs that have not begun, a worker is short of memory, and takes no guest
+_MOST_UPLOADING = 8  # With the store away, a worker stops at this many jobs, and leaves the rest to others.
+_MOST_WAITING = 2  # With more jobs that have not begun, a worker is short of memory, and takes no guest.
 _HAND_BACK_SECONDS = 1.5  # the end of the grace period, kept for giving jobs back and exiting
 
 
@@ -150,7 +150,7 @@ class WorkLoop:
         except Exception:  # Each job that it went on to claim would lapse, and be charged for a crash.
             self._cannot_renew = True
             raise
-        # Every step asks for a report. This is how often one is worth a write to Redis's disk.
+        # Every step asks for a renewal, and each renewal writes to Redis's disk, so limit their rate.
         watched = Standing.WATCHED in standings or Standing.PREVIEWED in standings
         await asyncio.sleep(min(0.05 if watched else 0.2, self._settings.beat_seconds / 2))
 
@@ -200,7 +200,7 @@ def _guest_room(attempts: Sequence[Attempt]) -> GuestRoom | None:
 
 
 def _with_likely_guests(jobs: Sequence[Remainder]) -> list[Remainder]:
-    """The device's thread decides which jobs are guests, but has yet to see those that are being prepared."""
+    """Mark the jobs that will become guests. The device's thread has yet to see those being prepared."""
     marked: list[Remainder] = []
     for job in jobs:
         is_short = not job.begun and job.cost_left < guest_cost_limit(marked, job.owner)

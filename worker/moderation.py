@@ -105,7 +105,7 @@ def _away(cause: str) -> Unavailable:
 
 
 def _words_in(value: JsonValue) -> Iterator[str]:
-    """Every text in it, since a plug-in may call its fields anything, but for the labels of files."""
+    """Every string in `value` except the labels of files. A plug-in may give its fields any name."""
     if isinstance(value, str) and value and not _LABEL.fullmatch(value):
         yield value
     elif isinstance(value, dict | list):

@@ -54,7 +54,7 @@ class NativeBackend:
         await self.runner.start(on_change)
 
     def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
-        """It holds one job that has not begun, and one urgent one besides."""
+        """A worker holds one job in reserve, and one `high` job besides."""
         if Priority.HIGH in waiting:
             return []
         return [Priority.HIGH] if waiting else list(Priority)
@@ -65,7 +65,7 @@ class NativeBackend:
         )
 
     def collect(self, frame: Frame, cost: float) -> Artifact:
-        """It blocks. A GPU runs behind the host, so a late hang or fault shows only here."""
+        """Wait for a frame and encode it. A GPU lags the host, so a hang or fault may show only here."""
         wait = object()
         self._due[wait] = time.monotonic() + max(self._hang_seconds, _HANG_FACTOR * cost * self.pace)
         try:

@@ -62,11 +62,10 @@ class Turns:
         costs: defaultdict[str | None, float] = defaultdict(float)
         for ticket, sample in batch:
             costs[_party(ticket)] += sample.step_cost
-        if all(
-            ticket.guest for ticket in tickets
-        ):  # With no host to compare with, the least served stands in.
+        if all(ticket.guest for ticket in tickets):
+            # With no host to compare with, the guest that has had least stands in for one.
             costs[None] = min((self._leads.get(ticket.owner, 0) for ticket in tickets), default=0)
-        # A guest saves up no more than one step, and one that has left only pays off its lead.
+        # A guest may fall behind by one step at most. The lead of one that has left shrinks to zero.
         floors = {ticket.owner: -_step_cost(ticket) for ticket in tickets if ticket.guest}
         leads = {
             owner: max(self._leads.get(owner, 0) + costs[owner] - costs[None], floors.get(owner, 0))

@@ -52,6 +52,6 @@ def _view(caller: Caller, upload: Upload) -> dict[str, object]:
         "checksums": {"sha256": upload.sha256},
         "metadata": {},
         "created_at": rfc3339(upload.created),
-        "expires_at": None,  # Each use puts it off.
+        "expires_at": None,  # There is no fixed time, because each use postpones it.
         "urls": {"get": f"{caller.base_url}{PREFIX}/files/{upload.id}"},
     }

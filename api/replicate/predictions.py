@@ -27,7 +27,8 @@ from inkmill.pipeline.validation import validate
 router = new_router()
 
 _PAGE = 100
-_SPARE_SHARE = 0.9  # of a wait. The Python client hangs up half a second after the time that it asked for.
+# The share of a wait that is used. The Python client hangs up half a second after the time that it asked for.
+_SPARE_SHARE = 0.9
 
 
 class PredictionRequest(BaseModel, extra="forbid"):

@@ -61,7 +61,7 @@ def as_output(job: Job, urls: list[str]) -> list[str] | str | None:
 
 
 def _links(service: Service, job: Job, base_url: str) -> list[str]:
-    """Our own, and not the store's: the Python client sends its key with a download, which S3 refuses."""
+    """Links to the API, because Replicate's client sends its key with a download, and S3 refuses that."""
     names = (f"{index}{PurePosixPath(output.key).suffix}" for index, output in enumerate(job.outputs))
     paths = (output_path(job.id, name) for name in names)
     return [f"{base_url}{path}?{service.links.query(path)}" for path in paths]

@@ -31,7 +31,7 @@ MIX: list[tuple[float, Json]] = [
     (0.06, {"n": 4}),
     (0.02, {"size": "2048x2048"}),
 ]
-# The share of the largest fleet's time that arrives, over a run from 0 to 1.
+# The work that arrives, as a share of what the largest fleet can do. A run's time goes from 0 to 1.
 TRAFFIC: dict[str, Callable[[float], float]] = {
     "steady": lambda at: 0.6,
     "wave": lambda at: 0.05 + 0.65 * math.sin(math.pi * at) ** 2,

@@ -1,6 +1,6 @@
 -- A job as JSON for infra/job.py, with its place in the queue and its estimate.
 
-local SAMPLED_OWNERS = 12 -- with more owners than this ahead of a job, its place is estimated from so many
+local SAMPLED_OWNERS = 12 -- With more owners ahead of a job, its place is estimated from a sample this large.
 local described = {}
 
 -- What is needed to tell when each job in an owner's line has its turn.
@@ -21,7 +21,7 @@ local function describe_line(level, owner, turn)
   return line
 end
 
--- How many jobs of another owner's line go before `turn`, and their weight. Its first job is known to.
+-- How many jobs of another owner's line go before `turn`, and their weight. At least the first one does.
 local function ahead_in_line(line, turn, wins_ties)
   local reach = line.first_score + math.max(0, turn - line.after_first) / line.density
   local bound = string.format(wins_ties and '%.17g' or '(%.17g', reach)

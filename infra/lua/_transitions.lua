@@ -52,7 +52,7 @@ local function leave(job)
     leave_turns(level_of(job), job.owner, job.id, job.cost)
     add_load(job, job.priority, -job.cost)
     if waiting(job.model, job.priority) == 0 then
-      redis.call('HDEL', key.load(job.model), job.priority) -- and its rounding errors
+      redis.call('HDEL', key.load(job.model), job.priority) -- This also drops the sum's rounding errors.
     end
   elseif job.status == 'started' then
     redis.call('ZREM', key.started(job.origin), job.id .. ':' .. job.token)
@@ -96,8 +96,8 @@ local function is_ready_for(worker, job)
   return true
 end
 
--- Wake the worker that can begin soonest. If none has room, tell all, unless they know of waiting jobs
--- already. Even then, one worker is told of an owner's first job, which may be short enough to be a guest.
+-- Wake the worker that can begin the job soonest. If none has room and the queue was empty, tell them all.
+-- Otherwise tell one worker, but only of an owner's first job, which may be short enough to be a guest.
 local function wake_worker(job)
   if running_jobs(job.owner) >= max_running(job.owner) then return end
   for _, worker in ipairs(redis.call('ZRANGE', key.willing(job.model), 0, 15)) do
@@ -210,7 +210,8 @@ local function retain(job)
   redis.call('ZADD', key.retained('files'), job.finished, job.id)
 end
 
--- All that follows from a job's end and that the first release does not know of. It runs once for each job.
+-- Count an ended job's usage, and tell its group and its dependents. The first release does none of this,
+-- so it is separate from `settle`. It runs once for each job.
 local function close(job)
   redis.call('ZADD', key[job.status](job.origin), CLOSED, job.id)
   add_ended_job_to_usage(job)
@@ -254,7 +255,7 @@ local function give_back(job, charged)
   enqueue(job, true)
 end
 
--- The job's worker died or its upstream failed. Any job there may be the cause, so each now runs alone.
+-- The job's worker died or its upstream failed. Any job that it held may be the cause, so each now runs alone.
 local function crash(job, failure)
   count(job, 'crashes')
   if job.begun and tonumber(job.attempts) >= tonumber(job.max_attempts) then

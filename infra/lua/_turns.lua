@@ -20,8 +20,8 @@ local function spent_by(level, owner)
   return math.max(fair_clock(level), score_of(key.spent(level), owner) or 0)
 end
 
--- Take from an owner's balance the part that its next job settles. A small balance is noise, and is left
--- alone so that places in the queue hold.
+-- An owner's balance is the weight that it has used beyond what it was charged. This moves part of it onto
+-- the owner's next job. A small balance is noise, and is left alone so that places in the queue hold.
 local function draw_correction(level, owner, model, job_weight)
   local balance = number(key.balances(level), owner)
   if balance == 0 or math.abs(balance) < weight(TOLERATED_SECONDS / pace(model)) then return 0 end

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Do for the first release's processes what they do not know of, to the data that they left and while they
--- run beside us. Returns whether there is more to do.
+-- The first release knows nothing of turns, usage or groups. This script gives turns to the jobs that it
+-- enqueued, and closes the jobs that it ended. Returns whether there is more to do.
 local BATCH = 200
 local budget = BATCH
 

@@ -2,8 +2,8 @@
 -- Lease a worker the next job of `args.priorities`. `args.empty` says that it holds no other.
 -- With `args.guest`, it also has room for a job that is short enough to take turns with those that it holds.
 
-local MOST_PASSED = 64 -- owners whose first job does not suit this worker
-local MOST_PASSED_BY_GUEST = 16 -- Every busy worker looks for a guest each second.
+local MOST_PASSED = 64 -- A claim passes over at most this many owners whose first job does not suit it.
+local MOST_PASSED_BY_GUEST = 16 -- Fewer, because every busy worker looks for a guest each second.
 local WORTH_MOVING_SECONDS = 0.25
 local REPORT_SECONDS = 0.5 -- A job that was claimed more recently may have begun without our knowing.
 
@@ -88,8 +88,8 @@ local function next_of(owner, level, oldest)
   end
 end
 
--- The job whose turn it is, and whether it goes out of turn. A guest may do so once: only while its owner
--- has had no more than its share.
+-- The job whose turn it is, and whether it goes out of turn. A guest may pass other owners' jobs, but only
+-- while its owner has had no more than its share.
 local function next_in_turn(level, guest)
   local oldest = oldest_jobs(level)
   if not oldest[1] then return end

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Let a claim that still stands move `args.staged` to a destination. Returns the staged files of all who
--- were let before it: once it has deleted those, no worker that has stalled can overwrite its file.
+-- Let a claim that still stands move `args.staged` to a destination. Returns every staged file that is
+-- noted for that destination. Once the caller has deleted the earlier ones, no stalled worker can move one.
 if not load_held(args) then return false end
 local staged = key.staged(args.destination)
 redis.call('ZADD', staged, 'NX', now, args.staged)

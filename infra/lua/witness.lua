@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Note that this Redis was here to see the present moment, and return the spans of time that it did not see.
+-- Record that this Redis is in use now, and return the gaps: the spans of time of which it has no record.
 -- One that was restored from a backup, or promoted while it lagged, has such a gap since its copy was made.
 local seen, server = unpack(redis.call('HMGET', key.installation(), 'witnessed_at', 'witnessed_by'))
 local this_server = redis.call('INFO', 'server'):match('run_id:(%x+)') or ''

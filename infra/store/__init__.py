@@ -32,7 +32,7 @@ class Store(Protocol):
         """Replace `target` in one step. False if there is no `source`. Raises NameTaken."""
 
     def bind(self, installation_id: str) -> None:
-        """From now on, count the store as away while it is plainly not this installation's."""
+        """From now on, raise StoreAway whenever the store is seen to lack this installation's marker."""
 
     def refresh(self) -> None:
         """Learn what `link` needs to know. Call it at the start, and every few seconds."""
@@ -48,7 +48,7 @@ class Store(Protocol):
 
 
 class StoreAway(Unavailable):
-    """`lasting` says that the store answered and refused, which waiting is unlikely to cure."""
+    """The store cannot be used. With `lasting`, it answered and refused, so waiting may not help."""
 
     def __init__(self, cause: str, *, lasting: bool) -> None:
         message = "The image store is not answering. Try again shortly."

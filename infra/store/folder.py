@@ -13,7 +13,7 @@ from inkmill.infra.store import LINK_ROUTE, NameTaken, StoreAway, Stored, layout
 
 
 class FolderStore:
-    """Once it is bound, it looks for its marker, because an unmounted folder looks just like an empty one."""
+    """After `bind`, it checks its marker file, because an unmounted folder looks like an empty one."""
 
     def __init__(self, root: Path, signer: LinkSigner, public_url: str | None) -> None:
         self.root = root

@@ -201,7 +201,7 @@ def _is_missing_key(error: ClientError) -> bool:
 
 
 def _send_at_once(request: AWSRequest, **_: object) -> None:
-    """boto3 asks leave to send each body, which costs a round trip, or a second if it is not answered."""
+    """Drop `Expect: 100-continue`, which costs a round trip, or a second if the server ignores it."""
     del request.headers["Expect"]
 
 
