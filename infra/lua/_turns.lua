@@ -4,8 +4,9 @@
 -- served, and its turn is what it will have spent after its first job. The earliest turn goes next. The
 -- level's clock is where the latest job began. An owner that was idle starts from there.
 
--- Turns count cost in whole millionths, so that sums are exact and equal turns compare as equal.
-local WEIGHT_PER_COST = 1e6
+-- A weight is a cost as a whole number, so that sums are exact and equal turns compare as equal. Even the
+-- cheapest job weighs 100, which leaves room to charge it less than its cost foretold.
+local WEIGHT_PER_COST = 1e8
 local TOLERATED_SECONDS = 0.5
 
 local function weight(cost)
@@ -25,7 +26,7 @@ end
 local function draw_correction(level, owner, model, job_weight)
   local balance = number(key.balances(level), owner)
   if balance == 0 or math.abs(balance) < weight(TOLERATED_SECONDS / pace(model)) then return 0 end
-  local part = math.max(1 - job_weight, math.min(math.floor(balance), 4 * job_weight))
+  local part = math.max(1 - job_weight, math.min(balance, 4 * job_weight))
   redis.call('HINCRBYFLOAT', key.balances(level), owner, -part)
   return part
 end
@@ -72,8 +73,7 @@ local function leave_turns(level, owner, id, cost)
 end
 
 -- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So the difference between what
--- a job really took and the weight that its owner was charged goes to that owner's balance. Balances keep
--- their fractions, because a tiny model's jobs weigh only a few units.
+-- a job really took and the weight that its owner was charged goes to that owner's balance.
 -- Seconds become cost at the pace of about the last thousand jobs. The pace that estimates use remembers too
 -- few: after a run of one owner's short jobs, it would measure them against themselves.
 local function add_to_balance(job, gpu_seconds, cost)
@@ -82,7 +82,7 @@ local function add_to_balance(job, gpu_seconds, cost)
   local all_cost = number(load, 'long_run_cost') * 0.999 + cost
   redis.call('HSET', load, 'long_run_seconds', all_seconds, 'long_run_cost', all_cost)
   local excess = gpu_seconds * all_cost / all_seconds * WEIGHT_PER_COST - weight(cost)
-  redis.call('HINCRBYFLOAT', key.balances(level_of(job)), job.owner, excess)
+  redis.call('HINCRBYFLOAT', key.balances(level_of(job)), job.owner, math.floor(excess))
 end
 
 -- Charge an owner for a job that is about to be claimed. One that goes out of turn leaves the clock alone.

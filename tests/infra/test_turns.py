@@ -62,9 +62,9 @@ async def test_positions_and_estimates_foretell_the_order_in_which_jobs_run(desk
         ]
 
 
-@pytest.mark.parametrize("scale", [1, 1.5e-6], ids=["a full-size model", "the sandbox"])
+@pytest.mark.parametrize("scale", [1, 5e-7], ids=["a full-size model", "the sandbox"])
 async def test_owners_get_equal_time_even_where_their_costs_were_foretold_wrongly(desk, scale):
-    cost_and_seconds = {"dearer": (1.6, 4), "exact": (8, 8), "cheaper": (40, 25)}
+    cost_and_seconds = {"cached": (2, 1), "dearer": (1.6, 4), "exact": (8, 8), "cheaper": (40, 25)}
     for owner, (cost, seconds) in cost_and_seconds.items():
         await asyncio.gather(*(desk.submit(scale * cost, owner=owner) for _ in range(900 // seconds)))
     for horizon in (150, 400):  # The first is for learning how wrong the costs are.
