@@ -3,12 +3,12 @@
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 Reading = Literal["white", "clear", "painted"]
 MaskMode = Literal["auto", Reading]
-Pixels = NDArray[np.uint8]
+Colours = NDArray[np.int16]  # a row of red, green and blue for each pixel
 Region = NDArray[np.bool_]
 
 MEANINGS: dict[Reading, str] = {
@@ -16,10 +16,10 @@ MEANINGS: dict[Reading, str] = {
     "clear": "the transparent pixels",
     "painted": "the opaque pixels",
 }
-_SAMPLE_SIDE = 512  # Colours are judged on a sample of the pixels.
-_NOISE = 24  # the levels by which lossy compression may move a colour
-_MOST = 0.8  # of some pixels, which leaves room for soft edges
-_STRAY_SHARE = 0.0005
+_SAMPLE_PIXELS = 2**16  # A region's colours are judged on about this many of its pixels.
+_NOISE = 24  # Lossy compression may move a colour by this many levels.
+_MOST = 0.8  # This share counts as all of a region, which leaves room for soft edges.
+_STRAY_SHARE = 0.0005  # Clear pixels that cover no more of a mask than this may be an accident.
 
 
 def marked_by(mask: Image.Image, reading: Reading) -> Region:
@@ -34,12 +34,12 @@ def marked_by(mask: Image.Image, reading: Reading) -> Region:
 
 
 def plain_reading(mask: Image.Image) -> Reading:
-    """OpenAI's if any pixel is clear, and otherwise that of most other tools."""
+    """How the first release reads a mask: as OpenAI does if any pixel is clear, and otherwise as `white`."""
     return "clear" if marked_by(mask, "clear").any() else "white"
 
 
 def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[Reading]:
-    """The reading to take, and then any other that would make sense too."""
+    """The reading to take, followed by any other that would make sense too. Both images are RGBA."""
     clear = marked_by(mask, "clear")
     if not clear.any():
         return ["white"]
@@ -47,29 +47,48 @@ def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[Reading]:
         lowest, highest = mask.getchannel("A").getextrema()
         return ["clear"] if lowest == highest else ["painted"]
 
-    size = min(mask.width, _SAMPLE_SIDE), min(mask.height, _SAMPLE_SIDE)
-    sample = _sample(mask, size)
-    opaque = sample[..., 3] >= 128
-    colours = sample[opaque][:, :3].astype(int)
-    beneath = _sample(picture, size)[opaque][:, :3]
-    if not opaque.any():  # The strokes are too thin to be in the sample.
-        return ["clear", "painted"]
-    if _mostly(np.abs(colours - beneath).max(axis=1) < _NOISE):
-        return ["clear"]  # It is the picture itself, with a part erased.
-
-    black = colours.max(axis=1) < _NOISE
-    white = colours.min(axis=1) > 255 - _NOISE
-    if black.any() and white.any() and _mostly(black | white):
+    picture = picture.resize(mask.size, Image.Resampling.NEAREST)
+    opaque = ~clear
+    colours = _sample(mask, opaque)
+    saturation = np.ptp(colours, axis=1)
+    if _mostly(saturation < _NOISE) and _has_own_light_and_dark(mask, picture, opaque):
         return ["white"] if _is_stray(clear) else ["clear", "white"]
-    if clear.mean() < 0.5:  # a sheet with a hole in it, as OpenAI's masks are
-        is_plain = _mostly(np.abs(colours - np.median(colours, axis=0)).max(axis=1) < _NOISE)
-        return ["clear", "painted"] if is_plain and not _mostly(black) else ["clear"]
-    is_vivid = _mostly(np.ptp(colours, axis=1) > 4 * _NOISE)
+
+    is_one_colour = _alike(colours, np.median(colours, axis=0))
+    is_copy = _alike(colours, _sample(picture, opaque))
+    if clear.mean() < 0.5:
+        # OpenAI's masks are the picture or a black sheet, with a hole. Another colour may be a broad stroke.
+        may_be_strokes = is_one_colour and not is_copy and not _alike(colours, 0)
+        return ["clear", "painted"] if may_be_strokes else ["clear"]
+    if is_copy:
+        # This is a subject that was cut out, unless it is strokes in the colour of what lies beneath them.
+        return ["clear", "painted"] if is_one_colour else ["clear"]
+    is_vivid = _mostly(saturation > 4 * _NOISE)
     return ["painted"] if is_vivid else ["clear", "painted"]
 
 
-def _sample(image: Image.Image, size: tuple[int, int]) -> Pixels:
-    return np.asarray(image.resize(size, Image.Resampling.NEAREST))
+def _has_own_light_and_dark(mask: Image.Image, picture: Image.Image, opaque: Region) -> bool:
+    """Whether the mask has both bright and dark pixels, and they are not simply those of the picture.
+
+    The two are compared apart, because a mask that is mostly black also matches a dark picture.
+    """
+    bright = opaque & marked_by(mask, "white")
+    dark = opaque & ~bright
+    if not (bright.any() and dark.any()):
+        return False
+    return not all(_alike(_sample(mask, shade), _sample(picture, shade)) for shade in (bright, dark))
+
+
+def _sample(image: Image.Image, region: Region) -> Colours:
+    """Colours from all over a region of an RGBA image, however thin the region is."""
+    packed = np.asarray(image).view(np.uint32)[..., 0][region]
+    step = max(1, len(packed) // _SAMPLE_PIXELS)
+    channels = packed[::step, None].copy().view(np.uint8)
+    return channels[:, :3].astype(np.int16)
+
+
+def _alike(colours: Colours, others: ArrayLike) -> bool:
+    return _mostly(np.abs(np.subtract(colours, others)).max(axis=1) < _NOISE)
 
 
 def _mostly(truths: Region) -> bool:

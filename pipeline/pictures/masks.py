@@ -1,4 +1,4 @@
-"""Masks that hold. The model only takes one as a hint, so the original is pasted back around the edit."""
+"""Reads and applies masks. A model takes one only as a hint, so the original is pasted back around it."""
 
 from dataclasses import dataclass
 
@@ -9,24 +9,26 @@ from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.pictures.mask_reading import MEANINGS, MaskMode, Reading, marked_by, sensible_readings
 
 PARAM = "input.mask"
-_FEATHER = 1 / 256  # of the picture's shorter side
+_FEATHER = 1 / 256  # An edit's soft edge is this share of the picture's shorter side.
 _SHAPE_TOLERANCE = 0.02
-_SLIVER_PIXELS = 3  # the width that a thin line keeps when its mask is scaled down
+_SLIVER_PIXELS = 3  # A thin line keeps this width when its mask is scaled down.
 
 
 @dataclass(frozen=True)
 class Mask:
-    marked: Image.Image  # at the picture's size: 255 where it may change, and 0 elsewhere
+    """The part of a picture that may change, and how the mask's file was read to find it."""
+
+    marked: Image.Image  # It has the picture's size, with 255 where that may change and 0 elsewhere.
     reading: Reading
 
     @property
     def share(self) -> float:
-        """Of the picture, to three significant digits."""
+        """The share of the picture that is marked, to three significant digits."""
         return float(f"{np.asarray(self.marked).mean() / 255:.3g}")
 
 
 def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings: list[str]) -> Mask:
-    """What an RGBA `mask` marks of `picture`. Raises InputError."""
+    """Find the part of `picture` that an RGBA `mask` marks, and add to `warnings`. Raises InputError."""
     if mask.size != picture.size:
         sizes = "{} is {}x{}, and the first reference {}x{}".format(PARAM, *mask.size, *picture.size)
         if abs(mask.width * picture.height / (mask.height * picture.width) - 1) > _SHAPE_TOLERANCE:
@@ -49,7 +51,7 @@ def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings:
 
 
 def scale(marked: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """With hard edges. A line that is thinner than one of the new pixels is widened, and not lost."""
+    """Resize a mask, keeping its edges hard. A line that would vanish at the new size is widened."""
     scaled = harden(marked.resize(size, Image.Resampling.BILINEAR))
     if size[0] >= marked.width and size[1] >= marked.height:
         return scaled
@@ -78,11 +80,11 @@ class Inpainting:
         return self.mask.marked
 
     def hint(self, size: tuple[int, int]) -> Image.Image:
-        """As the model wants it: one more reference, hard-edged, white where the edit goes."""
+        """The mask as the model takes it: one more reference, which is white where the edit goes."""
         return scale(self.marked, size).convert("RGBA")
 
     def paste(self, generated: Image.Image) -> Image.Image:
-        """The edge is feathered inwards, so no pixel outside the mask changes."""
+        """Put the edit into the original. Its edge fades inwards, so no pixel outside the mask changes."""
         size = self.original.size
         blur = ImageFilter.GaussianBlur(max(0.5, min(size) * _FEATHER))
         blurred = self.marked.filter(blur)

@@ -69,10 +69,37 @@ def test_a_mask_with_two_readings_gets_a_warning_and_mask_mode_settles_it(servic
     assert (service.download(job), job["warnings"]) == (right, [])
 
 
-def test_a_cut_out_of_a_vivid_subject_is_not_taken_for_strokes():
-    picture = Image.fromarray(mask(RED, WHITE))
-    assert read_mask(Image.fromarray(mask(RED, CLEAR)), picture, "auto", warnings := []).reading == "clear"
-    assert warnings == []
+LINE = np.zeros((1500, 1500), bool)
+LINE[700, 200:1300] = True
+SPECK = np.s_[60, 50]
+GREY = PICTURE[..., [0, 0, 0, 3]]
+REDS = PICTURE // np.uint8([4, 4, 4, 1]) | np.uint8([192, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("marks", "picture", "reading", "warned"),
+    [
+        pytest.param(mask(REDS, CLEAR), REDS, "clear", False, id="a vivid subject that was cut out"),
+        pytest.param(mask(GREY, GREY, np.s_[:, 9]), GREY, "clear", False, id="a scratch in a grey photo"),
+        pytest.param(mask(WHITE, CLEAR), mask(WHITE, PICTURE), "clear", True, id="white strokes over white"),
+        pytest.param(mask(RED, CLEAR), mask(RED, RED), "clear", True, id="red strokes over red"),
+        pytest.param(mask(RED, CLEAR, box=LINE), PICTURE, "painted", False, id="a thin stroke"),
+        pytest.param(mask(WHITE, BLACK, SPECK), mask(BLACK, BLACK), "white", False, id="a speck, at night"),
+        pytest.param(mask(BLACK, WHITE, SPECK), mask(RED, WHITE), "white", False, id="a speck, on white"),
+        pytest.param(mask(WHITE, BLACK, SPECK, LINE), PICTURE, "white", False, id="a speck and a thin line"),
+        pytest.param(
+            mask((200, 200, 200, 255), (40, 40, 40, 255), SPECK),
+            PICTURE,
+            "white",
+            False,
+            id="a speck in greys",
+        ),
+    ],
+)
+def test_a_mask_that_resembles_another_kind_is_never_misread_in_silence(marks, picture, reading, warned):
+    warnings = []
+    read = read_mask(Image.fromarray(marks), Image.fromarray(picture), "auto", warnings)
+    assert (read.reading, any("mask_mode" in warning for warning in warnings)) == (reading, warned)
 
 
 def test_only_a_reading_that_older_workers_lack_is_written_into_the_input(service):
