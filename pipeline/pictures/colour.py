@@ -28,12 +28,14 @@ def to_srgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips these modes at 255 instead of scaling them."""
+    """Scale deep grey down to 8 bits. Pillow's own conversion would clip it at 255."""
     values = np.asarray(image)
-    white, inverted = (1.0 if image.mode == "F" else 65535.0), False
+    white = 1.0 if image.mode == "F" else 65535.0
+    inverted = False
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         inverted = image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
-        white = 4095.0 if image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE) == (12,) else white
+        if image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE) == (12,):
+            white = 4095.0
     levels = np.nan_to_num(values.astype(np.float32) * np.float32(255 / white) + 0.5).clip(0, 255)
     grey = Image.fromarray(255 - levels.astype(np.uint8) if inverted else levels.astype(np.uint8))
     if "transparency" in image.info:
@@ -57,13 +59,13 @@ def _apply_profile(image: Image.Image, plain: Image.Image, icc: bytes) -> Image.
 
 
 def _is_grey(image: Image.Image) -> bool:
-    """By its pixels, because Pillow opens 16-bit grey with alpha as RGBA."""
+    """Judge by the pixels and not by the mode, because Pillow opens 16-bit grey with alpha as RGBA."""
     pixels = np.asarray(image)
     return bool((pixels[..., :2] == pixels[..., 1:3]).all())
 
 
 def _is_srgb(profile: ImageCms.ImageCmsProfile) -> bool:
-    """The many sRGB profiles differ by rounding, and converting between them would only add noise."""
+    """Whether it is one of the many sRGB profiles. Converting between those would only add noise."""
     levels = np.arange(0, 256, 15, dtype=np.uint8)
     cube = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(1, -1, 3)
     moved = np.asarray(_convert(Image.fromarray(cube), profile)).astype(int) - cube
@@ -80,7 +82,7 @@ def _convert(
 
 
 def _apply_gamma(image: Image.Image, gamma: object) -> Image.Image:
-    """A PNG's gAMA chunk. Nearly all say 1/2.2, which viewers read as sRGB."""
+    """Apply a PNG's gAMA chunk, unless it has the usual 1/2.2, which viewers read as sRGB."""
     if not isinstance(gamma, float) or not 0.1 < gamma < 10 or abs(gamma * 2.2 - 1) < 0.05:
         return image
     light = np.linspace(0, 1, 256) ** (1 / gamma)

@@ -4,6 +4,7 @@ import io
 import re
 import struct
 from contextlib import suppress
+from typing import Any
 
 from PIL import Image, TiffImagePlugin, TiffTags
 
@@ -11,8 +12,12 @@ JPEG_END = b"\xff\xd9"
 _JPEG_FRAME = re.compile(rb"\xff[\xc0-\xc2]")
 _JPEG_SCAN = b"\xff\xda"
 _JPEG_RESTART = re.compile(rb"\xff[\xd0-\xd7]")
-_FILLER = b"\xa5\x5a" * 16  # A decoder takes it for pixels if it still wants any.
+_FILLER = b"\xa5\x5a" * 16  # A decoder that still lacks some pixels will make them from these bytes.
 _COMMON_TIFF_COMPRESSIONS = (1, 2, 3, 4, 5, 7, 8, 32773, 32946)
+# Values of TIFF's tags Compression, PlanarConfiguration and SampleFormat.
+_UNCOMPRESSED = 1
+_SEPARATE_PLANES = 2
+_UNSIGNED = 1
 
 
 def with_jpeg_end(data: bytes) -> bytes | None:
@@ -46,8 +51,20 @@ def unread_form(data: bytes, format_name: str, *, opened: bool) -> str | None:
     return None
 
 
+def would_be_garbled(file: Image.Image) -> bool:
+    """Whether this is one of the TIFF forms that Pillow decodes into noise, with no error."""
+    if not isinstance(file, TiffImagePlugin.TiffImageFile):
+        return False
+    tags = file.tag_v2
+    if tags.get(TiffImagePlugin.COMPRESSION, _UNCOMPRESSED) != _UNCOMPRESSED:
+        return tags.prefix == b"MM" and file.mode in ("I", "F")  # Their bytes are swapped twice.
+    has_planes = tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == _SEPARATE_PLANES
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
+    return has_planes and len(file.getbands()) > 1 and bits > 8  # Each plane is read as if it had 8 bits.
+
+
 def _coefficients_completed(scan: bytes) -> int:
-    """Each component has 64 coefficients, which a progressive file spreads over several scans."""
+    """Count the coefficients that a scan finishes. A whole file finishes 64 for each component."""
     components = scan[2]
     first, last, precision = (scan[3 + 2 * components + index] for index in range(3))
     lacks_low_bits = precision & 0x0F
@@ -60,27 +77,41 @@ def _jpeg_pixels(data: bytes) -> bytes:
 
 
 def _bmp_form(data: bytes) -> str | None:
-    file_bytes, header_bytes, bits, compression = struct.unpack_from("<2xI8xI10xHI", data)
+    header = struct.unpack_from("<2xI4xII10xHII", data)
+    file_bytes, pixels_at, header_bytes, bits, compression, pixel_bytes = header
+    file_bytes = file_bytes or pixels_at + pixel_bytes  # Some writers leave the file's own length at 0.
     if not header_bytes < file_bytes <= len(data):
         return None
     return f"{bits} bits a pixel, compression {compression}, a header of {header_bytes} bytes"
 
 
 def _tiff_form(data: bytes, opened: bool) -> str | None:
-    is_big = b"+" in data[2:4]
-    tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if is_big else 8])
+    tags = _tiff_tags(data)
+    kind = "Tile" if "TileOffsets" in tags else "Strip"
+    pieces = zip(tags[f"{kind}Offsets"], tags[f"{kind}ByteCounts"], strict=True)
+    if any(start + length > len(data) for start, length in pieces):
+        return None
+    compression = tags.get("Compression", _UNCOMPRESSED)
+    remarks = []
+    if tags.get("PlanarConfiguration") == _SEPARATE_PLANES:
+        remarks.append("a plane for each channel")
+    if data.startswith(b"MM") and (not opened or tags.get("SampleFormat", (_UNSIGNED,))[0] != _UNSIGNED):
+        remarks.append("big-endian")
+    if opened and compression in _COMMON_TIFF_COMPRESSIONS and not remarks:
+        return None
+    names = {number: name for name, number in TiffTags.lookup(TiffImagePlugin.COMPRESSION).enum.items()}
+    bits = tags.get("BitsPerSample", (1,))[0]
+    samples = tags.get("SamplesPerPixel", 1)
+    pixel = f"{samples} samples of {bits} bits a pixel"
+    return ", ".join([pixel, f"compression {names.get(compression, compression)}", *remarks])
+
+
+def _tiff_tags(data: bytes) -> dict[str, Any]:
+    """The first picture's tags, by name."""
+    # Pillow knows a BigTIFF only by its little-endian signature, so the byte order is given apart.
+    header = b"II+\0" + data[4:16] if b"+" in data[2:4] else data[:8]
+    tags = TiffImagePlugin.ImageFileDirectory_v2(header, prefix=data[:2])
     file = io.BytesIO(data)
     file.seek(tags.next)
     tags.load(file)
-    named = tags.named()
-    kind = "Tile" if "TileOffsets" in named else "Strip"
-    pieces = zip(named[f"{kind}Offsets"], named[f"{kind}ByteCounts"], strict=True)
-    compression = named.get("Compression", 1)
-    if any(start + length > len(data) for start, length in pieces):
-        return None
-    if opened and compression in _COMMON_TIFF_COMPRESSIONS:
-        return None
-    names = {number: name for name, number in TiffTags.lookup(TiffImagePlugin.COMPRESSION).enum.items()}
-    bits = named.get("BitsPerSample", (1,))[0]
-    samples = named.get("SamplesPerPixel", 1)
-    return f"{samples} samples of {bits} bits a pixel, compression {names.get(compression, compression)}"
+    return tags.named()

@@ -44,7 +44,7 @@ class ImageRequest(Declaration):
 
 
 def idle_output_fields(request: ImageRequest, sized: bool) -> list[str]:
-    """Warnings of output fields that have no effect. `sized` says whether a size was asked for."""
+    """Warn of each output field that has no effect. `sized` says whether a size was asked for."""
     warnings = []
     if request.output_format == "png":
         warnings += idle(request, ["output_quality"], "on a PNG, which is lossless")

@@ -1,4 +1,4 @@
-"""Files that travel inside JSON: data URLs and bare base64."""
+"""Encodes and decodes the files that travel inside JSON, as data URLs or as bare base64."""
 
 import base64
 import binascii
@@ -61,8 +61,9 @@ def _base64(text: str, param: str, max_bytes: int) -> bytes:
 
 def _unquote(text: str, param: str, max_bytes: int) -> bytes:
     check_size(len(text) - 2 * text.count("%"), param, max_bytes)
-    # In pieces, because the library makes an object for every escape.
-    pieces, start = [], 0
+    # It is decoded in pieces to save memory, because the library makes an object for every escape.
+    pieces = []
+    start = 0
     while start < len(text):
         end = start + (1 << 16)
         escape = text.find("%", end - 2, end)

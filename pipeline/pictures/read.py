@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.pictures.colour import to_srgb
-from inkmill.pipeline.pictures.damage import JPEG_END, unread_form, with_jpeg_end
+from inkmill.pipeline.pictures.damage import JPEG_END, unread_form, with_jpeg_end, would_be_garbled
 from inkmill.pipeline.pictures.inline import check_size
 from inkmill.pipeline.pictures.sniff import other_kind, picture_format
 
@@ -35,9 +35,11 @@ _UPRIGHT: dict[object, Image.Transpose] = {
 
 @dataclass(frozen=True)
 class Picture:
-    image: Image.Image  # RGBA, sRGB, upright, with no metadata
+    """A decoded picture. `image` is upright RGBA in sRGB, with no metadata."""
+
+    image: Image.Image
     warnings: list[str]
-    seed: int | None = None  # the one that made it, if the file is one of ours
+    seed: int | None = None  # If inkmill wrote the file, this is the seed that made it.
 
 
 def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) -> Picture:
@@ -48,6 +50,8 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
         with Image.open(io.BytesIO(data), formats=_DECODERS) as file:
             opened = True
             _check_pixels(file, param, max_pixels)
+            if would_be_garbled(file):
+                raise NotImplementedError(file.mode)
             remarks = _load_first_frame(file)
             image, assumptions = to_srgb(file)
             turn = _turn(file)
@@ -58,7 +62,7 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
         raise InputTooLarge(
             f"{param} has more than the {max_pixels:,} pixels allowed.", param=param
         ) from None
-    except Exception as failure:  # decoders raise all kinds, from SyntaxError to struct.error
+    except Exception as failure:  # Decoders raise all kinds, from SyntaxError to struct.error.
         is_unended_jpeg = opened and picture_format(data) == "JPEG" and not data.endswith(JPEG_END)
         if is_unended_jpeg and (mended := with_jpeg_end(data)):
             return read_picture(mended, param, max_bytes=len(mended), max_pixels=max_pixels)
@@ -69,7 +73,7 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
 
 
 def reread_picture(data: bytes, param: str) -> Image.Image:
-    """On a worker, a file that the API has already held to the operator's limits."""
+    """Decode a file on a worker. No limit applies, because the API has already checked the file."""
     return read_picture(data, param, max_bytes=len(data), max_pixels=sys.maxsize).image
 
 
@@ -89,16 +93,16 @@ def _load_first_frame(file: Image.Image) -> list[str]:
         several = "has several pictures" if file.format in ("TIFF", "HEIF") else "is an animation"
         which = "the main one" if file.format == "HEIF" else "the first frame"
         remarks.append(f"{several}, and only {which} was used")
-        if file.info.get("default_image"):  # an APNG's stand-in for viewers that cannot animate
+        if file.info.get("default_image"):  # An APNG may begin with a still for viewers that cannot animate.
             file.seek(1)
     file.load()
     return remarks
 
 
 def _turn(file: Image.Image) -> Image.Transpose | None:
-    """What is left to do after loading, since the TIFF and HEIF decoders turn the picture themselves."""
-    with suppress(Exception):  # viewers show a photo whose EXIF block is damaged as it is stored
-        exif = Image.Exif()  # not `getexif`, which falls back on an XMP tag that browsers ignore
+    """The turn that makes a loaded picture upright. The TIFF and HEIF decoders have already made theirs."""
+    with suppress(Exception):  # If its EXIF block is damaged, viewers show a photo as it is stored.
+        exif = Image.Exif()  # `getexif` would fall back on an XMP tag that browsers ignore.
         exif.load(file.info.get("exif", b""))
         return _UPRIGHT.get(exif.get(ExifTags.Base.Orientation))
     return None

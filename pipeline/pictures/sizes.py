@@ -8,10 +8,10 @@ from typing import NamedTuple
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.validation import shown
 
-TOKEN_PIXELS = 16  # the side of the square that one of a transformer's tokens covers
+TOKEN_PIXELS = 16  # One of a transformer's tokens covers a square with this side.
 LEAST_SIDE = 32
 REFERENCE_MULTIPLE = 32  # References and aspect ratios are fitted to multiples of this.
-MAX_ASPECT = 200  # the vision encoder takes nothing thinner
+MAX_ASPECT = 200  # The vision encoder takes no thinner picture.
 
 # The sizes that Qwen-Image-2.1 was trained at for a resolution of 2048. Their transposes are native too.
 _NATIVE_RESOLUTION = 2048

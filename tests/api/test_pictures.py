@@ -108,3 +108,8 @@ def test_editing_an_uploaded_file_with_the_seed_that_made_it_gets_a_warning(serv
     for seed, count in ((41, 1), (42, 0)):
         job = service.finish(service.submit(**EDIT, seed=seed, images=[made]))
         assert sum("Use another seed" in warning for warning in job["warnings"]) == count
+
+
+def test_a_seed_of_minus_one_draws_a_seed(service):
+    first, second = (service.finish(service.submit(seed=-1))["input"]["seed"] for _ in range(2))
+    assert 0 <= first != second >= 0

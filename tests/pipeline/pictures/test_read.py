@@ -1,5 +1,6 @@
 import random
 import struct
+import zlib
 from contextlib import suppress
 
 import numpy as np
@@ -13,18 +14,27 @@ from tests.pipeline.pictures.forms import ANIMATIONS, NAMES, SCENE, form, rgba, 
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
 
 
-def bmp(bits, compression, pixels):
+def bmp(bits, compression, pixels, says_length=True):
     header = struct.pack("<IiiHHII16x", 40, 2, 2, 1, bits, compression, len(pixels))
-    return struct.pack("<2sI4xI", b"BM", 54 + len(pixels), 54) + header + pixels
+    return struct.pack("<2sI4xI", b"BM", (54 + len(pixels)) * says_length, 54) + header + pixels
 
 
-def tiff(bits, samples, compression=1, sample_format=1):
-    length = 4 * samples * bits // 8
-    tags = {256: 2, 257: 2, 258: bits, 259: compression, 262: 2, 273: 134, 277: samples, 278: 2, 279: length}
-    entries = [
-        struct.pack("<HHIH2x", tag, 3, 1, value) for tag, value in (tags | {339: sample_format}).items()
-    ]
-    return b"II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4 + length)
+def tiff(bits, samples, compression=1, sample_format=1, planes=1, start=b"II*\0"):
+    """A black picture of 2x2 pixels, in one strip. `start` gives the byte order, and `+` in it a BigTIFF."""
+    pixels = bytes(4 * samples * bits // 8)
+    if compression == 8:
+        pixels = zlib.compress(pixels)
+    tags = {256: 2, 257: 2, 258: bits, 259: compression, 262: 2 if samples > 2 else 1, 273: 300, 277: samples}
+    tags |= {278: 2, 279: len(pixels), 284: planes, 339: sample_format}
+    order = "<" if start.startswith(b"II") else ">"
+    if b"+" in start:
+        header = struct.pack(order + "HHQQ", 8, 0, 16, len(tags))
+        entry = order + "HHQH6x"
+    else:
+        header = struct.pack(order + "IH", 8, len(tags))
+        entry = order + "HHIH2x"
+    entries = b"".join(struct.pack(entry, tag, 3, 1, value) for tag, value in tags.items())
+    return (start + header + entries).ljust(300, b"\0") + pixels
 
 
 UNREAD_FORMS = {
@@ -32,6 +42,10 @@ UNREAD_FORMS = {
     "BMP around a PNG": (bmp(0, 5, saved(NOISE[:2, :2])), "compression 5"),
     "TIFF of floating-point colour": (tiff(32, 3, sample_format=3), "3 samples of 32 bits"),
     "TIFF around JPEG 2000": (tiff(8, 3, compression=34712), "compression 34712"),
+    "BMP that gives no length": (bmp(64, 0, bytes(32), says_length=False), "64 bits"),
+    "big-endian BigTIFF": (tiff(8, 3, start=b"MM\0+"), "big-endian"),
+    "TIFF of 16-bit planes": (tiff(16, 3, planes=2), "a plane for each channel"),
+    "TIFF of compressed big-endian floats": (tiff(32, 1, 8, sample_format=3, start=b"MM\0*"), "big-endian"),
 }
 
 
