@@ -74,7 +74,10 @@ class Adapters:
         return Loaded(Adapter(identity.digest(), updates), digests)
 
     def _pieces(self, data: bytes, peft_config: bytes | None, scale: float) -> Iterator[_Piece]:
-        layers = adapted_layers(parse_header(lambda count: data[:count]), peft_config, self._targets)
+        header = parse_header(lambda count: data[:count])
+        if len(data) < header.file_bytes:
+            raise ValueError(f"it was cut short, and should have {header.file_bytes:,} bytes")
+        layers = adapted_layers(header, peft_config, self._targets)
         tensors = {key: tensor.float() for key, tensor in load(data).items()}
         for key, tensor in tensors.items():
             if not tensor.isfinite().all():

@@ -20,7 +20,10 @@ _KEY = re.compile(
     r"(?P<layer>.+?)\.(?:lora(?:_linear_layer)?[_.](?P<factor>A|B|down|up)(?:\.[^.]+)?(?:\.weight)?|alpha)"
 )
 _ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
-_PREFIX = re.compile(r"^(?:(?:base_model|diffusion_model|model|lora|lycoris|unet|transformer(?!_blocks))_)+")
+# Tools put these before a layer's name, with dots or with underscores.
+_PREFIX = re.compile(
+    r"^(?:(?:base_model|diffusion_model|model|module|pipe.dit|lora|lycoris|unet|transformer(?!_blocks))[._])+"
+)
 # None of these is a product of two thin matrices on a layer of the transformer, as a LoRA is.
 _OTHER_KINDS = {
     r"\.lokr_": "a LoKr adapter",
@@ -33,6 +36,8 @@ _OTHER_KINDS = {
     r"\.diff(_b)?$|\.lora_(B|up)\.(.+\.)?bias$": "an adapter with differences of whole weights or biases",
     r"^(lora_te\d?_|text_encoders?(_\d)?\.)": "an adapter of the text encoder",
 }
+# PEFT's ways to begin training that also change the model's own weights, which the file does not hold.
+_CHANGED_BASES = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA"}
 _HEADER_ALPHAS = ("lora_alpha", "alpha", "network_alpha", "ss_network_alpha")
 
 
@@ -51,19 +56,24 @@ class AdaptedLayer:
     target: Target
     down: str
     up: str
-    alpha: str | None  # if the file has a tensor for it
-    usual_alpha: float  # otherwise
-    divisor: float  # the rank, or its root
+    alpha: str | None  # It is None if the file has no tensor for this layer's alpha.
+    usual_alpha: float  # The alpha to use when there is no such tensor.
+    divisor: float  # Alpha is divided by the rank, or for rsLoRA by the rank's square root.
 
 
 class _PeftSettings(BaseModel):
+    """The part of PEFT's configuration that decides how an adapter is applied."""
+
     lora_alpha: FiniteFloat | None = None
     alpha_pattern: dict[str, FiniteFloat] | None = None
     use_rslora: bool | None = False
+    init_lora_weights: bool | str | None = None
 
     def alpha(self, layer: str) -> float | None:
+        """A pattern may name the layer as the file does, or without the prefix that saving added."""
+        names = (layer.replace("_orig_mod.", ""), _bare(layer))
         for pattern, alpha in (self.alpha_pattern or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", layer):
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names):
                 return alpha
         return self.lora_alpha
 
@@ -84,7 +94,7 @@ def layer_targets(layouts: Mapping[str, Layout]) -> dict[str, Target]:
 def adapted_layers(
     header: Header, peft_config: bytes | None, targets: Mapping[str, Target]
 ) -> list[AdaptedLayer]:
-    """What a file does to a model. Raises ValueError, with the reason why it cannot be applied."""
+    """List the layers that a file adapts. Raises ValueError with the reason if it cannot be applied."""
     if not header.tensors:
         raise ValueError("it holds no tensors")
     for pattern, kind in _OTHER_KINDS.items():
@@ -100,6 +110,9 @@ def adapted_layers(
         if roles[match["layer"]].setdefault(_ROLES[match["factor"]], key) != key:
             raise ValueError(f"it holds several adapters for {match['layer']}")
     settings = _settings(header.metadata, peft_config)
+    method = str(settings.init_lora_weights).lower().partition("_")[0]
+    if method in _CHANGED_BASES:
+        raise ValueError(f"it was trained with {_CHANGED_BASES[method]}, and not converted to a plain LoRA")
     return [_layer(name, keys, header, settings, targets[_flat(name)]) for name, keys in roles.items()]
 
 
@@ -115,7 +128,7 @@ def _layer(
     if (down, up) != wanted:
         raise ValueError(f"{name} has factors of shapes {(down, up)}, where this model needs {wanted}")
     try:
-        alpha = settings.alpha(name.replace("_orig_mod.", ""))
+        alpha = settings.alpha(name)
     except re.error as error:
         raise ValueError(f"its alpha_pattern is not a regular expression: {error}") from None
     divisor = math.sqrt(rank) if settings.use_rslora and "alpha" not in keys else rank
@@ -123,13 +136,17 @@ def _layer(
     return AdaptedLayer(target, keys["down"], keys["up"], keys.get("alpha"), usual_alpha, divisor)
 
 
+def _bare(layer: str) -> str:
+    """A layer's name without any tool's prefix, and without the `_orig_mod` that torch.compile adds."""
+    return _PREFIX.sub("", re.sub(r"_orig_mod[._]", "", layer))
+
+
 def _flat(layer: str) -> str:
-    """torch.compile puts `_orig_mod` in the name of whatever it wraps."""
-    return _PREFIX.sub("", layer.replace(".", "_").replace("_orig_mod_", ""))
+    return _bare(layer).replace(".", "_")
 
 
 def _settings(metadata: Mapping[str, str], peft_config: bytes | None) -> _PeftSettings:
-    """The first that gives an alpha of: diffusers' record in the header, PEFT's file, and a bare alpha."""
+    """Look for an alpha in diffusers' record in the header, then in PEFT's file, then in a plain key."""
     try:
         recorded = json.loads(metadata.get("lora_adapter_metadata", "{}"))
         sources = [

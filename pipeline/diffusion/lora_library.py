@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Input = Mapping[str, JsonValue]
 
 _PRIVATE = "private/"
-_CALLERS_OWN = ("prompt", "images", "mask", "loras", "n")  # no LoRA gives a default for these
+_CALLERS_OWN = ("prompt", "images", "mask", "loras", "n")  # No LoRA may give a default for these.
 # A caller who sets one field of such a group has chosen all of it.
 _GROUPS = (("num_inference_steps", "sigmas", "steps_computed"), ("width", "height", "size", "aspect_ratio"))
 
@@ -51,7 +51,7 @@ class LoraLibrary:
         self._inspect = lru_cache(maxsize=256)(self._inspect_file)
 
     def names(self) -> list[str]:
-        """Those that every key may use."""
+        """The names of the LoRAs that every key may use."""
         return names_for(self._store, None) if self._store else []
 
     def apply(self, request: Input) -> Input:
@@ -70,8 +70,9 @@ class LoraLibrary:
         return filled
 
     def _inspect_file(self, name: str, _version: float) -> Input:
+        """Check a LoRA's header and return its default inputs. `_version` is there for the cache's key."""
         if not isinstance(self._store, AnnotatedLoras):
-            return {}  # the worker checks in any case
+            return {}  # This store cannot give a header alone. The worker checks the file in any case.
         header = parse_header(partial(self._store.read_start, name))
         adapted_layers(header, self._store.peft_config(name), self._targets)
         try:
@@ -100,7 +101,7 @@ def names_for(store: LoraStore, owner: str | None) -> list[str]:
 
 
 def refuse_others_loras(request: Input, owner: str) -> None:
-    """Another key's private LoRA counts as missing, whether or not it exists."""
+    """Refuse a request that names another key's private LoRA, as if that LoRA did not exist."""
     for param, name, _ in _named(request):
         if not _may_use(name, owner):
             raise _unknown(param, name, None)
@@ -134,6 +135,7 @@ def _unknown(param: str, name: str, offered: list[str] | None) -> InputError:
 
 
 def _not_chosen(defaults: Input, request: Input) -> Input:
+    """Keep those of a LoRA's defaults that the request has not decided for itself."""
     chosen = {field for field, value in request.items() if value is not None}
     sigmas = defaults.get("sigmas")
     # Asking for as many steps as the LoRA's own schedule has is no reason to leave that schedule.

@@ -71,20 +71,23 @@ def update(folder, name="it"):
             )
         ),
         save(factors(f"transformer.{LAYER}" + ".lora.{}.weight", ("down", "up"), 1 / 8)),
+        save(factors(f"module.{LAYER}" + ".lora_{}.weight", gain=1 / 8)),
+        save(factors(f"pipe.dit.{LAYER}" + ".lora_{}.default.weight", gain=1 / 8)),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_every_spelling_and_every_place_for_alpha_gives_the_same_update(tmp_path, content):
     (tmp_path / "it.safetensors").write_bytes(content)
     assert torch.equal(update(tmp_path), UP @ DOWN / 8)
 
 
-def test_pefts_config_applies_to_its_own_adapter_and_not_to_the_neighbours(tmp_path):
+@pytest.mark.parametrize("pattern", ["add_k_proj", f"^{LAYER}"])
+def test_pefts_config_applies_to_its_own_adapter_and_not_to_the_neighbours(tmp_path, pattern):
     save_file(
         factors(f"base_model.model.{LAYER}" + ".lora_{}.weight"), tmp_path / "adapter_model.safetensors"
     )
     save_file(factors(), tmp_path / "it.safetensors")
-    config = {"peft_type": "LORA", "lora_alpha": 64, "alpha_pattern": {"add_k_proj": 2}}
+    config = {"peft_type": "LORA", "lora_alpha": 64, "alpha_pattern": {pattern: 2}}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     assert torch.equal(update(tmp_path, "adapter_model"), UP @ DOWN / 8)
     assert torch.equal(update(tmp_path), UP @ DOWN)
@@ -107,6 +110,19 @@ def test_another_kind_of_adapter_is_refused_by_its_kind_from_the_header(tmp_path
     with pytest.raises(InputError, match=kind) as refusal:
         applied(tmp_path)
     assert (refusal.value.code, refusal.value.param) == ("invalid_lora", "input.loras[0].name")
+
+
+def test_an_adapter_that_needs_other_base_weights_is_refused_by_its_kind(tmp_path):
+    save_file(factors(), tmp_path / "it.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 16, "init_lora_weights": "pissa_niter_4"}')
+    with pytest.raises(InputError, match="trained with PiSSA"):
+        applied(tmp_path)
+
+
+def test_a_file_that_was_cut_short_says_so(tmp_path):
+    (tmp_path / "it.safetensors").write_bytes(save(factors())[:-1])
+    with pytest.raises(InputError, match="The LoRA it cannot be used: it was cut short"):
+        update(tmp_path)
 
 
 def test_a_nan_is_blamed_on_its_adapter(tmp_path):
