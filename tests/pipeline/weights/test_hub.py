@@ -114,23 +114,22 @@ def test_what_is_neither_a_folder_nor_a_hub_id_is_refused_at_once(source):
         Checkpoint.locate(source)
 
 
-def test_only_the_parts_that_no_single_file_replaces_are_downloaded(checkpoint, tmp_path):
+def test_only_the_parts_that_no_single_file_replaces_are_downloaded(
+    cluster, checkpoint, tmp_path, monkeypatch
+):
     hub = shutil.copytree(checkpoint, tmp_path / "hub")
     (hub / "comfy").mkdir()
     save_file(comfy_transformer(folder_tensors(hub / "transformer")), hub / "comfy/one.safetensors")
     fetched = []
     server = serve({COMMITS["main"]: hub}, fetched)
-    script = (
-        "from inkmill import pipeline\n"
-        "file = 'maker/model/comfy/one.safetensors'\n"
-        "loaded = pipeline.load('maker/model', device='cpu', transformer=file)\n"
-        "print(loaded.engine.provenance.files['transformer'])"
-    )
+    monkeypatch.setattr(os, "environ", asking(server, tmp_path))
+    cluster.settings["model"] = "maker/model"
     with server:
-        printed = subprocess.check_output(
-            [sys.executable, "-c", script], env=asking(server, tmp_path), text=True
-        )
+        cluster.start_api()
+        cluster.start_worker(transformer="maker/model/comfy/one.safetensors")
+        job = cluster.finish(cluster.submit())
         server.shutdown()
-    assert printed.strip() == hashlib.sha256((hub / "comfy/one.safetensors").read_bytes()).hexdigest()
+    digest = hashlib.sha256((hub / "comfy/one.safetensors").read_bytes()).hexdigest()
+    assert job["run"]["files"] == {"transformer": digest}
     folders = {name.partition("/")[0] for _, name in fetched if name.endswith(".safetensors")}
     assert folders == {"comfy", "text_encoder", "vae"}

@@ -108,6 +108,19 @@ def test_a_worker_draws_from_a_quantized_file_and_the_job_has_its_digest(front, 
     assert 0 < difference(front.download(job), front.download(front.finish(front.submit(seed=1)))) < 3
 
 
+def test_a_worker_takes_an_encoders_file_and_a_folders_weights_of_any_name(front, tmp_path):
+    folder = shutil.copytree(SANDBOX, tmp_path / "tuned")
+    encoder = (folder / "text_encoder/model.safetensors").rename(tmp_path / "encoder.safetensors")
+    [weights] = folder.glob("transformer/*.safetensors")
+    weights.rename(weights.with_name("my_finetune.safetensors"))
+    worker = front.start_worker(model=folder, text_encoder=encoder)
+    until(lambda: front.post(model="tuned").is_success)
+    job = front.finish(front.submit(model="tuned", seed=1))
+    worker.kill()
+    assert job["run"]["files"] == {"text_encoder": sha256(encoder)}
+    assert difference(front.download(job), front.download(front.finish(front.submit(seed=1)))) == 0
+
+
 def test_a_worker_refuses_another_format_by_name_and_does_not_ask_for_a_restart(front, tmp_path):
     save_file({"a.weight_scale_2": torch.ones(1)}, tmp_path / "file")
     worker = front.run("worker", transformer=tmp_path / "file")
@@ -137,11 +150,18 @@ def test_loras_as_people_have_them_draw_alike_or_are_refused_at_the_post(front, 
     write(loras / "nan.safetensors", gain=float("nan"))
     shutil.copy(loras / "right.safetensors", loras / "quick.safetensors")
     (loras / "quick.json").write_text(json.dumps({"sigmas": [1, 0.6, 0.3], "terminal_shift": False}))
+    lycoris = "lycoris_" + LAYER.replace(".", "_")
+    factors = {f"{lycoris}.lora_down.weight": down, f"{lycoris}.lora_up.weight": up}
+    save_file(factors | {f"{lycoris}.alpha": torch.tensor(2)}, loras / "lycoris.safetensors")
+    save_file(factors | {f"{lycoris}.dora_scale": torch.ones(256, 1)}, loras / "dora.safetensors")
+    (loras / "._right.safetensors").write_bytes(b"\0\5\x16\7")
     save_file({f"{LAYER}.lokr_w1": torch.ones(16, 16)}, loras / "lokr.safetensors")
     refusal = until(lambda: "LoKr" in (reply := front.post(loras=[{"name": "lokr"}])).text and reply)
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "invalid_lora")
+    assert "it is a DoRA adapter" in front.post(loras=[{"name": "dora"}]).json()["error"]["message"]
+    assert front.post(loras=[{"name": "._right"}]).json()["error"]["code"] == "unknown_lora"
 
-    names = ["right", "header", "compiled", "linked/adapter_model"]
+    names = ["right", "header", "compiled", "lycoris", "linked/adapter_model"]
     jobs = [front.finish(front.submit(seed=1, loras=[{"name": name}])) for name in names]
     [drawn] = {front.download(job) for job in jobs}
     assert drawn != front.download(front.finish(front.submit(seed=1)))

@@ -122,6 +122,7 @@ def test_a_listener_whose_worker_dies_hears_the_rest_with_no_gap_and_no_repeat(s
         chunks = response.iter_bytes()
         heard = next(chunks)
         service.workers["preset"].signal(signal.SIGKILL)
+        assert service.fleet()["models"]["preset"]["desired_workers"] == 1
         service.workers["preset"] = service.start_worker(family="qwen3-tts", model=folders["preset"])
         heard += b"".join(chunks)
     job = service.finish(response.headers["x-job-id"])
