@@ -60,6 +60,10 @@ def open_worker_model(settings: Settings) -> Model:
         )
     if settings.upstream and not isinstance(model, ForwardedModel):
         raise Misconfigured(f"The family {model.family} runs in the worker, and takes no --upstream.")
+    if settings.upstream and (settings.transformer or settings.text_encoder or settings.vae):
+        raise Misconfigured(
+            "With --upstream no weights are loaded here. Leave out --transformer, --text-encoder and --vae."
+        )
     return model
 
 

@@ -136,6 +136,7 @@ def test_more_models_are_named_by_their_source_unless_given_a_name():
         (wiring.open_worker_model, {"upstream": NOWHERE}, "needs --family"),
         (wiring.open_worker_model, {"family": "openai-image"}, "Give its URL with --upstream"),
         (wiring.open_worker_model, {"family": "qwen-image-2.1", "upstream": NOWHERE}, "takes no --upstream"),
+        (wiring.open_worker_model, {"family": "qwen-image-edit", "upstream": NOWHERE, "vae": "a"}, "--vae"),
         (wiring.open_worker_model, {"upstream": NOWHERE.removesuffix("/v1")}, "should end in /v1"),
         (wiring.open_worker_model, {"upstream": "http://127.0.0.1:port/v1"}, "should be an http"),
     ],
