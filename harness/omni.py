@@ -11,7 +11,7 @@ import io
 import json
 import struct
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -28,7 +28,7 @@ from harness.waiting import until
 THOUGHTS = ["A kite needs ", "a sky.</think>", "<recaption>A red kite, 风筝.</recaption>"]
 WORDS = ["It is ", "a kite."]
 SPOKEN_TOKENS = 7
-_NO_END = "Qwen3-TTS Base did not emit codec EOS before its token budget."
+_NO_END = "Qwen3-TTS Base did not emit codec EOS before its token budget; the generated audio is incomplete."
 SystemPrompt = Literal["dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"]
 
 
@@ -86,6 +86,8 @@ class Speech(BaseModel, extra="forbid"):
 
 @dataclass
 class Call:
+    """One request that the stand-in has taken, and how it ended."""
+
     path: str
     fields: dict
     pictures: list
@@ -96,12 +98,12 @@ class Call:
 
 @dataclass
 class Twist:
-    """How one call goes. A stream does these after its first event, and any other reply in its place."""
+    """A way in which one call goes wrong. A stream is held, cut or changed after its first event."""
 
-    hold: threading.Event | None = None
-    reply: Response | None = None  # in place of the proper one, streamed or not
-    cut: bool = False  # the connection breaks
-    ending: list = field(default=None)  # in place of a stream's other events
+    hold: threading.Event | None = None  # The reply waits until this is set.
+    reply: Response | None = None  # This is sent in place of the proper reply, streamed or not.
+    cut: bool = False  # The connection breaks.
+    ending: list | None = None  # These events are sent in place of the rest of a stream.
 
 
 def refusal(status, message):
@@ -119,10 +121,16 @@ def samples(seed, rate=24000):
 
 
 class Omni:
+    """The stand-in server. The models in `two_stage` reason before they draw, as Hunyuan does."""
+
     def __init__(self, *models, two_stage=()):
-        self.models, self.two_stage = list(models), two_stage
-        self.calls, self.probes, self._twists = [], 0, {}
-        self.healthy, self.sick_status = True, 503
+        self.models = list(models)
+        self.two_stage = two_stage
+        self.calls = []
+        self.probes = 0
+        self.healthy = True
+        self.sick_status = 503
+        self._twists = {}
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}/v1"
         self._app = app = FastAPI()
@@ -198,7 +206,8 @@ class Omni:
         if "Qwen-Image-Edit" in asked.model and (words := len(asked.prompt.split())) > 1024:
             too_long = f"`prompt` is too long: got {words} tokens, but `max_sequence_length` is 1024."
             return refusal(500, f"Image edit failed: {too_long}")
-        file, size = io.BytesIO(), asked.size or "96x64"
+        file = io.BytesIO()
+        size = asked.size or "96x64"
         Image.new("RGB", tuple(map(int, size.split("x"))), colour(asked.seed)).save(file, "PNG")
         picture = {
             "b64_json": base64.b64encode(file.getvalue()).decode(),
@@ -237,13 +246,16 @@ class Omni:
             return refusal(400, "This checkpoint does another task.")
         if asked.task_type != "Base" and {"ref_text", "x_vector_only_mode"} & asked.model_fields_set:
             return refusal(400, "That field is for the Base task.")
-        sound, kind, rate = samples(asked.seed, asked.sample_rate), asked.response_format, asked.sample_rate
+        kind = asked.response_format
+        rate = asked.sample_rate
+        sound = samples(asked.seed, rate)
         tokens = min(SPOKEN_TOKENS, asked.max_new_tokens or 4096)
         withheld = asked.task_type == "Base" and tokens == asked.max_new_tokens
         if withheld and not asked.stream_format:
             return refusal(500, _NO_END)
         if not asked.stream_format:
-            file, container = io.BytesIO(), {"pcm": "RAW", "opus": "OGG"}.get(kind, kind.upper())
+            file = io.BytesIO()
+            container = {"pcm": "RAW", "opus": "OGG"}.get(kind, kind.upper())
             subtype = {"pcm": "PCM_16", "opus": "OPUS"}.get(kind)
             soundfile.write(file, sound, rate, format=container, subtype=subtype)
             return Response(
@@ -253,7 +265,8 @@ class Omni:
             )
         if kind not in ("wav", "pcm") or asked.speed != 1:
             return refusal(400, "A stream is wav or pcm, at speed 1.")
-        chunks, unknown = [part.tobytes() for part in np.split(sound, 4)], 0xFFFFFFFF
+        chunks = [part.tobytes() for part in np.split(sound, 4)]
+        unknown = 0xFFFFFFFF
         if kind == "wav":
             about = (b"RIFF", unknown, b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", unknown)
             chunks.insert(0, struct.pack("<4sI4s4sIHHIIHH4sI", *about))
@@ -274,7 +287,7 @@ async def _stream(events, twist, call):
         data = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
         return ((f"event: {event['type']}\n" if named else "") + f"data: {data}\n\n").encode()
 
-    first = 2 if call.path == "audio/speech" else 1  # a WAV header is an event of its own
+    first = 2 if call.path == "audio/speech" else 1  # A WAV header is an event of its own.
     try:
         yield b"".join(map(encode, events[:first]))
         while twist.hold and not twist.hold.is_set():  # noqa: ASYNC110
@@ -282,7 +295,7 @@ async def _stream(events, twist, call):
         if twist.cut:
             raise ConnectionAbortedError
         rest = b"".join(map(encode, events[first:] if twist.ending is None else twist.ending))
-        for start in range(0, len(rest), 997):  # so that lines, and characters, arrive in pieces
+        for start in range(0, len(rest), 997):  # Lines, and even characters, arrive in pieces.
             yield rest[start : start + 997]
         call.finished = True
     finally:

@@ -39,14 +39,14 @@ def main():
             print(json.dumps(facts, default=str), file=file)
 
     class Engine(AsyncOmniEngine):
-        """It resolves the stages as the real one does, and starts none of them."""
+        """Reads the layout of the stages as the real engine does, but starts none of them."""
 
         def _bootstrap_orchestrator(self, _timeout, started):
             stages = [extract_stage_metadata_from_omni_stage_config(stage) for stage in self.stage_configs]
             self.stage_metadata = stages
             self.default_sampling_params_list = [stage.default_sampling_params for stage in stages]
             self.stage_vllm_configs = [None] * len(stages)
-            if stages[0].stage_type == "llm":  # a small model lends its tokenizer and its picture processor
+            if stages[0].stage_type == "llm":  # A small model lends its tokenizer and its picture processor.
                 model = ModelConfig(os.environ["LANGUAGE_MODEL"], max_model_len=16_384, enforce_eager=True)
                 self.stage_vllm_configs[0] = VllmConfig(model, device_config=DeviceConfig("cpu"))
                 self.input_processor = build_stage0_input_processor(self.stage_vllm_configs[0])
@@ -125,7 +125,7 @@ def main():
             )
 
         def _check_length(self, text):
-            """As Qwen-Image-Edit's pipeline does, with a word for a token."""
+            """Refuse a long prompt as Qwen-Image-Edit's pipeline does, counting each word as a token."""
             try:
                 mask = torch.ones(1, len(text.split()))
                 validate_prompt_sequence_lengths(

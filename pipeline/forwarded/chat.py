@@ -1,4 +1,4 @@
-"""A text answer from an upstream's /chat/completions, passed on as it is written."""
+"""Gets a text answer from an upstream's /chat/completions, and passes it on as it is written."""
 
 from pydantic import BaseModel, JsonValue
 
@@ -27,7 +27,7 @@ class _Chunk(BaseModel):
 
 
 async def answer(errand: Errand, messages: list[JsonValue], max_tokens: int, **more: JsonValue) -> Artifact:
-    """`more` are further fields of the request."""
+    """Ask the upstream to answer `messages` in text. `more` holds further fields for its request."""
     fields: dict[str, JsonValue] = {
         "messages": messages,
         "modalities": ["text"],
@@ -37,7 +37,9 @@ async def answer(errand: Errand, messages: list[JsonValue], max_tokens: int, **m
         "stream_options": {"include_usage": True},
         **more,
     }
-    pieces, finish_reason, usage = [], None, _Usage()
+    pieces = []
+    finish_reason = None
+    usage = _Usage()
     async with errand.upstream.post("/chat/completions", fields) as reply:
         async for chunk in reply.events(_Chunk):
             usage = chunk.usage or usage
@@ -47,7 +49,8 @@ async def answer(errand: Errand, messages: list[JsonValue], max_tokens: int, **m
                 finish_reason = choice.finish_reason or finish_reason
     if finish_reason is None:
         raise cut_short()
-    if not (text := "".join(pieces)).strip():
+    text = "".join(pieces)
+    if not text.strip():
         raise unusable("holds no text")
     details = {"text": text, "finish_reason": finish_reason, **usage.model_dump()}
     return Artifact(text.encode(), "text/plain; charset=utf-8", "txt", 0, 0, errand.seed, details)

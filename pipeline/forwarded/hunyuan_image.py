@@ -15,7 +15,7 @@ from inkmill.pipeline.forwarded.model import Errand
 from inkmill.pipeline.pictures.inline import data_url
 
 _FOR_PICTURES = ("width", "height", "guidance_scale", "bot_task", "use_system_prompt", "output_format")
-_TOKEN_SECONDS = 0.005
+_TOKEN_SECONDS = 0.005  # A rough cost for each token of a text answer.
 
 
 class HunyuanImageInput(ImageRequest):
@@ -60,7 +60,8 @@ class HunyuanImage(ImageModel[HunyuanImageInput]):
             raise refusal(request, "use_system_prompt", "that needs input.system_prompt")
         if request.use_system_prompt not in (None, "custom") and request.system_prompt is not None:
             raise refusal(request, "use_system_prompt", 'with input.system_prompt it should be "custom"')
-        said, limit = sum(len(turn.content) for turn in request.history), self.limits.max_prompt_characters
+        said = sum(len(turn.content) for turn in request.history)
+        limit = self.limits.max_prompt_characters
         if said > limit:
             message = f"input.history has {said:,} characters, but may have at most {limit:,}."
             raise InputError(message, param="input.history")
@@ -72,9 +73,9 @@ class HunyuanImage(ImageModel[HunyuanImageInput]):
             warnings += idle(request, [*_FOR_PICTURES, "num_inference_steps"], "on a text answer")
             return request
         warnings += idle(request, ["history", "max_tokens"], "on a picture")
-        return (
-            request.model_copy(update={"use_system_prompt": "custom"}) if request.system_prompt else request
-        )
+        if request.system_prompt:
+            return request.model_copy(update={"use_system_prompt": "custom"})
+        return request
 
     def cost(self, request: HunyuanImageInput) -> float:
         return request.max_tokens * _TOKEN_SECONDS if request.output == "text" else super().cost(request)
@@ -90,23 +91,25 @@ class HunyuanImage(ImageModel[HunyuanImageInput]):
             messages = _messages(request, errand.files)
             return await answer(errand, messages, request.max_tokens, sampling_params_list=[sampling])
         fields = request.model_dump(include={"guidance_scale", "bot_task", "system_prompt"})
-        if errand.files:  # only this route streams, and it has another name for the system prompt's kind
+        if errand.files:  # Only the edit route streams, and it has its own name for use_system_prompt.
             fields |= {"sys_type": request.use_system_prompt, "stream": True}
         else:
             fields |= {"use_system_prompt": request.use_system_prompt}
         picture = await self.draw(request, errand, fields)
         # With `recaption` the opening tag ends the model's prompt, so it may be missing from what it wrote.
         written, closed, _ = str(picture.details.get("reasoning", "")).partition("</recaption>")
-        rewrite = {"revised_prompt": written.rpartition("<recaption>")[2].strip()} if closed else {}
-        return replace(picture, details={**picture.details, **rewrite})
+        if not closed:
+            return picture
+        revised_prompt = written.rpartition("<recaption>")[2].strip()
+        return replace(picture, details={**picture.details, "revised_prompt": revised_prompt})
 
 
 def _messages(request: HunyuanImageInput, pictures: Sequence[bytes]) -> list[JsonValue]:
     parts: list[JsonValue] = [
         {"type": "image_url", "image_url": {"url": data_url(picture, "image/png")}} for picture in pictures
     ]
-    system: list[JsonValue] = (
-        [{"role": "system", "content": request.system_prompt}] if request.system_prompt else []
-    )
+    system: list[JsonValue] = []
+    if request.system_prompt:
+        system.append({"role": "system", "content": request.system_prompt})
     question: JsonValue = {"role": "user", "content": [*parts, {"type": "text", "text": request.prompt}]}
     return [*system, *(turn.model_dump() for turn in request.history), question]

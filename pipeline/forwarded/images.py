@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, JsonValue
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
-from inkmill.pipeline.forwarded.upstream import cut_short, from_base64, unusable
+from inkmill.pipeline.forwarded.upstream import Reply, cut_short, from_base64, unusable
 from inkmill.pipeline.pictures.fields import ImageRequest, idle_output_fields
 from inkmill.pipeline.pictures.read import read_picture, reread_picture
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, read_size
@@ -21,7 +21,7 @@ from inkmill.pipeline.pictures.write import cropped, on_white, write_picture
 
 __all__ = ["ImageModel", "ImageRequest"]
 
-MOST_STEPS = 200  # vLLM-Omni's bound
+MOST_STEPS = 200  # vLLM-Omni refuses more.
 _USUAL_SIDE = 1024
 # The first release's forwarding workers refuse an empty prompt, and a seed from 2 to the 62 on.
 _WIDER_BOUNDS = "wider_bounds"
@@ -43,10 +43,12 @@ class _Answer(BaseModel):
 
 
 class ImageModel(ForwardedModel[Request]):
+    """The base of a forwarded picture family. A subclass's `make` calls `draw` with the family's fields."""
+
     file_fields: ClassVar[Sequence[str]] = ("images",)
     most_images: int = 10
     takes_alpha: ClassVar[bool] = False
-    step_seconds: ClassVar[float] = 0.2  # for a megapixel
+    step_seconds: ClassVar[float] = 0.2  # The cost of one step, for a megapixel.
 
     def bounds(self) -> dict[str, Any]:
         most_steps = min(self.limits.max_steps, MOST_STEPS)
@@ -61,16 +63,19 @@ class ImageModel(ForwardedModel[Request]):
         if size is None:
             return
         width, height = size
-        side, pixels = self.limits.max_side, self.limits.max_output_pixels
+        side = self.limits.max_side
+        pixels = self.limits.max_output_pixels
         if min(width, height) < LEAST_SIDE or max(width, height) > side or width * height > pixels:
+            longer = "input.width" if width >= height else "input.height"
             raise InputError(
                 f"The size is {width}x{height}, but its sides may be from {LEAST_SIDE} to {side}, "
                 f"with at most {pixels:,} pixels.",
-                param="input.size" if request.size else "input.width" if width >= height else "input.height",
+                param="input.size" if request.size else longer,
             )
 
     def complete(self, request: Request, files: Sequence[bytes], warnings: list[str]) -> Request:
-        shapes, limits = [], self.limits
+        shapes = []
+        limits = self.limits
         for index, data in enumerate(files):
             picture = read_picture(
                 data,
@@ -95,19 +100,19 @@ class ImageModel(ForwardedModel[Request]):
         return super().needs(filled) | ({_WIDER_BOUNDS} if is_wider else set())
 
     def advise(self, request: Request, shapes: Sequence[tuple[int, int]], warnings: list[str]) -> Request:
-        """The family's own part of `complete`, given each reference's width and height."""
+        """Let a subclass fill in fields and add warnings, given each reference's width and height."""
         return request
 
     def cost(self, request: Request) -> float:
-        megapixels = (request.width or 1024) * (request.height or 1024) / 2**20
+        megapixels = (request.width or _USUAL_SIDE) * (request.height or _USUAL_SIDE) / 2**20
         return self.step_seconds * (request.num_inference_steps or 50) * (megapixels + len(request.images))
 
     def prepare(self, files: Sequence[bytes]) -> list[bytes]:
-        """Upright sRGB PNGs, because an upstream need not read HEIC, EXIF or colour profiles."""
+        """Convert to upright sRGB PNGs, because an upstream may not read HEIC, EXIF or colour profiles."""
         return [self._plain_png(data, f"input.images[{index}]") for index, data in enumerate(files)]
 
     async def draw(self, request: Request, errand: Errand, more: Mapping[str, JsonValue]) -> Artifact:
-        """One generation, or one edit if there are references, with the family's own fields in `more`."""
+        """Ask for one picture, as an edit if there are references. `more` holds the family's own fields."""
         size = _asked_size(request)
         if size and request.exact_size:
             size = size.ceiled()
@@ -119,36 +124,25 @@ class ImageModel(ForwardedModel[Request]):
             "response_format": "b64_json",
         }
         uploads = [("image", (f"{index}.png", data, "image/png")) for index, data in enumerate(errand.files)]
-        path, reasoning = "/images/edits" if uploads else "/images/generations", []
+        path = "/images/edits" if uploads else "/images/generations"
         async with errand.upstream.post(path, {**fields, **more}, uploads) as reply:
-            if reply.is_stream:
-                pictures = None
-                async for answer in reply.events(_Answer):
-                    errand.write(answer.delta)
-                    reasoning.append(answer.delta)
-                    pictures = pictures if answer.data is None else answer.data
-                if pictures is None:
-                    raise cut_short()
-            else:
-                answer = await reply.json(_Answer)
-                pictures, reasoning = answer.data, [answer.cot_output or ""]
-                errand.write(reasoning[0])
+            pictures, reasoning = await _read_reply(reply, errand)
         if not pictures or not pictures[0].b64_json:
             raise unusable("holds no picture as b64_json")
         artifact = await asyncio.to_thread(self._file, pictures[0].b64_json, request, errand)
-        details = {"reasoning": "".join(reasoning), "revised_prompt": pictures[0].revised_prompt}
+        details = {"reasoning": reasoning, "revised_prompt": pictures[0].revised_prompt}
         return replace(artifact, details={name: text for name, text in details.items() if text})
 
     def _plain_png(self, data: bytes, param: str) -> bytes:
         image = reread_picture(data, param)
+        if not (self.takes_alpha and _has_transparency(image)):
+            image = on_white(image)
         file = io.BytesIO()
-        (image if self.takes_alpha and _sees_through(image) else on_white(image)).save(
-            file, "PNG", compress_level=1
-        )
+        image.save(file, "PNG", compress_level=1)
         return file.getvalue()
 
     def _file(self, encoded: str, request: Request, errand: Errand) -> Artifact:
-        """Written afresh, so that it is whole, marked as AI-generated, and carries nothing but pixels."""
+        """Decode the upstream's picture and write it anew, to check it and mark it as AI-generated."""
         data = from_base64(encoded)
         try:
             picture = read_picture(data, "it", max_bytes=len(data), max_pixels=self.limits.max_image_pixels)
@@ -167,13 +161,31 @@ class ImageModel(ForwardedModel[Request]):
         )
 
 
+async def _read_reply(reply: Reply, errand: Errand) -> tuple[list[_Picture] | None, str]:
+    """Return a reply's pictures and the model's reasoning, which is also passed on to the job's text."""
+    if not reply.is_stream:
+        answer = await reply.json(_Answer)
+        errand.write(answer.cot_output or "")
+        return answer.data, answer.cot_output or ""
+    pictures = None
+    reasoning = []
+    async for answer in reply.events(_Answer):
+        errand.write(answer.delta)
+        reasoning.append(answer.delta)
+        if answer.data is not None:
+            pictures = answer.data
+    if pictures is None:
+        raise cut_short()
+    return pictures, "".join(reasoning)
+
+
 def _asked_size(request: ImageRequest) -> Size | None:
-    """With neither side given, the upstream chooses."""
+    """The size to ask the upstream for. With neither side given it is None, and the upstream chooses."""
     width, height = read_size(request.size, request.width, request.height)
     if width is None and height is None:
         return None
     return Size(_USUAL_SIDE if width is None else width, _USUAL_SIDE if height is None else height)
 
 
-def _sees_through(image: Image.Image) -> bool:
+def _has_transparency(image: Image.Image) -> bool:
     return image.getchannel("A").getextrema() != (255, 255)

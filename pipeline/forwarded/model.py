@@ -1,4 +1,4 @@
-"""All that a worker knows of a forwarded family: prepare a job's files, and make one output."""
+"""The base class of a forwarded family. A worker asks it to prepare a job's files and make each output."""
 
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,23 +11,26 @@ from inkmill.pipeline.forwarded.upstream import Upstream
 
 @dataclass(frozen=True)
 class Errand:
-    """One output to fetch from the upstream."""
+    """All that a family needs, beside the request, to fetch one output from the upstream."""
 
     upstream: Upstream
-    files: Sequence[bytes]  # as `prepare` left them
-    seed: int  # the job's, plus this output's index
-    model_name: str  # what clients call the model
-    write: Callable[[str], None]  # adds to the job's text
-    play: Callable[[str, bytes], Awaitable[None]]  # passes a content type and the next audio to listeners
+    files: Sequence[bytes]  # The job's files, as `prepare` returned them.
+    seed: int  # The job's seed plus this output's index.
+    model_name: str  # What clients call the model.
+    write: Callable[[str], None]  # Adds to the job's text.
+    play: Callable[[str, bytes], Awaitable[None]]  # Passes a content type and the next audio to listeners.
 
 
 class ForwardedModel(DeclaredModel[Request]):
-    """`source` is the model's name on the upstream."""
+    """A model that runs on another server, the upstream. Its `source` is the name that it has there."""
 
     def prepare(self, files: Sequence[bytes]) -> Sequence[bytes]:
-        """A job's files in the form that the upstream is sent. It may block."""
+        """Convert a job's files to the form in which the upstream gets them. It may block."""
         return files
 
     @abstractmethod
     async def make(self, request: Request, errand: Errand) -> Artifact:
-        """It may be canceled at any moment. Raises UpstreamFault to be retried, and InputError to fail."""
+        """Fetch one output. The call may be canceled at any moment.
+
+        Raise UpstreamFault to have the job tried again, and InputError to fail it at once.
+        """

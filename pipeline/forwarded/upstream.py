@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, with each way that it can fail sorted by what should become of the job."""
+"""Calls an OpenAI-compatible server, and turns each failure into an error that retries or fails the job."""
 
 import asyncio
 import base64
@@ -14,14 +14,14 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from inkmill.pipeline.errors import GenerationError, InputError, UpstreamFault
 
 Shape = TypeVar("Shape", bound=BaseModel)
-Upload = tuple[str, tuple[str, bytes, str]]  # a field, with its file's name, content and type
+Upload = tuple[str, tuple[str, bytes, str]]  # A form's field, with its file's name, content and type.
 
 _CONNECT_SECONDS = 5
 _PROBE_SECONDS = 10
 _MESSAGE_CHARACTERS = 1000
 _BAD_INPUT = (400, 413, 415, 422)
-_TIMED_OUT = 408  # retried, like any other timeout
-_PROMPT_TOO_LONG = "but `max_sequence_length` is"  # vLLM-Omni answers this with a 500
+_TIMED_OUT = 408  # This status is retried, like any other timeout.
+_PROMPT_TOO_LONG = "but `max_sequence_length` is"  # vLLM-Omni reports this bad input as a 500.
 
 
 class _Listed(BaseModel):
@@ -46,10 +46,9 @@ class Upstream:
         self._max_reply_bytes = max_reply_bytes
         self._is_vllm = False
         self._lingering: set[asyncio.Task[None]] = set()
-        # No compression, which would hide a reply's size.
-        headers = {"Accept-Encoding": "identity"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
+        headers = {"Accept-Encoding": "identity"}  # Compression would hide a reply's size.
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
         self._http = httpx.AsyncClient(
             headers=headers,
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
@@ -61,15 +60,14 @@ class Upstream:
 
     @property
     def lingering(self) -> int:
-        """How many calls it is still working on, although their jobs no longer want them."""
+        """How many calls the server is still working on, although their jobs no longer want them."""
         return len(self._lingering)
 
     async def obstacle(self) -> str | None:
-        """Why it cannot take a job now, if it cannot."""
+        """Ask the server whether it can take a job now. Return None if it can, and otherwise the reason."""
         try:
-            async with self._send(
-                self._http.build_request("GET", f"{self._url}/models"), _PROBE_SECONDS
-            ) as reply:
+            listing = self._http.build_request("GET", f"{self._url}/models")
+            async with self._send(listing, _PROBE_SECONDS) as reply:
                 models = (await reply.json(_Models)).data
             names = [model.id for model in models]
             self._is_vllm = any(model.owned_by == "vllm" for model in models)
@@ -133,7 +131,7 @@ class Upstream:
             raise UpstreamFault(message, code="upstream_timeout") from None
 
     async def _send_and_stay(self, request: httpx.Request) -> httpx.Response:
-        """If the caller leaves, keep the connection, which alone can tell when the server is free again."""
+        """Send a request, and stay connected if the job is canceled, to learn when the server is free."""
         sending = asyncio.create_task(self._http.send(request, stream=True))
         try:
             return await asyncio.shield(sending)
@@ -175,8 +173,9 @@ class Reply:
         return self._parse(await self.read(), shape)
 
     async def events(self, shape: type[Shape]) -> AsyncIterator[Shape]:
-        """Each server-sent event. A stream can stop at any of them, so check that the last one came."""
-        pending, data = bytearray(), list[bytes]()
+        """Yield each server-sent event. A stream may stop early, so the caller must check for the last."""
+        pending = bytearray()
+        data: list[bytes] = []
         async for chunk in self._chunks():
             pending += chunk
             if b"\n" not in chunk:
@@ -193,7 +192,8 @@ class Reply:
     def complaint(self, status: int, body: bytes) -> Exception:
         """The error that a status stands for, in the upstream's own words."""
         said = _words(body)
-        said = said.replace(self._api_key, "[its key]") if self._api_key else said
+        if self._api_key:
+            said = said.replace(self._api_key, "[its key]")
         said = " ".join(said[:_MESSAGE_CHARACTERS].encode(errors="replace").decode().split())
         message = f"The upstream answered {status}: {said or 'no message'}"
         if status in _BAD_INPUT or _PROMPT_TOO_LONG in said:
@@ -211,7 +211,8 @@ class Reply:
     def _parse(self, data: bytes, shape: type[Shape]) -> Shape:
         try:
             # A stream has sent its 200 before it fails, so the real status travels in an event.
-            if (error := _Failed.model_validate_json(data).error) is not None:
+            error = _Failed.model_validate_json(data).error
+            if error is not None:
                 code = error.get("code") if isinstance(error, dict) else None
                 raise self.complaint(code if isinstance(code, int) else 500, data)
             return shape.model_validate_json(data)
@@ -237,10 +238,12 @@ def _words(body: bytes) -> str:
 
 
 def unusable(fault: str) -> UpstreamFault:
+    """The error for a reply that cannot be used. `fault` ends the sentence "The upstream's reply ..."."""
     return UpstreamFault(f"The upstream's reply {fault}.", code="upstream_bad_reply")
 
 
 def cut_short() -> UpstreamFault:
+    """The error for a reply that ended before it was whole."""
     return UpstreamFault("The upstream's reply was cut short.", code="upstream_cut_short")
 
 

@@ -1,11 +1,12 @@
-"""The forwarded families against vLLM-Omni's own routes. It is outside the default suite, since it installs
-2 GB and takes minutes: `pytest tests/pipeline/forwarded/check_real_omni.py`.
+"""Checks the forwarded families against vLLM-Omni's own routes.
+
+It is outside the default suite, since it installs 2 GB and takes minutes. Run it with
+`pytest tests/pipeline/forwarded/check_real_omni.py`.
 """
 
 import base64
 import io
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -68,13 +69,12 @@ class Served:
 
 @contextmanager
 def serving(front, language_model, name, family, source, folder, *flags):
-    """The real server for the configuration in `folder`, and a worker in front of it."""
+    """Start the real server for the configuration in `folder`, and a worker that forwards to it."""
     pins = Path(real_omni.__file__).with_suffix(".txt").read_text().splitlines()[1:]
-    packages = os.environ.get("OMNI_PACKAGES") or overlay("vllm-omni", *pins)
     port = free_port()
     (folder / "notes").touch()
     environment = clean_environment() | {
-        "PYTHONPATH": str(packages),
+        "PYTHONPATH": str(overlay("vllm-omni", *pins)),
         "LANGUAGE_MODEL": str(language_model),
         "ENGINE_NOTES": str(folder / "notes"),
         "VLLM_TARGET_DEVICE": "cpu",
@@ -97,7 +97,7 @@ def serving(front, language_model, name, family, source, folder, *flags):
         until(lambda: server.poll() is not None or answers(), 600)
         assert server.poll() is None, (folder / "log").read_text()[-5000:]
         front.start_worker(family=family, model=source, model_name=name, upstream=url, upstream_jobs=1)
-        until(lambda: name in front.http.get("/v1/models").text)
+        until(lambda: name in [card["id"] for card in front.http.get("/v1/models").json()["data"]])
         yield Served(url, folder / "notes")
     finally:
         server.kill()
@@ -121,13 +121,10 @@ class TestHunyuan:
     def test_text_to_image(self, front, omni):
         fields = {"size": "64x96", "seed": 9, "num_inference_steps": 7, "guidance_scale": 2.5}
         job = front.finish(submit(front, "hunyuan", prompt="a kite", **fields))
-        assert (opened(front, job).size, opened(front, job).getpixel((0, 0))) == (
-            (64, 96),
-            (9, 100, 200, 255),
-        )
-        assert {"num_inference_steps": 7, "guidance_scale": 2.5}.items() <= omni.notes[-1]["stages"][
-            1
-        ].items()
+        drawn = opened(front, job)
+        assert (drawn.size, drawn.getpixel((0, 0))) == ((64, 96), (9, 100, 200, 255))
+        drawing_stage = omni.notes[-1]["stages"][1]
+        assert (drawing_stage["num_inference_steps"], drawing_stage["guidance_scale"]) == (7, 2.5)
 
     def test_editing(self, front, omni):
         job = submit(front, "hunyuan", prompt="add a kite", images=[picture()] * 3, system_prompt="Be brief.")
@@ -169,10 +166,8 @@ class TestQwenImageEdit:
 
     def test_an_edit_of_several_pictures(self, front, omni):
         fields = {"images": [picture()] * 4, "negative_prompt": "", "true_cfg_scale": 3, "size": "64x32"}
-        assert opened(front, front.finish(submit(front, "edit", prompt="join them", **fields))).size == (
-            64,
-            32,
-        )
+        job = front.finish(submit(front, "edit", prompt="join them", **fields))
+        assert opened(front, job).size == (64, 32)
         assert (omni.notes[-1]["pictures"], omni.notes[-1]["stages"][0]["true_cfg_scale"]) == (4, 3)
 
     def test_a_prompt_that_is_too_long_fails_at_once_as_the_callers_fault(self, front, omni):
@@ -233,7 +228,8 @@ class TestSpeech:
     @pytest.mark.parametrize("output_format", ["pcm", "flac"])
     def test_speech_that_reaches_its_cap_says_so(self, front, speak, output_format):
         job = speak[1](max_new_tokens=5, output_format=output_format)
-        if (speak[0], output_format) == ("Base", "flac"):  # the server withholds a clone that it has cut
-            assert "token budget" in front.finish(job, "failed")["error"]["message"]
+        if (speak[0], output_format) == ("Base", "flac"):  # The server withholds a clone that it has cut.
+            job = front.finish(job, "failed")
+            assert (job["attempts"], "token budget" in job["error"]["message"]) == (1, True)
         else:
             assert front.finish(job)["output"][0]["truncated"]

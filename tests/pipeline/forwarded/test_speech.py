@@ -107,3 +107,9 @@ def test_speech_that_used_all_its_tokens_succeeds_and_says_that_it_was_cut(front
     assert (cut["output"][0]["truncated"], cut["attempts"]) == (True, 1)
     assert any("max_new_tokens" in warning for warning in cut["warnings"])
     assert ("truncated" in whole["output"][0], whole["warnings"]) == (False, [])
+
+
+def test_a_cut_clone_that_the_upstream_withholds_is_not_tried_again(front):
+    fields = {"ref_audio": recording(), "ref_text": "Testing.", "output_format": "flac"}
+    job = front.finish(submit(front, "clone", prompt="On and on.", max_new_tokens=5, **fields), "failed")
+    assert (job["attempts"], "a larger max_new_tokens" in job["error"]["message"]) == (1, True)
