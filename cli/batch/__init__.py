@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from inkmill.cli.batch.decoding import decode
+from inkmill.cli.batch.group import cancel_batch, close_group, open_group
 from inkmill.cli.batch.ledger import Ledger
-from inkmill.cli.batch.lot import cancel_lot, close_group, open_lot
 from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
@@ -61,7 +61,7 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         raise Mistake(f"-o is {args.output}, which is a file, but should be a folder.")
     if args.cancel:
         with connect(args) as client:
-            cancel_lot(client, args.output)
+            cancel_batch(client, args.output)
         return 0
     if not args.file:
         raise Mistake("Name the file that holds the rows.")
@@ -105,16 +105,15 @@ async def _check(args: argparse.Namespace, rows: list[Row]) -> None:
 
 async def _work(args: argparse.Namespace, rows: list[Row], ledger: Ledger) -> None:
     async with AsyncClient(*address(args), retry_seconds=_RETRY_SECONDS) as client:
-        await check_rows(
-            client, [row for row in rows if ledger.entry(row).status in ("new", "failed", "canceled")]
-        )
+        unsent = [row for row in rows if ledger.entry(row).status in ("new", "failed", "canceled")]
+        await check_rows(client, unsent)
         with connect(args, _RETRY_SECONDS) as blocking:
-            lot = open_lot(blocking, args.output, args.group)
-            if lot.group:
-                say(f"The jobs join the group {lot.group}.")
-            await Batch(client, ledger, args.output, lot).run(rows, args.parallel)
-            if lot.group and not args.group:  # One that the user named may have more to come.
-                close_group(blocking, lot.group)
+            group = open_group(blocking, args.output, args.group)
+            if group.name:
+                say(f"The jobs join the group {group.name}.")
+            await Batch(client, ledger, args.output, group).run(rows, args.parallel)
+            if group.name and not args.group:  # A group that the user named may get more jobs later.
+                close_group(blocking, group.name)
 
 
 def _read(path: Path) -> bytes:

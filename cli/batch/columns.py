@@ -1,4 +1,4 @@
-"""What a column's heading means."""
+"""Works out which field a column's heading names."""
 
 import difflib
 import re
@@ -41,7 +41,7 @@ def recognise(heading: str, fields: Fields) -> str | None:
 
 
 def probably_meant(heading: str, fields: Fields) -> str | None:
-    """For an unknown heading, the field that it is too close to for it to be the user's own note."""
+    """The field that an unknown heading seems to misspell, or None if the column is the user's own."""
     fields = _loosely_named(fields)
     names = {_key(short): f.name for f in fields.values() for short in (f.name, nickname(f, fields)) if short}
     key = _key(re.sub(r"\(.*", "", heading[:100]))

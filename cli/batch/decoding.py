@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, in whichever encoding it was saved."""
+"""Turns a sheet's bytes into text, and refuses by name a file that is not text."""
 
 import re
 
@@ -15,6 +15,7 @@ _NOT_TEXT = {
 
 
 def decode(data: bytes, name: str, encoding: str | None) -> str:
+    """Return the file's text, with plain newlines. `encoding` is the value of --encoding."""
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise Mistake(f'{name} is {kind}. Save it as "CSV UTF-8".')
@@ -34,7 +35,7 @@ def decode(data: bytes, name: str, encoding: str | None) -> str:
         raise Mistake(
             f"Line {line} of {name} is not {fault.encoding}. Name its encoding with --encoding."
         ) from None
-    text = text.rstrip("\x1a\0")  # DOS's end-of-file mark
+    text = text.rstrip("\x1a\0")  # DOS ends a file with this mark.
     if "\0" in text:
         raise Mistake(f"{name} is not text. Send CSV, TSV, JSON Lines, or one prompt a line.")
     return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", ""))

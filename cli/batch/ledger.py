@@ -18,14 +18,16 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Entry:
-    status: str = "new"  # then "submitted", then the job's last status
+    """How far one row has come."""
+
+    status: str = "new"  # It becomes "submitted", and then the job's last status.
     attempt: int = 0
     job_id: str | None = None
-    files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each, by its name
+    files: dict[str, str] = field(default_factory=dict)  # The SHA-256 of each saved file, by its name.
     seed: int | None = None
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
-    written: dict[str, str] = field(default_factory=dict)  # the job's `text` and `revised_prompt`
+    written: dict[str, str] = field(default_factory=dict)  # The job's `text` and `revised_prompt`.
 
 
 class Ledger:
@@ -65,7 +67,7 @@ class Ledger:
         self._append({"row": row.key, **asdict(entry)})
 
     def idempotency_key(self, row: Row) -> str:
-        """Known before the row is sent, so even a job whose answer was never recorded is found again."""
+        """The key is known before the row is sent, so a job is found again even if its answer was lost."""
         return f"batch-{self._batch_id}-{row.key}-{self.entry(row).attempt}"
 
     def is_saved(self, row: Row) -> bool:
@@ -79,7 +81,7 @@ class Ledger:
     def _load(self) -> None:
         lines = []
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with suppress(ValueError):  # a kill may have cut the last line short
+            with suppress(ValueError):  # A kill may have cut the last line short.
                 lines.append(json.loads(line))
         if not lines:
             self._append({"format": _FORMAT, "batch": self._batch_id})

@@ -1,4 +1,4 @@
-"""A batch's results, a row for each of its rows: exact in JSON Lines, and safe to open in CSV."""
+"""Writes a batch's results twice: exactly in JSON Lines, and as a CSV that is safe in a spreadsheet."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from inkmill.client.records import Json
 
 # Where a formula could begin: at a cell's start, or where a spreadsheet with another separator splits it.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
-_EXACT_BELOW = 10**15  # spreadsheets keep 15 digits of a number
+_EXACT_BELOW = 10**15  # Spreadsheets keep 15 digits of a number.
 
 
 def write_manifests(folder: Path, rows: Sequence[Row], ledger: Ledger) -> None:

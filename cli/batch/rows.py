@@ -1,4 +1,4 @@
-"""From records to requests, with every fault in the file reported at once."""
+"""Turns a file's records into requests, and reports all the faults in the file at once."""
 
 import hashlib
 import itertools
@@ -29,17 +29,20 @@ _AROUND = read_fields(
     {"properties": {name: {"type": kind} for name, kind in (AROUND_INPUT | ON_REQUEST).items()}}
 )
 
-Meanings = dict[str, str | None]  # what each heading names for one model; None is the user's own column
+# The field that each heading names, for one model. A column of the user's own has None.
+Meanings = dict[str, str | None]
 
 
 @dataclass(frozen=True)
 class Row:
+    """The request that one record stands for."""
+
     line: int
     input: Json
     options: Options
-    notes: Json  # the user's own columns
-    stem: str  # of its files' names
-    key: str  # the same for the same request, wherever it stands in the file
+    notes: Json  # The cells of the user's own columns.
+    stem: str  # What its files are called, less their suffixes.
+    key: str  # The same request has the same key, wherever it stands in the file.
 
     @property
     def shown_input(self) -> Json:
@@ -60,9 +63,10 @@ def read_rows(
     options: Options,
     columns: Sequence[str] = (),
 ) -> list[Row]:
-    """`defaults` and `options` hold where a row is silent. Paths are relative to `folder`.
+    """Turn records into rows. Raises Mistake.
 
-    `columns` are the values of --column.
+    `defaults` and `options` fill in what a row leaves out. Paths are relative to `folder`, and `columns` are
+    the values of --column.
     """
     headings = list(dict.fromkeys(heading for record in records for heading, _ in record.cells))
     naming = {heading for heading in headings if recognise(heading, {}) == "model"}
@@ -87,9 +91,8 @@ def read_rows(
             continue
         own = {each: values.pop(each) for each in _AROUND if each in values}
         request = [defaults | values, own.get("model", options.get("model")), name]
-        if (
-            options.get("destination") or "destination" in own
-        ):  # The same picture in another place is another row.
+        # The same picture in another place is another row.
+        if options.get("destination") or "destination" in own:
             request += [options.get("destination"), own.get("destination")]
         if store_folder := options.get("destination"):
             usual = stem + _suffix(defaults | values, fields)
@@ -153,7 +156,7 @@ def _assigned(
 def _meanings(
     headings: list[str], declared: Mapping[str | None, Fields], assigned: Mapping[str, str]
 ) -> dict[str | None, Meanings]:
-    """A heading that only another of the sheet's models knows is left out."""
+    """Work out the headings for each model. One that only another of the models knows is left out."""
     known: dict[str | None, Meanings] = {}
     for model, fields in declared.items():
         names = {heading: assigned.get(heading) or recognise(heading, fields) for heading in headings}
@@ -189,7 +192,7 @@ def _values(record: Record, meanings: Meanings, fields: Fields, folder: Path) ->
             notes[heading.strip() or f"column {place}"] = cell
             continue
         if name == "output" and str(cell).lower() not in fields[name].choices:
-            name = FILE_NAME  # which is what that heading usually means
+            name = FILE_NAME  # In most sheets, a column called output holds a file's name.
         try:
             value = _value(fields[name], cell, folder) if name in fields else str(cell)
         except ValueError as fault:
@@ -235,7 +238,7 @@ def _items(field: Field, cell: str, folder: Path) -> list[object]:
             raise ValueError("which is not a JSON list") from None
     # A URL may hold commas and semicolons of its own.
     marks = r"[|\n]|[;,]\s+|[;,](?=https?://|job:|file:)" if "://" in cell else r"[|\n;,]"
-    if field.parts:  # and a number a decimal comma
+    if field.parts:  # A number, such as a LoRA's scale, may have a decimal comma.
         marks = r"[|\n;]|,(?![0-9])"
     return [item for item in re.split(marks, cell) if item.strip()]
 
@@ -253,7 +256,7 @@ def _usual_stem(number: int, values: Json) -> str:
 
 
 def _chosen_stem(name: str, values: Json, fields: Fields) -> str:
-    """The name less its extension, which picks the format where the row names none."""
+    """Return the name less its suffix. If the row names no format, the suffix sets it in `values`."""
     if re.search(r'[\x00-\x1f<>:"/\\|?*]|^\.', name) or len(name.encode(errors="replace")) > 200:
         raise ValueError(f"the file name {name[:60]!r} should be a short, plain name with no folder")
     path = PureWindowsPath(name)

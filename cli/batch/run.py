@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from inkmill.cli.batch.group import BatchGroup
 from inkmill.cli.batch.ledger import Entry, Ledger
-from inkmill.cli.batch.lot import Lot
 from inkmill.cli.batch.rows import Row, refuse
 from inkmill.cli.remote import say
 from inkmill.client import APIError, AsyncClient, Job
@@ -22,6 +22,7 @@ _SENT_BEFORE = "idempotency_conflict"
 
 
 async def check_rows(client: AsyncClient, rows: Sequence[Row]) -> None:
+    """Have the service check every row, and print its warnings. Raises Mistake if it refuses any."""
     faults: list[tuple[int, str]] = []
     warnings: dict[str, list[int]] = {}
 
@@ -47,13 +48,13 @@ async def check_rows(client: AsyncClient, rows: Sequence[Row]) -> None:
 class Batch:
     """Runs rows as jobs of one group, and records each step in the ledger."""
 
-    def __init__(self, client: AsyncClient, ledger: Ledger, folder: Path, lot: Lot) -> None:
-        self._lot = lot
+    def __init__(self, client: AsyncClient, ledger: Ledger, folder: Path, group: BatchGroup) -> None:
+        self._group = group
         self._client = client
         self._ledger = ledger
         self._folder = folder
         self._names: set[str] = set()
-        # Rows queue in the file's order, and only one of them knocks on a closed quota.
+        # Rows queue in the file's order, and only one at a time tries again while a quota is used up.
         self._submitting = asyncio.Lock()
 
     async def run(self, rows: Sequence[Row], parallel: int) -> None:
@@ -104,7 +105,7 @@ class Batch:
             try:
                 return await self._submit_or_find(row)
             except APIError as refusal:
-                if refusal.code == _SENT_BEFORE:  # with other options, so that job will not do
+                if refusal.code == _SENT_BEFORE:  # That job had other options, so the row needs a new one.
                     self._ledger.record(row, Entry(attempt=self._ledger.entry(row).attempt + 1))
                 elif refusal.status == 429 and not refusal.final:
                     say(f"Waiting: {refusal}")
@@ -115,12 +116,12 @@ class Batch:
     async def _submit_or_find(self, row: Row) -> Job:
         """An earlier run may have sent the row, in its own group or in none, and died before recording it."""
         try:
-            return await self._submit_with_notes(row, self._lot.group)
+            return await self._submit_with_notes(row, self._group.name)
         except APIError as refusal:
             if refusal.code != _SENT_BEFORE:
                 raise
-        if self._lot.earlier_group:
-            return await self._submit_with_notes(row, self._lot.earlier_group)
+        if self._group.earlier_name:
+            return await self._submit_with_notes(row, self._group.earlier_name)
         key = self._ledger.idempotency_key(row)
         return await self._client.submit(row.input, idempotency_key=key, **row.options)
 
@@ -139,16 +140,19 @@ class Batch:
         return await self._client.submit(row.input, idempotency_key=key, **options)
 
     async def _save(self, row: Row, job: Job) -> None:
-        entry, files = self._ledger.entry(row), {}
+        entry = self._ledger.entry(row)
+        files = {}
         earlier = list(entry.files)
         for output in job.output:
             stem = row.stem if output.index == 0 else f"{row.stem}-{output.index + 1}"
             name = earlier[output.index] if earlier else self._free_name(stem, extension(output))
             await asyncio.to_thread(write_whole, self._folder / name, await self._client.download(output))
             files[name] = output.sha256
-        error = (
-            job.error.message if job.error else "The job was canceled." if job.status == "canceled" else None
-        )
+        error = None
+        if job.error:
+            error = job.error.message
+        elif job.status == "canceled":
+            error = "The job was canceled."
         seed = job.input.get("seed")
         written = {name: job.raw[name] for name in ("text", "revised_prompt") if job.raw.get(name)}
         self._ledger.record(

@@ -1,4 +1,4 @@
-"""From a file's text to its records: finds the format, the separator and the header."""
+"""Splits a file's text into records, after finding its format, its separator and its header."""
 
 import csv
 import io
@@ -16,15 +16,18 @@ from inkmill.cli.remote import Mistake, say
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"
-_CODE_FENCE = re.compile(r"\A```\w*$|^```\s*\Z", re.MULTILINE)  # around a table that was copied from a chat
+# A table that was copied from a chat has a fence around it.
+_CODE_FENCE = re.compile(r"\A```\w*$|^```\s*\Z", re.MULTILINE)
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|average", re.IGNORECASE)
-_HEADER_WITHIN = 30  # records; titles and notes may stand above it
+_HEADER_WITHIN = 30  # Titles and notes may stand above the header, so this many records are searched.
 
 
 @dataclass(frozen=True)
 class Record:
+    """One row as the file has it, before its cells have been understood."""
+
     line: int
-    cells: list[tuple[str, object]]  # each with its column's heading
+    cells: list[tuple[str, object]]  # Each cell comes after its column's heading.
     fault: str | None = None
 
 
@@ -33,11 +36,13 @@ class Header:
     separator: str
     line: int
     headings: list[str]
-    known: int  # how many of them name a field
+    known: int  # How many of the headings name a field.
 
 
 def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
-    suffix, text = path.suffix.lower(), _CODE_FENCE.sub("", text)
+    """Read JSON, a sheet with a header, or else one prompt a line. Raises Mistake."""
+    suffix = path.suffix.lower()
+    text = _CODE_FENCE.sub("", text)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
         records = list(_from_json(text, fields))
     elif header := _find_header(text, fields, expected=suffix in (".csv", ".tsv")):
@@ -68,11 +73,9 @@ def _notice_flags(text: str) -> None:
 
 
 def _from_json(text: str, fields: Fields) -> Iterator[Record]:
-    """JSON Lines, and equally one array, or objects that span lines."""
-    decoder, between = (
-        json.JSONDecoder(strict=False, parse_constant=str),
-        re.compile(r"(?:[\s,]+|(?:#|//).*)*"),
-    )
+    """Read JSON Lines, one JSON array, or objects that span lines."""
+    decoder = json.JSONDecoder(strict=False, parse_constant=str)
+    between = re.compile(r"(?:[\s,]+|(?:#|//).*)*")  # Spaces, commas and comments may separate the rows.
     body = text.rstrip()
     if body.lstrip().startswith("[") and body.endswith("]"):
         body = body.replace("[", " ", 1)[:-1]
@@ -95,8 +98,8 @@ def _from_json(text: str, fields: Fields) -> Iterator[Record]:
 
 
 def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:
-    """The record, under any separator, that names `prompt` and the most other fields."""
-    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)  # Excel's own hint
+    """Try each separator, and choose the record that names `prompt` and the most other fields."""
+    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)  # Excel reads this as a hint.
     candidates = []
     for separator in declared[1] if declared else _SEPARATORS:
         with suppress(Mistake):
@@ -115,7 +118,7 @@ def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:
 def _from_sheet(text: str, header: Header) -> Iterator[Record]:
     width = len(header.headings)
     for line, cells in _split(text, header.separator):
-        if line <= header.line or cells == header.headings:  # joined files repeat their header
+        if line <= header.line or cells == header.headings:  # Files that were joined repeat their header.
             continue
         fault = None
         if any(cell.strip() for cell in cells[width:]):
@@ -130,7 +133,7 @@ def _from_sheet(text: str, header: Header) -> Iterator[Record]:
 
 def _split(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The records that are not empty, each with the line that it begins on."""
-    csv.field_size_limit(2**31 - 1)  # a cell may be a data URL
+    csv.field_size_limit(2**31 - 1)  # A cell may be a data URL.
     lines = io.StringIO(text).readlines()
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     start = 0
@@ -144,7 +147,10 @@ def _split(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _mend_quotes(source: str, cells: list[str], separator: str, line: int) -> list[str]:
-    """The lenient reader drops the quotes of `"OPEN" on a sign`, and lets a stray one swallow whole rows."""
+    """Correct the csv module's reading of a record whose quotes break the rules, or refuse the record.
+
+    The module drops the quotes of `"OPEN" on a sign`, and lets a stray quote swallow whole rows.
+    """
     mark = re.escape(separator)
     cell = rf'(?: *+"(?:[^"]|"")*+" *+| *+(?:[^"{mark}\n][^{mark}\n]*+)?)'
     if re.fullmatch(rf"{cell}(?:{mark}{cell})*+\n?", source):

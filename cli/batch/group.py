@@ -13,13 +13,15 @@ _FILE = ".inkmill-batch.group"
 
 
 @dataclass(frozen=True)
-class Lot:
-    group: str | None  # None if the service has no groups
-    earlier_group: str | None  # the last run's
+class BatchGroup:
+    """The group that this run's jobs join, and the one that the last run's joined."""
+
+    name: str | None  # It is None if the service has no groups.
+    earlier_name: str | None
 
 
-def open_lot(client: Client, folder: Path, named: str | None) -> Lot:
-    """Its group is the one that was named, or the last run's while it is open, or a new one."""
+def open_group(client: Client, folder: Path, named: str | None) -> BatchGroup:
+    """Choose the group that the user named, or the last run's if it is still open, or a new one."""
     earlier = _recorded(folder)
     name = named or earlier or _new_name()
     try:
@@ -29,13 +31,13 @@ def open_lot(client: Client, folder: Path, named: str | None) -> Lot:
         if refusal.status != 404:
             raise
         if refusal.code != "group_not_found":  # The service is of a release that has no groups.
-            return Lot(None, earlier)
+            return BatchGroup(None, earlier)
     write_whole(folder / _FILE, name.encode())
-    return Lot(name, earlier)
+    return BatchGroup(name, earlier)
 
 
 def close_group(client: Client, name: str) -> Group | None:
-    """None if no job has joined it."""
+    """Close the group and return it, or return None if no job has joined it."""
     try:
         return client.close_group(name)
     except APIError as refusal:
@@ -44,8 +46,8 @@ def close_group(client: Client, name: str) -> Group | None:
         return None
 
 
-def cancel_lot(client: Client, folder: Path) -> None:
-    """The group is closed first, so that a batch which is still running submits no more."""
+def cancel_batch(client: Client, folder: Path) -> None:
+    """Cancel a batch's jobs. Its group is closed first, so that a run which is going on submits no more."""
     name = _recorded(folder)
     if name is None or close_group(client, name) is None:
         raise Mistake(f"No batch has jobs that were submitted for {folder}.")
