@@ -59,10 +59,10 @@ class SpeechEngine(Engine):
             for count in _WARM_UP_ROWS:
                 rows = talker.embed_text([0] * count)
                 stream = self.frames.open(Prompt(rows, rows), None, sampling, 1, np.random.default_rng(0))
+                Moment(talker.device).wait()
+                began = time.perf_counter()
                 self.frames([stream])
-            began = time.perf_counter()
-            self.frames([stream])
-            self.pace = (time.perf_counter() - began) / FRAME_COST
+                self.pace = (time.perf_counter() - began) / FRAME_COST
 
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]

@@ -1,7 +1,7 @@
 """Makes the next frame of many streams at once, in one CUDA graph where the kernels allow it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,12 +15,21 @@ from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Sampling, Talker
 from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
 from inkmill.pipeline.kernels.speech import Places, SpeechKernels
+from inkmill.pipeline.timeline import Moment, download
 
 Result = TypeVar("Result")
 
 _GRAPH_SIZES = (MAX_BATCH, 24, 16, 12, 8, 4, 2, 1)  # the largest first, so that the others fit in its memory
 PROMPT_ROWS = 128  # that one replay reads
 _LEAST_FRAMES = 2  # before which the end code is barred
+
+
+class _Queued(NamedTuple):
+    """A frame that the device has been asked for."""
+
+    row: Tensor  # its codes and samples, which are on the host once `arrival` has passed
+    state: Tensor
+    arrival: Moment
 
 
 @dataclass(eq=False)
@@ -36,6 +45,7 @@ class Stream:
     sampling: Sampling
     uniforms: NDArray[np.float32]  # [frames, codes]
     frames: int = 0
+    queued: dict[int, _Queued] = field(default_factory=dict)  # by their numbers
 
 
 class Spoken(NamedTuple):
@@ -57,6 +67,7 @@ class FrameMaker:
     def __init__(self, config: Config, talker: Talker, vocoder: Vocoder, kernels: SpeechKernels) -> None:
         self.talker = talker
         self.vocoder = vocoder
+        self.runs_ahead = kernels.batches
         self._batches = kernels.batches
         self._groups = config.talker.num_code_groups
         self._width = config.talker.hidden_size
@@ -114,12 +125,29 @@ class FrameMaker:
             self._recordings[size] = _Recording(graph, inputs, outputs)
 
     def __call__(self, streams: Sequence[Stream]) -> list[Spoken]:
-        """Each stream's next frame. No stream moves on until its caller gives it the new state."""
+        """Each stream's next frame. No stream moves on until its caller gives it the new state.
+
+        A frame needs nothing from the host that depends on the one before. So with `runs_ahead`, the frame
+        after it is queued before the wait, and the GPU stays busy while the host deals with this one.
+        """
+        self._queue(streams)
+        if self.runs_ahead:
+            self._queue([_moved_on(each) for each in streams if each.frames + 1 < len(each.uniforms)])
+        return [self._collect(stream) for stream in streams]
+
+    def _queue(self, streams: Sequence[Stream]) -> None:
+        waiting = [stream for stream in streams if stream.frames not in stream.queued]
         size = MAX_BATCH if self._batches else 1
-        spoken = []
-        for start in range(0, len(streams), size):
-            spoken += self._run(streams[start : start + size])
-        return spoken
+        for start in range(0, len(waiting), size):
+            self._run(waiting[start : start + size])
+
+    def _collect(self, stream: Stream) -> Spoken:
+        stream.queued.pop(stream.frames - 1, None)
+        queued = stream.queued[stream.frames]
+        queued.arrival.wait()
+        row = queued.row.numpy()
+        codes = row[: self._groups].astype(int).tolist()
+        return Spoken(codes, row[self._groups + 1 :], bool(np.isfinite(row).all()), queued.state)
 
     def _read(self, rows: Tensor, cache: Tensor) -> None:
         """Put the keys and values of a prompt's rows into a new cache."""
@@ -134,25 +162,23 @@ class FrameMaker:
             places.table.copy_(torch.tensor(Places.rows([cache], [start])), non_blocking=True)
             graph.replay()
 
-    def _run(self, streams: Sequence[Stream]) -> list[Spoken]:
+    def _run(self, streams: Sequence[Stream]) -> None:
         count = len(streams)
         if self._recordings:
             size = min(size for size in self._recordings if size >= count)
             graph, (states, dials, tables), (results, new_states) = self._recordings[size]
             pieces, host_dials, host_tables = self._gather([*streams, *[self._filler] * (size - count)])
-            dials.copy_(host_dials, non_blocking=True)
-            tables.copy_(host_tables, non_blocking=True)
+            dials.copy_(host_dials.pin_memory(), non_blocking=True)
+            tables.copy_(host_tables.pin_memory(), non_blocking=True)
             torch.cat(pieces, out=states)
             graph.replay()
         else:
             results, new_states = self._forward(streams, *self._upload(streams))
         kept = new_states[:count].clone().unbind()
-        rows = results[:count].cpu().numpy()
-        groups = self._groups
-        return [
-            Spoken(row[:groups].astype(int).tolist(), row[groups + 1 :], bool(np.isfinite(row).all()), state)
-            for row, state in zip(rows, kept, strict=True)
-        ]
+        rows = download(results[:count]).unbind()
+        arrival = Moment(self.talker.device)
+        for stream, row, state in zip(streams, rows, kept, strict=True):
+            stream.queued[stream.frames] = _Queued(row, state, arrival)
 
     def _gather(self, streams: Sequence[Stream]) -> tuple[list[Tensor], Tensor, Tensor]:
         """The pieces of the streams' states, and on the host their dials and the tables of their caches."""
@@ -194,6 +220,11 @@ def _record(forward: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGr
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
         return graph, forward()
+
+
+def _moved_on(stream: Stream) -> Stream:
+    """The stream as it will be after its next frame. Both share their caches and their queued frames."""
+    return replace(stream, frames=stream.frames + 1, state=stream.queued[stream.frames].state)
 
 
 def _places(streams: Sequence[Stream]) -> list[tuple[list[Tensor], list[int]]]:

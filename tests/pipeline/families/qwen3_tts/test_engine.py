@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -45,15 +46,29 @@ def engine(folders):
     return load(folders["preset"])
 
 
-def test_a_job_gives_the_same_bytes_alone_and_in_a_batch_that_others_join_and_leave(engine):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_job_gives_the_same_bytes_alone_and_in_a_batch_that_others_join_and_leave(
+    engine, runs_ahead, monkeypatch
+):
     jobs = [{"seed": 1}, {"seed": 2, "max_new_tokens": 4}, {"seed": 1, "voice": "eric"}, {"temperature": 0}]
     alone = [speak(engine, **job).encode().data for job in jobs]
     assert len(set(alone)) == len(jobs)
+    monkeypatch.setattr(engine.frames, "runs_ahead", runs_ahead)
     speeches = []
     while len(speeches) < len(jobs) or not all(speech.ended for speech in speeches):
         speeches += [start(engine, **job) for job in jobs[len(speeches) :][:1]]
         engine.step([speech for speech in speeches if not speech.ended])
     assert [speech.encode().data for speech in speeches] == alone
+
+
+def test_the_next_frame_is_queued_before_the_host_reads_this_one(engine, monkeypatch):
+    monkeypatch.setattr(engine.frames, "runs_ahead", True)
+    speech = start(engine, max_new_tokens=4)
+    queued = []
+    for _ in range(3):
+        engine.step([speech])
+        queued.append(sorted(speech.stream.queued))
+    assert queued == [[0, 1], [1, 2], [2, 3]]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="benchmarks.speech checks this on a GPU")
@@ -66,12 +81,14 @@ def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(tmp_pa
     engine = load(make_checkpoint(tmp_path / "tiny", "custom_voice", size))
     monkeypatch.setattr(loading, "_kernels", lambda *_: FusedSpeechKernels())
     fused = load(tmp_path / "tiny")
+    fused.frames.runs_ahead = False
     # The interpreter is slow, so it is given streams that the plain kernels have begun.
     speeches = [start(engine, seed=seed, prompt="The sea" * seed) for seed in (1, 2)]
     engine.step(speeches[:1])
     streams = [speech.stream for speech in speeches]
     with torch.inference_mode():
-        pairs = list(zip(fused.frames(streams), engine.frames(streams), strict=True))
+        copies = [replace(stream, queued={}) for stream in streams]
+        pairs = list(zip(fused.frames(copies), engine.frames(streams), strict=True))
     for fast, plain in pairs:
         assert fast.codes == plain.codes
         np.testing.assert_allclose(fast.samples, plain.samples, atol=1e-5)
