@@ -11,8 +11,8 @@ _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _RGBA = 6
 _FILTER_UP = 2
 _ZLIB_HEADER = b"\x78\x01"
-_PIECE_BYTES = 2**19  # An eighth of a 1024x1024 picture.
-_COMPRESSORS = ThreadPoolExecutor(8, "png")  # Its threads start when they are first needed.
+_PIECE_BYTES = 2**18  # A sixteenth of a 1024x1024 picture.
+_COMPRESSORS = ThreadPoolExecutor(16, "png")  # Its threads start when they are first needed.
 
 
 def encode_png(pixels: NDArray[np.uint8], *, xmp: bytes, text: dict[str, str]) -> bytes:
@@ -20,19 +20,21 @@ def encode_png(pixels: NDArray[np.uint8], *, xmp: bytes, text: dict[str, str]) -
     height, width, _ = pixels.shape
     notes = {keyword: value.encode() for keyword, value in text.items()} | {"XML:com.adobe.xmp": xmp}
     chunks = [
-        (b"IHDR", struct.pack(">IIBBBBB", width, height, 8, _RGBA, 0, 0, 0)),
-        *((b"iTXt", keyword.encode() + b"\0" * 5 + value) for keyword, value in notes.items()),
+        (b"IHDR", [struct.pack(">IIBBBBB", width, height, 8, _RGBA, 0, 0, 0)]),
+        *((b"iTXt", [keyword.encode(), bytes(5), value]) for keyword, value in notes.items()),
         (b"IDAT", _compress(pixels.reshape(height, -1))),
-        (b"IEND", b""),
+        (b"IEND", []),
     ]
     parts = [_SIGNATURE]
     for kind, body in chunks:
-        checksum = zlib_ng.crc32(body, zlib_ng.crc32(kind))
-        parts += [struct.pack(">I", len(body)), kind, body, struct.pack(">I", checksum)]
-    return b"".join(parts)
+        checksum = zlib_ng.crc32(kind)
+        for piece in body:
+            checksum = zlib_ng.crc32(piece, checksum)
+        parts += [struct.pack(">I", sum(map(len, body))), kind, *body, struct.pack(">I", checksum)]
+    return b"".join(parts)  # This is the only copy, since each copy of a large file costs milliseconds.
 
 
-def _compress(rows: NDArray[np.uint8]) -> bytes:
+def _compress(rows: NDArray[np.uint8]) -> list[bytes]:
     """Large pictures are compressed in pieces, on several threads. The pieces never depend on the machine."""
     lines = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
     piece_rows = max(1, _PIECE_BYTES // rows.shape[1])
@@ -47,7 +49,7 @@ def _compress(rows: NDArray[np.uint8]) -> bytes:
 
     pieces = list(_COMPRESSORS.map(piece, starts) if len(starts) > 1 else map(piece, starts))
     checksum = struct.pack(">I", zlib_ng.adler32(lines.data))
-    return b"".join([_ZLIB_HEADER, *pieces, checksum])
+    return [_ZLIB_HEADER, *pieces, checksum]
 
 
 def _filter_up(rows: NDArray[np.uint8], lines: NDArray[np.uint8], start: int, end: int) -> None:
