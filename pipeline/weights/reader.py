@@ -10,7 +10,7 @@ from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.weights.headers import Extent
 from inkmill.pipeline.weights.quantized import EIGHT_BITS, FLOATS, GGUF_BLOCKS
 
-_THREADS = 8  # from the page cache to an H200, four moved 15 GB/s and eight moved 22
+_THREADS = 16  # Each copies from the page cache at only a few GB a second, far less than the GPU's link.
 _CHUNK_BYTES = 16 * 2**20
 _GGUF_CHUNK_VALUES = 2**20  # few enough that numpy's passes over them stay in the processor's cache
 DTYPES: dict[str, torch.dtype] = {word: getattr(torch, name) for word, name in (FLOATS | EIGHT_BITS).items()}
