@@ -15,6 +15,8 @@ _MAX_ENTRIES = 1024  # A prompt alone is small, and few come twice.
 
 
 class Cache:
+    """A least-recently-used cache whose budget is in bytes."""
+
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         self._entries: OrderedDict[Hashable, tuple[Sized, int]] = OrderedDict()

@@ -65,7 +65,7 @@ def find_family(name: str) -> Family:
 
 
 def usual_model(family: str) -> str:
-    """Raises SetupError if the family has none."""
+    """The model that a family serves when none is named. Raises SetupError if it has none."""
     name = _find(family).name
     if name not in _BUILT_IN or not (source := _BUILT_IN[name][1]):
         raise SetupError(

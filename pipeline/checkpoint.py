@@ -22,13 +22,15 @@ _CONFIGURATION = ("model_index.json", "inkmill.json", "*config.json")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder, which may be a hub's copy whose weights have yet to be fetched."""
+
     source: str  # as the operator typed it
     folder: Path
     commit: str | None = None  # of a hub id; later downloads are pinned to it, so no component can differ
 
     @classmethod
     def locate(cls, source: str, revision: str | None = None) -> "Checkpoint":
-        """Of a hub id, only the configuration is downloaded here."""
+        """Find a folder or a hub id. From the hub, this downloads only the configuration files."""
         folder = Path(__file__).with_name(SANDBOX) if source == SANDBOX else Path(source).expanduser()
         if folder.is_dir():
             if revision:

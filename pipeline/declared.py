@@ -51,7 +51,7 @@ class Declaration(BaseModel):
     @field_validator("seed", mode="before", check_fields=False)
     @classmethod
     def _minus_one_draws_a_seed(cls, value: Any) -> Any:
-        """That is what it means in other tools."""
+        """A seed of -1 asks for a random one, as it does in other tools."""
         return None if value in (-1, "-1") and cls.model_fields["seed"].default is None else value
 
     @field_validator("output_format", mode="before", check_fields=False)
@@ -70,7 +70,7 @@ Request = TypeVar("Request", bound=Declaration)
 
 
 class DeclaredModel(ABC, Generic[Request]):
-    """A `Model` made from `request_type`. `seed`, `n` and `num_inference_steps` mean the usual."""
+    """A `Model` made from `request_type`. It handles `seed`, `n` and `num_inference_steps` itself."""
 
     family: str
     description: str

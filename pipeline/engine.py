@@ -78,12 +78,12 @@ class Sample:
 
     @property
     def step_cost(self) -> float:
-        """One of the steps that it has left, in the unit of `Plan.cost`."""
+        """The cost of one of its remaining steps, in the unit of `Plan.cost`."""
         return 0.0
 
     @property
     def finish_cost(self) -> float:
-        """Decoding it, in the same unit."""
+        """The cost of decoding it, in the same unit."""
         return 0.0
 
 

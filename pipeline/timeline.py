@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain `.to()` would first wait for everything that is queued."""
+    """Copy a tensor to the device. A plain `.to()` would first wait for everything that is queued."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
@@ -53,7 +53,7 @@ class Meter:
 
     @property
     def seconds(self) -> float:
-        """Any thread may ask."""
+        """The total so far. Any thread may ask."""
         try:
             return self._read()[0]
         except RuntimeError:  # a failed device answers no questions

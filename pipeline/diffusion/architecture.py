@@ -70,7 +70,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> Stretches:
-        """Any thread may call it. Raises InputError, for the field `param`, if the prompt is too long."""
+        """A prompt's tokens, from any thread. Raises InputError for `param` if it is too long."""
 
     @abstractmethod
     def load(self, parts: "Parts") -> "Denoiser[Any]":
@@ -123,7 +123,7 @@ class Architecture(ABC):
         return 0
 
     def least_memory_bytes(self, options: EngineOptions) -> int:
-        """The weights, and room for one default job."""
+        """The least GPU memory that holds the weights and one default job."""
         return self.parameters * value_bytes(options.precision, options)
 
 

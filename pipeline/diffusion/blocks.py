@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 
 class Modulation(NamedTuple):
-    """What the time does to each block of rows in one layer, [blocks, width] each."""
+    """The timestep's shifts, scales and gates for each block of rows in one layer, [blocks, width] each."""
 
     attention_shift: Tensor | None
     attention_scale: Tensor
@@ -100,7 +100,7 @@ class Blocks:
             kernels.accumulate(x, hidden, layer.down, time.mlp_gate, pack)
 
     def keys_and_values(self, x: Tensor, modulator: Modulator, pack: Pack) -> tuple[Tensor, Tensor]:
-        """Those of every layer, for a pack of one lane, so that it can be other lanes' prefix."""
+        """Every layer's keys and values for a pack of one lane, to serve as other lanes' prefix."""
         depth = len(self.layers)
         rows, width = self._attended_shape(pack)
         keys, values = (x.new_empty(depth, rows, width) for _ in range(2))
@@ -116,11 +116,11 @@ class Blocks:
         return Plane(heads.data.view_as(plane.data), heads.scale.view(*plane.data.shape[:2], -1))
 
     def _attended_shape(self, pack: Pack) -> tuple[int, int]:
-        """Of the keys that this device keeps, for a pack of one lane."""
+        """The shape of the keys that this device keeps, for a pack of one lane."""
         return pack.lanes[0].rows, self.shape.width
 
     def _to_heads(self, qkv: Tensor, pack: Pack) -> Tensor:
-        """One device has every row and every head already."""
+        """Several devices exchange rows for heads here. A single device already has all of both."""
         return qkv
 
     def _attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:

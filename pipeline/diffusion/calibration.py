@@ -23,7 +23,7 @@ Errors = NDArray[np.float64]
 
 
 def calibrate(engine: DiffusionEngine, tasks: Iterable[ImageTask]) -> Calibration:
-    """`tasks` are prepared jobs of one output, which list every step in `steps_computed`."""
+    """Find the best steps from `tasks`, which each have one output and compute every step."""
     errors = np.mean([_forecast_errors(engine, task) for task in tasks], axis=0)
     if not np.isfinite(errors).all():
         raise GenerationError(

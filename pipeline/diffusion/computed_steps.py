@@ -47,7 +47,7 @@ def calibration_key(source: str, request: Request) -> str:
 
 
 def check_steps(request: Request, steps: int) -> None:
-    """Raises InputError."""
+    """Raise InputError if `steps_computed` does not suit a job of so many steps."""
     asked = request.steps_computed
     if isinstance(asked, int) and not 1 <= asked <= steps:
         raise refusal(request, "steps_computed", f"it should be from 1 to the job's {steps} steps")
@@ -63,7 +63,7 @@ def choose_steps(
     store: CalibrationStore | None,
     warnings: list[str],
 ) -> list[int] | None:
-    """`request` has its final number of steps. None means that nothing is forecast. It may block."""
+    """The steps to compute, or None if all are. `request` has its final step count. It may block."""
     asked = request.steps_computed
     steps = request.num_inference_steps
     if isinstance(asked, list):

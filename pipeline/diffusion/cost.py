@@ -21,7 +21,7 @@ class Costs(NamedTuple):
 
 
 def price(architecture: Architecture, request: Request, size: Size, references: Sequence[Size]) -> Costs:
-    """`request` is a plan's input, so it has its final number of steps, and a list of those computed."""
+    """The costs of a planned request, whose step count and computed steps are final."""
     branches = len(request.prompts)
     start = architecture.condition_cost(references, branches)
     written = _WRITTEN_SHARE * request.max_tokens

@@ -41,7 +41,7 @@ class Pass(NamedTuple):
 
 
 class Denoiser(ABC, Generic[Branch]):
-    """A family's networks. It writes `condition`, `advance` and `read_out`, and the engine does the rest."""
+    """A family's networks. A subclass implements `condition`, `advance` and `read_out`."""
 
     encoder: Encoder  # Only `features` needs it.
     writer: Writer | None = None
@@ -83,15 +83,15 @@ class Denoiser(ABC, Generic[Branch]):
         return padded_rows(recipe.size.tokens) * len(recipe.prompts)
 
     def held_bytes(self, recipe: Recipe) -> int:
-        """The most that `condition` keeps for this job."""
+        """The most memory that `condition` keeps for this job."""
         return 0
 
     def condition_bytes(self, recipe: Recipe) -> int:
-        """The most that `condition` takes for a moment, besides what it keeps."""
+        """The most memory that `condition` takes for a moment, besides what it keeps."""
         return 0
 
     def pass_bytes(self, rows: int) -> int:
-        """The most that a pass over this many rows takes for a moment."""
+        """The most memory that a pass over this many rows takes for a moment."""
         return rows * 22 * self.width * self.dtype.itemsize
 
     def expect(self, timesteps: Tensor) -> None:
@@ -103,7 +103,7 @@ class Denoiser(ABC, Generic[Branch]):
         return
 
     def latents(self, owner: str, reference: Reference) -> Tensor:
-        """They depend on one picture alone, so an owner's later jobs reuse them."""
+        """A reference's latents. They depend on that picture alone, so its owner's later jobs reuse them."""
         return self.cache.get(
             (reference.digest, owner, "latents"),
             lambda: self.vae.encode(upload(reference.pixels, self.device)),

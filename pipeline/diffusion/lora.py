@@ -46,7 +46,7 @@ class Adapters:
         self._combined = lru_cache(maxsize=4)(self._combine)
 
     def read(self, loras: Sequence[Lora]) -> Loaded:
-        """Raises InputError."""
+        """The job's LoRAs as one adapter, and the digest of each file. Raises InputError."""
         if not any(lora.scale for lora in loras):
             return Loaded(None, {})
         versions = self._store.versions() if self._store else {}

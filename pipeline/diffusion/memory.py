@@ -13,18 +13,20 @@ _HIDDEN_COPIES = 4  # Forecasting keeps two outputs, and makes the next and a fo
 
 @dataclass(frozen=True)
 class Footprint:
+    """Works out the device memory that a job needs, so that one that cannot fit is refused."""
+
     denoiser: Denoiser[Any]
     token_budget: int
 
     @property
     def workspace_bytes(self) -> int:
-        """Set aside once, for whichever operation is running: a full batch, or decoding a strip."""
+        """The memory that is set aside for the running operation: a full batch, or a strip's decoding."""
         denoiser = self.denoiser
         decoding = denoiser.vae.config.decoding_bytes(Size(1024, 1024), denoiser.dtype.itemsize)
         return max(denoiser.pass_bytes(2 * self.token_budget), decoding)
 
     def task_bytes(self, task: ImageTask) -> int:
-        """What it holds throughout, and what its largest operation needs beyond the workspace."""
+        """The memory that a job holds throughout, plus what its largest operation needs beyond that."""
         denoiser = self.denoiser
         recipe = task.recipe
         value_bytes = denoiser.dtype.itemsize

@@ -96,7 +96,7 @@ class PictureModel(DeclaredModel[Request]):
         return len(request.sigmas or self.architecture.sample_sigmas or ()) or request.num_inference_steps
 
     def cost(self, request: Request, references: Sequence[Size] = ()) -> float:
-        """`request` has its final size and steps. What a job does once is shared among its outputs."""
+        """One output's cost, at the request's final size and steps. It has its share of the job's setup."""
         size = Size(request.width or 0, request.height or 0).ceiled(self.architecture.size_multiple)
         return price(self.architecture, request, size, references).total(request.n) / request.n
 

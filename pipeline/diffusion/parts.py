@@ -26,6 +26,8 @@ Opener = Callable[[str, torch.device, torch.dtype], Weights]
 
 @dataclass(frozen=True)
 class Parts:
+    """Opens a checkpoint's components with the operator's device, number formats and kernels."""
+
     options: EngineOptions
     modes: Modes
     opener: Opener

@@ -106,7 +106,7 @@ class Preparer:
     def _references(
         self, request: Request, files: Sequence[bytes]
     ) -> tuple[list[Reference], Inpainting | None]:
-        """A mask is the last file."""
+        """Decode and scale the references, and read the mask, which is the last file."""
         references = []
         inpainting = None
         for index, data in enumerate(files[: len(request.images)]):

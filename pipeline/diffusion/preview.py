@@ -20,7 +20,7 @@ _GROUNDS = {0: (128, 0, 128, 0), 1: (255, 255, 255, 255), 2: (0, 0, 0, 255)}  # 
 
 
 class Previewer:
-    """A token to a few pixels, through random features, fitted to the checkpoint's VAE at start-up."""
+    """Maps each token to a few pixels, by a regression that is fitted to the VAE at start-up."""
 
     def __init__(self, vae: Vae, device: torch.device) -> None:
         # On a GPU the chart has a reference's usual size, so that cuDNN plans its convolutions only once.

@@ -126,7 +126,7 @@ def _send(follower: "subprocess.Popen[bytes]", message: bytes) -> None:
 
 
 def _exit_with(follower: "subprocess.Popen[bytes]", rank: int) -> NoReturn:
-    """The device's thread may wait for that rank for ever. The jobs' leases lapse, and they are retried."""
+    """Exit when a rank does, or a step would wait for it for ever. The jobs are then retried."""
     log.error("Rank %d ended with status %d, so this worker exits", rank, follower.wait())
     os._exit(1)
 

@@ -30,7 +30,7 @@ class Reference:
 
 
 class Canvas(NamedTuple):
-    """What a mask comes to, for a model that cannot read one. It is on the host."""
+    """The picture to keep and the tokens to change, on the host, for a model that cannot read a mask."""
 
     picture: Reference  # the first reference, at the output's size
     changes: Tensor  # [tokens, 1]: whether the mask touches each token
@@ -122,6 +122,8 @@ class ImageSample(Sample):
 
 @dataclass(eq=False, kw_only=True)
 class ImageTask(Task):
+    """One picture job: what its outputs share, and a sample for each of them."""
+
     recipe: Recipe
     samples: Sequence[ImageSample]
     cost: float

@@ -18,7 +18,7 @@ _OWNER = "\0warm-up"
 
 
 def warm_up(engine: Engine, architecture: Architecture, device: torch.device) -> float:
-    """The seconds that this engine takes for each unit of cost."""
+    """Run the warm-up, and give the seconds that this engine takes for each unit of cost."""
     side = max(architecture.defaults.resolution, architecture.least_resolution)
     if device.type == "cpu":  # nothing to compile, and a full-size job takes minutes
         side = min(side, 256)
@@ -55,7 +55,7 @@ def _run(engine: Engine, request: Mapping[str, JsonValue], files: Sequence[bytes
 
 
 def _wait(engine: Engine, sample: Sample) -> None:
-    """A preview cannot be encoded until the device has done all that was asked of it."""
+    """Wait until the device has done all that was asked of it, by encoding a preview."""
     preview = engine.preview(sample)
     assert preview
     preview.encode()

@@ -33,6 +33,6 @@ def conversation(request: Request) -> list[tuple[str, str]]:
 
 
 def after_thinking(text: str) -> str:
-    """What follows the reasoning. Nothing does, if the reasoning was cut short."""
+    """The text that follows the model's reasoning. It is empty if the reasoning was cut short."""
     answer = text.rpartition("</think>")[2].strip()
     return "" if answer.startswith("<think>") else answer

@@ -86,7 +86,7 @@ class HopperKernels(FusedKernels):
         self._clusters = torch.cuda.get_device_properties().multi_processor_count // 2
 
     def check_products(self, matrices: Sequence[Operand], most_rows: int) -> None:
-        """These add in one order at every row count."""
+        """There is nothing to check, because these products add in one order at every row count."""
 
     def address(self, plane: Plane) -> int:
         if plane.handle is None:
@@ -174,7 +174,7 @@ class HopperKernels(FusedKernels):
         return part, [matrix.data, narrow[0] if len(narrow) == 1 else torch.cat(narrow), update.up]
 
     def _works(self, pack: Pack, rows: slice, columns: int) -> _Works:
-        """A short block takes half the time, so beside whole ones its works go two to a turn."""
+        """The launch's work items. Those of a short block take half the time, so they go in pairs."""
         short_blocks = min(pack.short_blocks(rows.stop), (rows.stop - rows.start) // self.block_rows)
         blocks = (rows.stop - rows.start) // self.block_rows - short_blocks
         return _Works(blocks, short_blocks, columns, 2 if blocks else 1)

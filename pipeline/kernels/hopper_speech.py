@@ -28,6 +28,8 @@ def source() -> str:
 
 
 class HopperSpeechKernels(FusedSpeechKernels):
+    """Each CUDA kernel is launched while the one before it still runs."""
+
     name = "hopper"
     overlap = True
 

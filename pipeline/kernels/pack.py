@@ -97,7 +97,7 @@ class Run(NamedTuple):
 
 @dataclass(eq=False)
 class Pack:
-    """Each lane starts on a block's edge, so a block has one lane and a lane's bits have no neighbours."""
+    """The lanes of one pass. Each starts on a block's edge, so no lane's result depends on another."""
 
     lanes: Sequence[Lane]
     block_rows: int

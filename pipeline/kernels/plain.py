@@ -23,7 +23,7 @@ class PlainKernels(Kernels):
         return False
 
     def check_products(self, matrices: Sequence[Operand], most_rows: int) -> None:
-        """No two lanes ever share a product."""
+        """There is nothing to check, because no two lanes ever share a product."""
 
     def operand(self, x: Tensor, form: Format) -> Operand:
         if form.dtype is None:
@@ -156,7 +156,7 @@ class PlainKernels(Kernels):
 
 
 def _causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """The queries are the last of the keys."""
+    """A causal mask in which the queries stand at the last of the keys' positions."""
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 

@@ -22,7 +22,7 @@ FEW_ROWS = 32  # in one stream; up to here a product is bound by reading its wei
 
 
 class FusedSpeechKernels(SpeechKernels):
-    """For any NVIDIA GPU that has bf16."""
+    """Speech's portable kernels, for any NVIDIA GPU that has bf16."""
 
     name = "fused"
     batches = True

@@ -66,7 +66,7 @@ def index_files(part: str, paths: tuple[Path, ...]) -> dict[str, StoredTensor]:
 
 
 def fingerprint(path: Path) -> str:
-    """It changes whenever the file does."""
+    """A value that changes whenever the file does."""
     try:
         status = path.stat()
     except OSError as error:
@@ -112,7 +112,7 @@ def _locate(part: str, sources: str) -> tuple[Path, ...]:
 
 @lru_cache
 def _download(flag: str, source: str) -> Path:
-    """Once in a process, so that the file which is hashed is the one that is loaded."""
+    """Download a file once in a process, so that the file which is hashed is the one that is loaded."""
     from huggingface_hub import hf_hub_download
 
     owner, repository, name = source.split("/", 2)

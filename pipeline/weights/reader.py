@@ -34,7 +34,7 @@ class Reader:
         self._read_ahead(0, ahead_bytes // 2)
 
     def read(self, extent: Extent) -> Tensor:
-        """In its stored type, except that GGUF's blocks come as fp32."""
+        """The tensor in its stored type, except that GGUF's blocks come as fp32."""
         # Half of the allowance is kept for a network that turns to another part of the file.
         allowance = self._ahead_bytes // 2
         if extent not in self._started:

@@ -62,7 +62,7 @@ class _Recording(NamedTuple):
 
 
 class FrameMaker:
-    """All that differs between streams is in a graph's inputs, and a cache is found there by its address."""
+    """Runs both stages for a batch. A graph's inputs hold all that differs between streams."""
 
     def __init__(self, config: Config, talker: Talker, vocoder: Vocoder, kernels: SpeechKernels) -> None:
         self.talker = talker
@@ -181,7 +181,7 @@ class FrameMaker:
             stream.queued[stream.frames] = _Queued(row, state, arrival)
 
     def _gather(self, streams: Sequence[Stream]) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The pieces of the streams' states, and on the host their dials and the tables of their caches."""
+        """The streams' states in pieces, their sampling settings (dials), and their caches' addresses."""
         pieces = []
         dials = np.empty((len(streams), len(Sampling._fields) + self._groups), dtype=np.float32)
         for row, stream in zip(dials, streams, strict=True):

@@ -132,7 +132,7 @@ def try_layer(options: EngineOptions) -> tuple[str, float]:
 
 
 def _precision(options: EngineOptions, device: torch.device) -> str:
-    """It also sets torch up for the device."""
+    """Set torch up for the device, and choose the precision."""
     if device.type != "cuda":
         return options.precision or "fp32"
     torch.cuda.set_device(device)
@@ -145,7 +145,7 @@ def _precision(options: EngineOptions, device: torch.device) -> str:
 
 
 def _kernels(heads: list[int], choice: str | None, device: torch.device, dtype: torch.dtype) -> SpeechKernels:
-    """The fastest, unless the operator chose. A fast set is first proved against the plain one."""
+    """The operator's kernels, or else the fastest. A fast set is first proved against the plain one."""
     usable = ["plain"]
     if device.type == "cuda" and dtype == torch.bfloat16 and all(head.bit_count() == 1 for head in heads):
         usable.insert(0, "fused")

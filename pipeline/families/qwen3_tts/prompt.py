@@ -13,7 +13,7 @@ CONTROL_ROWS = 12  # the most rows that a prompt has beside its instructions, wo
 
 @dataclass(frozen=True)
 class Recorded:
-    """What a recording to clone comes to. It is kept across jobs."""
+    """What cloning needs from a recording. It is cached across jobs."""
 
     speaker: Tensor
     frames: Tensor | None = None  # the vectors of its codes, unless only the speaker's vector is used
@@ -38,7 +38,7 @@ class Script:
 
     @property
     def rows(self) -> int:
-        """At most this many, and one more for each recorded frame."""
+        """The most rows that its prompt has, apart from one for each recorded frame."""
         return len(self.instructions) + len(self.transcript) + len(self.words) + CONTROL_ROWS
 
 

@@ -38,7 +38,7 @@ class SoundFile:
         self.on_more()
 
     def since(self, start: int) -> bytes:
-        """Any thread may ask. A header alone is held back, since a listener would take it for a start."""
+        """The bytes from `start` on, for any thread. The header is held back until sound follows it."""
         return bytes(self._data[start:]) if len(self._data) > len(self._header) else b""
 
     def finish(self) -> tuple[bytes, float]:
@@ -63,7 +63,7 @@ class SoundFile:
 
 
 def _wav_header(rate: int, nbytes: int | None) -> bytes:
-    """For one channel of 16 bits."""
+    """A WAV header for one channel of 16-bit samples."""
     whole, samples = (_UNKNOWN_LENGTH, _UNKNOWN_LENGTH) if nbytes is None else (36 + nbytes, nbytes)
     fields = (b"RIFF", whole, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", samples)
     return struct.pack("<4sI8sIHHIIHH4sI", *fields)

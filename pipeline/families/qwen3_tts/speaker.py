@@ -62,6 +62,8 @@ class _Block:
 
 
 class SpeakerEncoder:
+    """Turns a recording's samples into its speaker's vector."""
+
     def __init__(self, config: SpeakerConfig, weights: Weights) -> None:
         channels = config.enc_channels
         kernels = config.enc_kernel_sizes

@@ -91,7 +91,7 @@ class SpeechTask(Task):
 def prepare(
     config: Config, template: Template, request: Qwen3TtsInput, files: Sequence[bytes], owner: str
 ) -> Speech:
-    """Raises InputError. An API with no checkpoint at hand could not make all of these checks."""
+    """Check a request against the checkpoint, which an API may lack, and tokenize it. Raises InputError."""
     kind = config.model.kind
     check_task(request, kind, list(config.talker.spk_id))
     if kind == "Base" and not files:
@@ -124,7 +124,7 @@ def prepare(
 
 
 def positions(config: Config, speech: Speech) -> int:
-    """The most that the talker's cache holds for any one part."""
+    """The most positions that the talker's cache holds for any one part."""
     recorded = 0
     if speech.recording:
         recorded = math.ceil(len(speech.recording.samples) / config.codec.encode_downsample_rate)

@@ -25,12 +25,12 @@ _BREAKS = (
 
 
 def expected_frames(text: str) -> int:
-    """About how long it takes to say."""
+    """About how many frames it takes to say a text."""
     return math.ceil(_frames(text)) + 6
 
 
 def split(text: str) -> list[str]:
-    """As few parts as will do. Together they hold every word, in order."""
+    """Split a text into as few parts as possible. Together they hold every word, in order."""
     parts = [""]
     frames = 0.0
     for piece in _pieces(text.strip(), _BREAKS):

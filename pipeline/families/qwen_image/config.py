@@ -33,12 +33,12 @@ class TransformerConfig(BlocksConfig):
 
     @property
     def stream_parameters(self) -> int:
-        """Those that one row passes through in the blocks."""
+        """The number of weights that one row passes through in the blocks."""
         return self.num_layers * self.width * (4 * self.width + 2 * self.hidden)
 
 
 def matrix_layouts(config: TransformerConfig) -> dict[str, Layout]:
-    """Every one of them has a bias."""
+    """The transformer's matrices by name. Each has a bias."""
     width = config.width
     time = "time_text_embed.timestep_embedder"
     layouts = {

@@ -109,14 +109,14 @@ class QwenImageDenoiser(Denoiser[Branch]):
         return recipe.rows * row_bytes + len(recipe.sigmas) * self.transformer.modulations.table_bytes
 
     def condition_bytes(self, recipe: Recipe) -> int:
-        """New tables are copied once."""
+        """New modulation tables are copied once, so they briefly take twice their room."""
         return len(recipe.sigmas) * self.transformer.modulations.table_bytes
 
     def pass_bytes(self, rows: int) -> int:
         return rows * 18 * self.width * self.dtype.itemsize
 
     def _references(self, recipe: Recipe, adapter: Adapter | None, at_rest: Table) -> Context:
-        """They share one lane, and each has its own place on the first axis, after the target's."""
+        """One lane for all the references. Each has its own position on the first rotary axis."""
         model = self.transformer
         numbered = enumerate(recipe.references, start=1)
         rotation = torch.cat([model.positions.image(number, each.size.grid) for number, each in numbered])

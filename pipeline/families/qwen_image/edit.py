@@ -51,7 +51,7 @@ class QwenImageEditArchitecture(QwenImageArchitecture):
         self.image_processor = ImageProcessor.read(self.checkpoint)
 
     def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
-        """The first reference's, brought within the operator's limits."""
+        """The first reference's size, brought within the operator's limits."""
         size, field = super().default_size(request, references, limits)
         shrink = min(1, math.sqrt(limits.max_output_pixels / size.pixels))
         return Size(*(max(LEAST_SIDE, min(int(side * shrink), limits.max_side)) for side in size)), field
@@ -64,7 +64,7 @@ class QwenImageEditInput(Request):
 
 
 class QwenImageEdit(PictureModel, ImageModel[Request]):
-    """An API cannot know which way its workers run the model, so it never needs the checkpoint."""
+    """Its workers may run it natively or forward it, so an API must open it without the checkpoint."""
 
     family = "qwen-image-edit"
     request_type = QwenImageEditInput

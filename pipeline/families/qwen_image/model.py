@@ -62,7 +62,7 @@ class QwenImageArchitecture(Architecture):
     heads = transformer.num_attention_heads
 
     def read_configuration(self) -> None:
-        """Raises SetupError."""
+        """Take the dimensions from the checkpoint's own files. Raises SetupError."""
         checkpoint = self.checkpoint
         self.read_diffusers_layout(self.pipeline)
         self.transformer = checkpoint.read("transformer/config.json", TransformerConfig)

@@ -72,7 +72,7 @@ class Modulations:
         return (len(STREAMS) * config.num_layers * MODULATION_ROWS + 2) * config.width * self._dtype.itemsize
 
     def tables(self, timesteps: Tensor, adapter: Adapter | None) -> list[Table]:
-        """One for each of `timesteps`, which are on the host. All owners share them in the cache."""
+        """A table for each of `timesteps`, which are on the host. All owners share them in the cache."""
         if adapter and not any(
             name.startswith("time_") or name.endswith("modulation") for name in adapter.updates
         ):

@@ -46,6 +46,8 @@ class _Slot(NamedTuple):
 
 
 class Transformer:
+    """Takes each job's picture, references and text through the blocks together."""
+
     def __init__(self, config: TransformerConfig, parts: Parts) -> None:
         self.config = config
         self.loader = parts.transformer(config.attention_head_dim, config.width, _EPS)

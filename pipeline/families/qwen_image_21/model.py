@@ -41,6 +41,8 @@ _TOKEN_ROWS = 416
 
 
 class QwenImage21Architecture(Architecture):
+    """Qwen-Image-2.1's dimensions, tokens and costs, read from a checkpoint."""
+
     description = "Qwen-Image-2.1: text to image, and edits from reference images, in RGBA."
     size_multiple = 32  # the side of one of the encoder's vision slots
     alpha = True
@@ -104,7 +106,7 @@ class QwenImage21Architecture(Architecture):
         return " ".join(filter(None, (_CLEAR_BEFORE, described, _CLEAR_AFTER)))
 
     def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
-        """It is the last reference's, as in diffusers, but under a mask it is the first's."""
+        """The last reference's size, as in diffusers, but the first one's if there is a mask."""
         if references and request.mask is None:
             return references[-1], f"images[{len(references) - 1}]"
         return super().default_size(request, references, limits)

@@ -55,7 +55,7 @@ class Transformer:
         return Block(qkv, torch.stack(gains).float()[None], out, gate_up, down)
 
     def record_graphs(self) -> None:
-        """For small steps, and for the prefill of one block or half of one, which holds most prompts."""
+        """Record graphs for small steps, and for prefills of up to one block, which holds most prompts."""
         block = self.kernels.block_rows
         for rows in range(_GRAPH_ROWS, 0, -block):
             self._steps.record(*self._blank_pass(rows))
@@ -63,7 +63,7 @@ class Transformer:
             self._prefills.record(*self._blank_pass(rows))
 
     def modulation(self, timesteps: Tensor, adapter: Adapter | None = None) -> Tensor:
-        """[steps, 5, width], for timesteps from 0 to 1000."""
+        """The modulation of each timestep from 0 to 1000, as [steps, 5, width]."""
         time = self._linear(self.positions.time(timesteps, self.kernels.dtype), "time_in", adapter)
         time = self._linear(functional.silu(time), "time_out", adapter)
         rows: Tensor = (

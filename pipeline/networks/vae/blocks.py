@@ -61,7 +61,7 @@ class Source:
         return self.weights.take(f"{name}.gamma", width, *[1] * axes).flatten().float() * float(width**0.5)
 
     def skip_time_conv(self, name: str, inputs: int, outputs: int) -> None:
-        """It acts from a video's second frame on."""
+        """Skip the convolution over time, which acts only from a video's second frame on."""
         frames = (3,) if self.has_frames else ()
         self.weights.skip(f"{name}.time_conv.weight", outputs, inputs, *frames, 1, 1)
         self.weights.skip(f"{name}.time_conv.bias", outputs)
@@ -123,7 +123,7 @@ class Head:
 
 
 class Halving:
-    """`in_time` marks one that would also halve a video's frames."""
+    """Halves a picture's sides. `in_time` marks one that would also halve a video's frames."""
 
     def __init__(self, source: Source, name: str, width: int, in_time: bool) -> None:
         self._conv = source.flat_conv(f"{name}.resample.1", width, width, stride=2)

@@ -12,6 +12,8 @@ _DECODING_OPERATIONS = 120  # for each pixel, and each pair of channels in a blo
 
 
 class VaeConfig(BaseModel):
+    """The dimensions that both autoencoders have, and the work and memory that follow from them."""
+
     model_config = ConfigDict(frozen=True)
 
     base_dim: PositiveInt = 96
