@@ -9,19 +9,22 @@ from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=30_000)
 
+# Chromium without its windows. The whole browser builds a toolbar for each test, even when it is headless.
+SHELL = "chromium-headless-shell"
+
 
 def find_chromium():
-    """The machine's own; else Debian's, where we may install it; else (None) Playwright's download."""
-    for name in (os.environ.get("CHROMIUM"), "chromium", "google-chrome"):
+    """Return the machine's browser, or install Debian's. None means that Playwright downloaded its own."""
+    for name in (os.environ.get("CHROMIUM"), SHELL, "chromium", "google-chrome"):
         if name and (path := shutil.which(name)):
             return path
     if shutil.which("apt-get") and os.geteuid() == 0:
         quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        for words in (["update"], ["install", "--yes", "--no-install-recommends", "chromium"]):
+        for words in (["update"], ["install", "--yes", "--no-install-recommends", SHELL]):
             subprocess.run(
                 ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=120", *words], env=quiet, check=False
             )
-        if path := shutil.which("chromium"):
+        if path := shutil.which(SHELL):
             return path
     subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
     return None
