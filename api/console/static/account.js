@@ -11,9 +11,16 @@ const LIMITS = {
   per_minute: "Jobs a minute",
   monthly_gpu_seconds: "GPU-seconds a month",
 };
+const PRIORITIES = ["low", "normal", "high"];
 const SUMMED = ["jobs", "outputs", "megapixels", "gpu_seconds"];
+const PLACES = { refusal: "account-refusal", secret: "new-secret", editing: "key-editor" };
 
-const update = (changes) => change({ account: { ...state.account, ...changes } });
+/** The dialog can be taller than the screen, so it is scrolled to whatever has just appeared. */
+function update(changes) {
+  change({ account: { ...state.account, ...changes } });
+  const shown = Object.keys(PLACES).find((name) => changes[name]);
+  if (shown) requestAnimationFrame(() => byId(PLACES[shown]).scrollIntoView({ block: "nearest" }));
+}
 
 /** Does `action`, if there is one, and then reads the keys and the month's usage again. */
 export async function refreshAccount(action) {
@@ -38,12 +45,13 @@ export function openAccount() {
   return refreshAccount();
 }
 
-/** Makes a key, or changes the one that is being edited. An empty limit is the usual one, or stays. */
+/** Makes a key, or changes the one that is being edited. An empty limit gets the default, or stays as it is. */
 export function saveKey() {
   const { editing } = state.account;
   const typed = Object.fromEntries(new FormData(byId("key-editor")));
   const body = { label: typed.label.trim() };
   for (const name of Object.keys(LIMITS)) if (typed[name]) body[name] = Number(typed[name]);
+  if (typed.max_priority) body.max_priority = typed.max_priority;
   if (!editing) body.operator = "operator" in typed;
   return refreshAccount(async () => {
     if (!editing && !state.key && !body.operator && state.account.keys.length === 0) {
@@ -82,18 +90,22 @@ function keysTable(keys) {
     key.operator ? `${key.label} (operator)` : key.label,
     key.id,
     ...Object.keys(LIMITS).map((name) => key[name]?.toLocaleString()),
+    key.max_priority,
     key.revoked_at ? "Revoked" : actions(key),
   ];
-  return table(["Label", "Id", ...Object.values(LIMITS), ""], keys.map(row));
+  return table(["Label", "Id", ...Object.values(LIMITS), "Highest priority", ""], keys.map(row));
 }
 
 function editor(key) {
   const field = (words, attributes) => element("label", {}, words, element("input", attributes));
   const limit = ([name, words]) =>
     field(words, { name, type: "number", min: 0, step: "any", value: key && (key[name] ?? 0), title: "0 lifts it." });
+  const priorities = PRIORITIES.map((name) => element("option", { selected: name === key?.max_priority }, name));
+  const unset = !key && element("option", { value: "" }, "default");
   return [
     field("Label", { name: "label", required: true, value: key?.label }),
     ...Object.entries(LIMITS).map(limit),
+    element("label", {}, "Highest priority", element("select", { name: "max_priority" }, unset, priorities)),
     key
       ? element("button", { type: "button", onclick: () => update({ editing: null }) }, "Keep as it is")
       : field("Operator", { name: "operator", type: "checkbox" }),

@@ -7,7 +7,7 @@ const READ_SECONDS = 8;
 const TRANSFER_SECONDS = 300; // for a request or an answer that holds files
 const SILENCE_SECONDS = 25; // The service pings an idle stream every 10 s.
 
-export class Refusal extends Error {
+class Refusal extends Error {
   /** A `status` of 0 means that no answer came. */
   constructor(status, { message, param, code }) {
     super(message);

@@ -58,11 +58,8 @@ function replaceForm(saved) {
   state.form.focus();
 }
 
-export function undo() {
-  state.form.restore(state.undo);
-  change({ undo: null });
-  state.form.focus();
-}
+/** Swaps the two forms, so that a second press brings back whatever was entered in between. */
+export const undo = () => replaceForm(state.undo);
 
 /** Drops from the form what went into the job, such as its seed, and keeps what has been entered since. */
 export async function editResult() {
@@ -95,7 +92,7 @@ export async function reuse() {
   if (variant !== null) saved.n = "";
   replaceForm(saved);
   if (request) return;
-  // Without its uploads, an edit would be taken for a request in which their settings are idle.
+  // Clear the settings that had no effect. An edit that lacks its uploads would lose settings that it needs.
   if (derived.isWhole || job.input.output === "text") form.clear(await idleFields());
   if (!derived.isWhole) throw new Error("That job's files were uploaded from elsewhere. Add them again.");
 }
@@ -132,6 +129,6 @@ addView(({ models, model, form, sending, refusal, undo }) => {
   if (refusal === shownRefusal) return;
   shownRefusal = refusal;
   show(byId("refusal"), refusal && (form?.withFileNames(refusal.message) ?? refusal.message));
-  form?.blame(refusal?.param);
   if (refusal) byId("refusal").scrollIntoView({ block: "nearest" });
+  form?.blame(refusal?.param);
 });

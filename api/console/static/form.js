@@ -1,4 +1,18 @@
 // Builds the form from a model's input schema. No field is known here by name.
+//
+// Required fields and files come first, then six short settings, and the rest go under "More settings".
+// These marks in the schema shape a field:
+//
+//   contentMediaType            a drop zone for up to `maxItems` files
+//   "x-mask-of": FIELD          the mask painter, on that field's first picture
+//   a list of objects           a row for each. If the model's entry in /v1/models has a list of the
+//                               same name, as with `loras`, each row's `name` is a menu of it.
+//   "format": "textarea"        a text area. Any other list or object gets one that takes JSON.
+//   enum, or a boolean          a menu
+//   title, description          the label and its tooltip
+//   default, examples           the placeholder and suggestions
+//   "x-folded" or "x-added"     a place under "More settings"
+//   "x-alias", "x-unavailable"  no control at all, as for `const`
 
 import { call } from "./api.js";
 import { element } from "./dom.js";
@@ -99,6 +113,7 @@ export function buildForm(model, onChange) {
         if (field.name !== name) continue;
         more.open ||= folded.includes(field);
         control.focus();
+        control.scrollIntoView({ block: "center" }); // On a phone, the error covers the foot of the form.
       }
     },
   };

@@ -67,7 +67,7 @@ function list({ owner }, cursor, limit) {
   return call("GET", `v1/jobs?${query}`);
 }
 
-/** Answers cross on the way, so one that is older than what is known is dropped. */
+/** Stores a job. Answers can arrive out of order, so one that is older than the stored job is dropped. */
 export function remember(job, listing) {
   const known = state.jobs.get(job.id);
   const isSameRun = known?.status === "running" && job.status === "running" && known.attempts === job.attempts;

@@ -72,7 +72,7 @@ function change(next) {
 
 function undo() {
   if (states.length > 1) states.pop();
-  else states[0] = strokes().slice(0, -1); // Of a mask from an earlier visit, only the strokes are known.
+  else states[0] = strokes().slice(0, -1); // A restored mask has no history, so drop its last stroke.
   refresh();
 }
 

@@ -40,7 +40,7 @@ export async function signIn() {
   byId("key-dialog").close();
 }
 
-/** `kept` is what of the state the new session starts with. */
+/** Switches to `key`. `kept` holds the parts of the state that carry over. */
 export function useKey(key, kept) {
   localStorage.setItem(KEY, key);
   restart({ ...kept, key });

@@ -60,7 +60,8 @@ function play(listener) {
   const samples = new Int16Array(bytes.buffer, 0, frames * channels);
   const buffer = context.createBuffer(channels, frames, context.sampleRate);
   for (let channel = 0; channel < channels; channel++) {
-    buffer.copyToChannel(Float32Array.from({ length: frames }, (_, frame) => samples[frame * channels + channel] / 32768), channel);
+    const sample = (_, frame) => samples[frame * channels + channel] / 32768;
+    buffer.copyToChannel(Float32Array.from({ length: frames }, sample), channel);
   }
   const source = new AudioBufferSourceNode(context, { buffer });
   const startAt = listener.nextAt > context.currentTime ? listener.nextAt : context.currentTime + LEAD_SECONDS;

@@ -6,11 +6,11 @@ import { pickVariant, renewLinks } from "./jobs.js";
 import { followSpeech, stopSpeech } from "./speech.js";
 import { addView, hasEnded, openJob, state } from "./state.js";
 
-let shown = { id: null, parts: new Map(), hadEnded: null }; // The parts are the stage's elements, by name.
+let shown = { id: null, parts: new Map(), phase: null }; // The parts are the stage's elements, by name.
 
 addView(({ openId, model, form, variant, previews, group }) => {
   const job = openJob();
-  if (shown.id !== openId) shown = { id: openId, parts: new Map(), hadEnded: null };
+  if (shown.id !== openId) shown = { id: openId, parts: new Map(), phase: null };
   const isPlaying = followSpeech(job);
   byId("caption").hidden = !job;
   byId("progress").hidden = !job || hasEnded(job);
@@ -47,16 +47,18 @@ addView(({ openId, model, form, variant, previews, group }) => {
   byId("download").hidden = !isWhole;
   if (isWhole) byId("download").href = job.output[chosen].url;
 
-  keepInView(job);
+  keepInView(hasEnded(job) ? "ended" : isForming ? "forming" : "waiting");
 });
 
-/** On a phone the stage lies below the form, and grows when the job ends. One who has scrolled away is left there. */
-function keepInView(job) {
+/**
+ * On a phone the stage lies below the form, and grows with the first preview and when the job ends.
+ * It is scrolled into view each time, unless the user has scrolled away from it.
+ */
+function keepInView(phase) {
   const { top, bottom } = byId("stage").getBoundingClientRect();
   const isWatched = top < innerHeight && bottom > 0;
-  const hasChanged = shown.hadEnded !== hasEnded(job);
-  if (shown.hadEnded === null || (hasChanged && isWatched)) byId("result").scrollIntoView({ block: "nearest" });
-  shown.hadEnded = hasEnded(job);
+  if (shown.phase === null || (shown.phase !== phase && isWatched)) byId("result").scrollIntoView({ block: "nearest" });
+  shown.phase = phase;
 }
 
 export function stateOf(job) {
@@ -164,7 +166,8 @@ function player(job) {
 }
 
 function tile(index, { width, height }, description, isForming) {
-  const make = () => element("button", { class: "tile", onclick: () => pickVariant(index) }, element("img", { class: "checkered" }));
+  const attributes = { class: "tile", onclick: () => pickVariant(index) };
+  const make = () => element("button", attributes, element("img", { class: "checkered" }));
   const node = part(`tile ${index}`, make);
   node.classList.toggle("forming", isForming);
   node.style.setProperty("--ratio", width / height);

@@ -1,5 +1,6 @@
 // The one owner of what the page knows. Actions call `change`, and each view then redraws from `state`.
-// It all belongs to one signed-in key: `restart` empties it, and stops whatever that key had under way.
+// It all belongs to one signed-in key: `restart` empties it, and aborts that key's requests, so that no late
+// answer can reach the next key's page.
 
 const empty = () => ({
   key: "",

@@ -112,7 +112,7 @@ export async function tidy() {
   const owner = state.me.id;
   const oldest = Date.now() - KEPT_DAYS * 86_400_000;
   const keysOf = async (range) => (await inSession(inStore("readonly", (store) => store.getAllKeys(range)))) ?? [];
-  // The first release kept one form for each model, under its name alone. It is the first comer's.
+  // The first release kept one form for each model, under its name alone. The first key to sign in gets it.
   for (const model of await keysOf(IDBKeyRange.upperBound([], true))) {
     saveDraft(model, await read(model));
     erase(model);

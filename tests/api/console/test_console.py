@@ -4,10 +4,10 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 from playwright.sync_api import expect
 
+from tests.api.console.actions import button, choose, fill, generate, new_key
 from tests.pipeline.pictures.forms import SCENE, saved
 
 PASS_FILE = """([type, base64]) => {
@@ -16,33 +16,6 @@ PASS_FILE = """([type, base64]) => {
   const init = { bubbles: true, cancelable: true, clipboardData: files, dataTransfer: files };
   document.body.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, init));
 }"""
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def fill(page, **texts):
-    for name, text in ({"resolution": 64, "num_inference_steps": 2} | texts).items():
-        field = page.locator(f"#field-{name}")
-        field.wait_for(state="attached")
-        if not field.is_visible():
-            page.get_by_text("More settings").click()
-        field.fill(str(text))
-
-
-def generate(page):
-    """Returns the job's id once it is on the stage."""
-    with page.expect_response(lambda response: response.request.method == "POST") as answer:
-        page.keyboard.press("Control+Enter")
-    job_id = answer.value.json()["id"]
-    page.wait_for_url(f"**#{job_id}")
-    return job_id
-
-
-def new_key(service, **quota):
-    with ThreadPoolExecutor() as pool:  # Playwright holds this thread's event loop
-        return pool.submit(service.create_key, **quota).result()
 
 
 def test_a_picture_forms_survives_a_refresh_and_is_edited_again(service, visit):
@@ -132,6 +105,20 @@ def test_a_refusal_leads_to_its_field_and_a_job_can_be_canceled(service, visit):
     expect(page.get_by_role("cell", name=service.fleet()["workers"][0]["id"])).to_be_visible()
 
 
+def test_times_are_given_in_hours_and_minutes(service, visit):
+    job, fleet = service.finish(service.submit()), service.fleet()
+    job["timings"]["total_seconds"] = 125.4
+    fleet["models"]["sandbox"]["backlog_seconds"] = 7510
+    page = visit(new_key(service))
+    page.route(f"**/v1/jobs/{job['id']}", lambda route: route.fulfill(json=job))
+    page.route("**/v1/fleet", lambda route: route.fulfill(json=fleet))
+    expect(page.locator("#field-prompt")).to_be_visible()
+    page.goto(f"{service.url}/#{job['id']}")
+    expect(page.get_by_role("status")).to_contain_text("· 2 min 5 s")
+    page.locator("#fleet-button").click()
+    expect(page.get_by_role("cell", name="2 h 5 min")).to_be_visible()
+
+
 def test_the_form_follows_whatever_the_model_declares(service, visit):
     listing = service.http.get("/v1/models").json()
     declared = listing["data"][0]["input_schema"]["properties"]
@@ -182,3 +169,21 @@ def test_the_page_of_routes_needs_no_other_host(service, visit):
     page.goto(f"{service.url}/docs")
     page.get_by_text("Check Job").click()
     expect(page.get_by_text('"a red kite"').first).to_be_visible()
+
+
+def test_a_phone_shows_the_refused_field_and_then_the_forming_jobs_cancel_button(service, visit):
+    page = visit(viewport={"width": 375, "height": 720}, is_mobile=True)
+    fill(page, prompt="[slow] make it blue", num_inference_steps=999)
+    choose(page, "images", "photo.png", saved(SCENE))
+    expect(button(page, "Paint a mask")).to_be_attached()
+    page.evaluate("scrollTo(0, 0)")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#refusal")).to_be_in_viewport(ratio=1)
+    field = page.locator("#field-num_inference_steps").bounding_box()
+    assert 0 < field["y"] < page.locator("#send").bounding_box()["y"] - field["height"]
+
+    fill(page, num_inference_steps=200)
+    job_id = generate(page)
+    expect(page.locator(".forming img")).to_be_visible()
+    expect(button(page, "Cancel")).to_be_in_viewport(ratio=1, timeout=5000)
+    service.cancel({"id": job_id})

@@ -5,8 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from harness.sounds import wav
-from tests.api.console.test_console import button, fill, generate, new_key
-from tests.api.console.test_sessions import another_tab
+from tests.api.console.actions import another_tab, button, fill, generate, new_key
 
 COUNT_PLAYED_SECONDS = """() => {
   const start = AudioBufferSourceNode.prototype.start;

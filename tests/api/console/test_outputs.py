@@ -1,41 +1,12 @@
 """The mask painter, adapters, text and audio."""
 
-import base64
-import mimetypes
-
 import numpy as np
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from harness.sounds import wav
-from tests.api.console.test_console import button, fill, generate
+from tests.api.console.actions import button, choose, drag, fill, generate, kept_mask, spot
 from tests.pipeline.pictures.forms import decoded, saved
-
-
-def choose(page, field, name, data):
-    """As from the keyboard."""
-    with page.expect_file_chooser() as chooser:
-        page.locator(f"#field-{field}").press("Enter")
-    chooser.value.set_files({"name": name, "mimeType": mimetypes.guess_type(name)[0], "buffer": data})
-
-
-def spot(page, x, y):
-    box = page.locator("#painter-canvas").bounding_box()
-    return {"x": box["x"] + x * box["width"], "y": box["y"] + y * box["height"]}
-
-
-def drag(page, start, end):
-    page.mouse.move(**spot(page, *start))
-    page.mouse.down()
-    page.mouse.move(**spot(page, *end), steps=3)
-    page.mouse.up()
-
-
-def kept_mask(page):
-    button(page, "Use this mask").click()
-    expect(page.locator("#painter")).to_be_hidden()
-    page.evaluate("new Promise(requestAnimationFrame)")
-    return base64.b64decode(page.locator(".mask img").get_attribute("src").partition(",")[2])
 
 
 def test_a_mask_painted_over_a_result_confines_the_edit_and_goes_with_its_picture(service, visit):

@@ -4,8 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.api.console.test_console import button, fill, generate, new_key
-from tests.api.console.test_outputs import choose
+from tests.api.console.actions import another_tab, button, choose, fill, generate, new_key
 from tests.pipeline.pictures.forms import SCENE, saved
 
 
@@ -14,13 +13,6 @@ def sign_in(page, key):
         button(page, "Key").click()
     page.locator("#key").fill(key)
     page.keyboard.press("Enter")
-
-
-def another_tab(page):
-    tab = page.context.new_page()
-    tab.goto(page.url)
-    expect(tab.locator("#field-prompt")).to_be_visible()
-    return tab
 
 
 def expect_nothing_kept(page):
@@ -100,7 +92,7 @@ def test_an_open_servers_jobs_stay_when_its_first_key_is_made_and_an_outage_is_s
     expect(page.locator("#outage")).to_be_hidden()
 
 
-def test_an_operator_makes_changes_and_revokes_a_key_and_sees_its_usage(service, visit):
+def test_an_operator_makes_changes_rotates_and_revokes_a_key_and_sees_its_usage_and_jobs(service, visit):
     page = visit()
     page.on("dialog", lambda dialog: dialog.accept())
     button(page, "Customers").click()
@@ -108,14 +100,49 @@ def test_an_operator_makes_changes_and_revokes_a_key_and_sees_its_usage(service,
     button(page, "Create a key").click()
     expect(page.locator("#new-secret")).to_be_visible()
     customer = service.client(re.search(r"ink_\w+", page.locator("#new-secret").inner_text())[0])
-    service.finish(service.submit(http=customer, n=3))
+    job = service.finish(service.submit(http=customer, n=3))
 
     button(page, "Change <b>shop</b>").click()
     page.get_by_label("Running jobs").fill("2")
+    page.get_by_label("Highest priority").select_option("high")
     button(page, "Save the key").click()
     used = page.locator("#usage tr", has_text="<b>shop</b>").locator("td")
     expect(used).to_have_text(["<b>shop</b>", "sandbox", "1", "3", re.compile("."), re.compile(" s$")])
-    assert customer.get("/v1/me").json()["max_running"] == 2
+    limits = customer.get("/v1/me").json()
+    assert (limits["max_running"], limits["max_priority"]) == (2, "high")
+
+    first_notice = page.locator("#new-secret").inner_text()
+    button(page, "Rotate <b>shop</b>").click()
+    expect(page.locator("#new-secret")).not_to_have_text(first_notice)
+    assert customer.get("/v1/me").status_code == 401
+    customer = service.client(re.search(r"ink_\w+", page.locator("#new-secret").inner_text())[0])
+    assert customer.get("/v1/me").json() == limits
     button(page, "Revoke <b>shop</b>").click()
     expect(page.locator("#keys tr", has_text="<b>shop</b>")).to_contain_text("Revoked")
     assert customer.get("/v1/me").status_code == 401
+
+    page.keyboard.press("Escape")
+    tile = page.locator(f"#jobs a[href='#{job['id']}']")
+    expect(tile).to_have_count(0)
+    page.get_by_label("Every key's jobs").check()
+    expect(tile).to_be_visible()
+
+
+def test_a_long_list_of_keys_fits_its_dialog_and_what_appears_is_scrolled_to(service, visit):
+    label = "a customer whose label goes on for much longer than most do"
+    new_key(service, label=label)
+    for _ in range(20):
+        new_key(service)
+    page = visit()
+    page.on("dialog", lambda dialog: dialog.accept())
+    button(page, "Customers").click()
+    expect(button(page, f"Revoke {label}")).to_be_attached()
+    assert page.locator("#keys").evaluate("(keys) => keys.scrollWidth <= keys.clientWidth")
+
+    button(page, f"Rotate {label}").click()
+    expect(page.locator("#new-secret")).to_be_in_viewport()
+    button(page, f"Change {label}").click()
+    expect(button(page, "Save the key")).to_be_in_viewport()
+    page.get_by_label("Running jobs").fill("1.5")
+    button(page, "Save the key").click()
+    expect(page.locator("#account-refusal")).to_be_in_viewport()

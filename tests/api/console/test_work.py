@@ -3,9 +3,7 @@
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.api.console.test_console import button, fill, generate, new_key
-from tests.api.console.test_outputs import choose, drag, kept_mask
-from tests.api.console.test_sessions import another_tab
+from tests.api.console.actions import another_tab, button, choose, drag, fill, generate, kept_mask, new_key
 from tests.pipeline.pictures.forms import SCENE, saved
 
 COUNT_STORED_BYTES = """() => {
@@ -61,9 +59,12 @@ def test_edit_this_keeps_what_was_not_yet_sent_even_on_a_slow_link(service, visi
     expect(page.locator(".references li").first).to_have_attribute("title", f"job:{job['id']}/0")
     expect(page.locator("#field-prompt")).to_have_value("make it blue")
     expect(page.locator("#field-seed")).to_have_value("")
+    page.locator("#field-prompt").fill("typed since")
     button(page, "Restore it").click()
     expect(page.locator("#field-seed")).to_have_value("4")
     expect(page.locator(".references li")).to_have_count(1)
+    button(page, "Restore it").click()
+    expect(page.locator("#field-prompt")).to_have_value("typed since")
 
 
 def test_the_painter_loses_no_stroke_and_reuse_gives_the_same_request(service, visit):
