@@ -38,11 +38,11 @@ Answer = TypeVar("Answer")
 
 
 class _NotChecked(Exception):
-    """There is nothing to try, which is no fault."""
+    """Raised by a check that has nothing to try, which does not count as a fault."""
 
 
 class Doctor:
-    """Each check is a method that says what it found, or raises what is wrong."""
+    """Runs the checks. Each is a method that returns what it found, or raises what is wrong."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -58,9 +58,7 @@ class Doctor:
             verdict, finding = "FAILED", outage.cause or str(outage)
         except (Misconfigured, SetupError) as error:
             verdict, finding = "FAILED", str(error)
-        except (
-            Exception
-        ) as error:  # A driver or a compiler can raise anything, and the rest is still checked.
+        except Exception as error:  # A driver or a compiler can raise anything.
             verdict, finding = "FAILED", f"{type(error).__name__}: {error}"
         print(f"{verdict:<8}{subject:<10}{finding}", flush=True)
         if verdict == "FAILED":
@@ -76,7 +74,6 @@ class Doctor:
         return f"{found or 'No GPU'}, with torch {TorchBuild.installed().version}."
 
     def model_fits(self) -> str:
-
         assert isinstance(self._model, NativeModel)
         for options in self._options:
             self._model.check_device(options)
@@ -90,7 +87,6 @@ class Doctor:
         return " ".join(map(self._try_kernels, on_gpus))
 
     def upstream(self) -> str:
-
         settings = self._settings
         key = settings.upstream_api_key.get_secret_value() if settings.upstream_api_key else None
         source = model_source(settings)
@@ -106,23 +102,19 @@ class Doctor:
         return f"It serves {source}, for the family {self._model.family}."
 
     def loras(self) -> str:
-
         return f"--loras holds {len(open_loras(self._settings).versions())}."
 
     def redis(self) -> str:
-
         if not self._settings.redis_url and not EmbeddedRedis(self._settings.data).running():
             raise _NotChecked("There is no --redis-url, so `inkmill up` will start one of its own.")
         warnings = self._ask_redis(check_redis)
         return " ".join(["Its version, settings and rights will do.", *warnings])
 
     def store(self) -> str:
-
         check_rights(open_store(self._settings))
         return "A file was written, read, listed and deleted."
 
     def pairing(self) -> str:
-
         store = open_store(self._settings)
         if self._ask_redis(
             lambda redis: Installation(redis, store, JobQueue(redis, self._settings)).verify()
@@ -131,7 +123,6 @@ class Doctor:
         return "Redis and the store are both new."
 
     def links(self) -> str:
-
         settings = self._settings
         api_url = f"http://127.0.0.1:{settings.port}"
         secret = ""
@@ -150,13 +141,11 @@ class Doctor:
 
     @cached_property
     def _model(self) -> Model:
-
         return open_worker_model(self._settings)
 
     @cached_property
     def _options(self) -> list[EngineOptions]:
-        """Those of a worker on each device that was named."""
-
+        """The engine's options for each device that `--device` lists."""
         options = engine_options(self._settings)
         return [replace(options, device=name) for name in comma_separated(options.device or "") or [None]]
 
@@ -177,7 +166,6 @@ class Doctor:
         return f"The {trial.kernels} kernels are within {worst:.1%} of their plain twins. {timing}"
 
     def _ask_redis(self, question: Callable[[Database], Awaitable[Answer]]) -> Answer:
-
         async def ask() -> Answer:
             database = open_database(self._settings)
             try:

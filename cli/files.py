@@ -1,19 +1,16 @@
 """`inkmill files upload|delete`."""
 
 import argparse
-import json
 from pathlib import Path
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_action, connect, print_json
+from inkmill.cli.remote import add_action, connect, print_deleted, print_json
 
 
 def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("files", help="upload files once, to use them in many jobs")
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    upload = add_action(
-        actions, "upload", "print file:ID for each, which stands wherever a file may", _upload
-    )
+    upload = add_action(actions, "upload", "print a file:ID for each, to use in jobs", _upload)
     upload.add_argument("paths", nargs="+", type=Path, metavar="FILE")
     add_action(actions, "delete", "erase uploads", _delete).add_argument("ids", nargs="+", metavar="ID")
 
@@ -34,5 +31,5 @@ def _delete(args: argparse.Namespace) -> int:
     with connect(args) as client:
         for file_id in args.ids:
             client.delete_file(file_id)
-    print(json.dumps({"deleted": args.ids}) if args.json else f"Deleted {', '.join(args.ids)}.")
+    print_deleted(args.ids, args.json)
     return 0

@@ -1,4 +1,4 @@
-"""Turns the declaration in `infra/settings.py` into flags, and flags and the environment into settings."""
+"""Makes a flag for each setting in `infra/settings/`, and reads the settings from flags and variables."""
 
 import argparse
 from collections.abc import Collection
@@ -25,7 +25,7 @@ def shown_default(field: FieldInfo) -> str | None:
 
 
 def add_settings(parser: argparse.ArgumentParser, listed: Collection[type[Section]]) -> None:
-    """Every flag is accepted, so that processes can share one line. Those of `listed` are in the help."""
+    """Accept every flag, so that processes can share one command line. Only `listed` appear in the help."""
     parser.epilog = f"Each setting is also an environment variable: --redis-url is {ENV_PREFIX}REDIS_URL."
     parser.allow_abbrev = False
     for section in SECTIONS:
@@ -43,7 +43,7 @@ def add_settings(parser: argparse.ArgumentParser, listed: Collection[type[Sectio
 def read_settings(args: argparse.Namespace, **overrides: object) -> Settings:
     """A flag wins over its variable. Raises Misconfigured, which never quotes a value: it may be secret."""
     given = {name: value for name, value in vars(args).items() if name in Settings.model_fields} | overrides
-    # Where a setting has two variables, its flag must stand in for the one that is looked at first.
+    # A setting with two variables must be passed under the first one's name, or that variable would win.
     spelt: dict[str, Any] = {
         ENV_PREFIX.lower() + name if _aliased(name) else name: value for name, value in given.items()
     }

@@ -10,13 +10,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from inkmill.cli.flags import Subparsers
+from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.model_flags import Fields, add_command, imply_from_suffix, job_options
-from inkmill.cli.remote import Mistake, connect, local_path, print_json, printable, say
+from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, connect, local_path, print_json, printable, say
 from inkmill.client import Client, InkmillError, Job, JobFailed, Output, Progress, Text
 from inkmill.infra.text import read_text
-
-_RETRY_SECONDS = 120  # once the service has answered, ride out a restart or a quota
-_INTERRUPTED = 130
 
 
 def register(subparsers: Subparsers) -> None:
@@ -49,7 +47,7 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         _prepare_target(args.output or ".", values, fields)
     # A pipe gets the text once it is final, because what a retry rewrites could not be taken back.
     typing = printing and not args.json and sys.stdout.isatty()
-    with connect(args, _RETRY_SECONDS) as client:
+    with connect(args, PATIENT_RETRY_SECONDS) as client:
         key, job = uuid.uuid4().hex, None
         try:
             job = client.submit(values, idempotency_key=key, **job_options(args))
@@ -58,10 +56,10 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
             job = _watch(client, job, typing)
         except KeyboardInterrupt:
             with connect(args) as hasty:
-                # Cut off while submitting, it may or may not exist; the same key settles which job it is.
+                # If Ctrl-C came during the POST, the job may exist. Repeating the key finds out its id.
                 job = hasty.cancel(job or hasty.submit(values, idempotency_key=key, **job_options(args)))
             say(f"Job {job.id} {'was canceled' if job.status == 'canceled' else 'had already ended'}.")
-            return _INTERRUPTED
+            return INTERRUPTED
         except InkmillError:
             if job:
                 say(f"The job may still finish: `inkmill jobs show {job.id} -o FILE` saves it.")
@@ -108,7 +106,7 @@ def _facts(output: Output) -> str:
 
 
 def _prepare_target(target: str, values: dict[str, object], fields: Fields) -> None:
-    """Find out now, and not once the job is paid for, whether its result can be saved."""
+    """Check that the result can be saved, before the job is paid for."""
     path = Path(target)
     is_folder = path.is_dir() or target.endswith(("/", os.sep))
     try:

@@ -3,17 +3,15 @@
 import argparse
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_action, connect, print_json, printable
+from inkmill.cli.remote import PATIENT_RETRY_SECONDS, add_action, connect, print_json, printable
 from inkmill.client import Group
-
-_RETRY_SECONDS = 120  # A wait rides out a restart.
 
 
 def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("groups", help="show, wait for, close and cancel a group of jobs")
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     show = add_action(actions, "show", "count its jobs by status", _show)
-    wait = add_action(actions, "wait", "wait until none of its jobs is queued or running", _wait)
+    wait = add_action(actions, "wait", "wait for its jobs, and exit with 1 unless all succeed", _wait)
     close = add_action(actions, "close", "let no more jobs join it", _close)
     cancel = add_action(actions, "cancel", "cancel all its jobs that have not ended", _cancel)
     for each in (show, wait, close, cancel):
@@ -33,7 +31,7 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _wait(args: argparse.Namespace) -> int:
-    with connect(args, _RETRY_SECONDS) as client:
+    with connect(args, PATIENT_RETRY_SECONDS) as client:
         group = client.wait_for_group(args.name)
     _print(args, group)
     return 1 if group.counts["failed"] or group.counts["canceled"] else 0

@@ -6,7 +6,16 @@ import textwrap
 from typing import get_args
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_address, connect, local_path, print_json, print_table, printable, reporting
+from inkmill.cli.remote import (
+    add_address,
+    connect,
+    local_path,
+    print_deleted,
+    print_json,
+    print_table,
+    printable,
+    reporting,
+)
 from inkmill.client import Job
 from inkmill.client.flows import Filters
 from inkmill.client.records import Status
@@ -120,7 +129,7 @@ def _delete(args: argparse.Namespace) -> int:
     with connect(args) as client:
         for job_id in args.ids:
             client.delete(job_id)
-    print(json.dumps({"deleted": args.ids}) if "json" in args else f"Deleted {', '.join(args.ids)}.")
+    print_deleted(args.ids, "json" in args)
     return 0
 
 

@@ -2,14 +2,13 @@
 
 import argparse
 import asyncio
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from inkmill.cli.flags import Subparsers, add_settings, read_settings
-from inkmill.cli.remote import print_table
+from inkmill.cli.flags import Subparsers, add_settings, flag, read_settings
+from inkmill.cli.remote import print_json, print_table
 from inkmill.infra.api_keys import USUAL_QUOTA, ApiKey, Keyring, Quota
 from inkmill.infra.database import Database
 from inkmill.infra.embedded_redis import EmbeddedRedis
@@ -34,7 +33,7 @@ def register(subparsers: Subparsers) -> None:
     create.add_argument("label", type=_label, help="Whom or what it is for.")
     for name, meaning in _LIMITS.items():
         text = f"{meaning}; 0 is no limit. Default: {getattr(USUAL_QUOTA, name) or 0}."
-        create.add_argument(f"--{name.replace('_', '-')}", type=_count, metavar="N", help=text)
+        create.add_argument(flag(name), type=_count, metavar="N", help=text)
     create.add_argument("--max-priority", choices=[p.value for p in Priority], help="Default: normal.")
     create.add_argument(
         "--operator",
@@ -94,7 +93,7 @@ async def _create(keyring: Keyring, args: argparse.Namespace) -> None:
 async def _list(keyring: Keyring, args: argparse.Namespace) -> None:
     rows = [_row(key) for key in await keyring.all()]
     if args.json:
-        print(json.dumps(rows, indent=2))
+        print_json(rows)
     elif not rows:
         print("There are no keys. Make one with `inkmill keys create LABEL`.", file=sys.stderr)
     else:

@@ -1,4 +1,4 @@
-"""The entry point. A command is a module here with `register(subparsers)`, which sets the default `run`."""
+"""The entry point. Each command is a module whose `register(subparsers)` sets the function to run."""
 
 import argparse
 import importlib
@@ -26,7 +26,8 @@ COMMANDS = (
     "calibrate",
     "doctor",
 )
-MISCONFIGURED = 2  # the exit code for what a restart cannot cure
+MISCONFIGURED = 2  # the exit code for a fault that a restart cannot cure
+INTERRUPTED = 130  # the exit code after Ctrl-C
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,9 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Unavailable as outage:
         return complain(Unreachable(f"{outage} {outage.cause}"))
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
 
 
 def complain(error: Exception) -> int:
+    """Print the error, and return the exit code for it."""
     print(f"inkmill: {error}", file=sys.stderr)
     return 1 if isinstance(error, Unreachable) else MISCONFIGURED

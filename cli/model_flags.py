@@ -17,7 +17,7 @@ Fields = dict[str, Field]
 
 
 class _Parser(argparse.ArgumentParser):
-    """Remembers the command's own flags, so that the model's fields can give way to them."""
+    """A parser that records its own flags, so that a model's field never takes one of their names."""
 
     def __init__(self, command: str) -> None:
         super().__init__(f"inkmill {command}", add_help=False, allow_abbrev=False)
@@ -35,7 +35,10 @@ def add_command(
     declare: Callable[[argparse.ArgumentParser], None],
     run: Callable[[argparse.Namespace, Fields], int],
 ) -> None:
-    """`run` finds the values of the model's flags in `args.input`."""
+    """Add a command that has a flag for each field of the model.
+
+    `declare` adds the command's own arguments. `run` finds the model's values in `args.input`.
+    """
 
     @reporting
     def parse_and_run(outer: argparse.Namespace) -> int:
@@ -76,7 +79,7 @@ def add_command(
         }
         return run(args, fields)
 
-    # No word begins with a NUL, so this parser takes none for a flag and hands them all on.
+    # No argument begins with a NUL, so this parser sees no flags and passes every argument on.
     parser = subparsers.add_parser(name, help=summary, add_help=False, prefix_chars="\0")
     parser.add_argument("words", nargs=argparse.REMAINDER)
     parser.set_defaults(run=parse_and_run)
@@ -94,7 +97,10 @@ def job_options(args: argparse.Namespace) -> Options:
 
 
 def imply_from_suffix(suffix: str, values: dict[str, object], fields: Fields) -> bool:
-    """Set what a file's extension asks for, and return whether it asks for anything. Raises ValueError."""
+    """Set the format that a file's extension stands for, and return whether it stands for one.
+
+    Raises ValueError if `values` already ask for another format.
+    """
     implied = suffix[1:].lower().replace("jpg", "jpeg")
     name, value = ("output", "text") if implied == "txt" else ("output_format", implied)
     if name not in fields or value not in fields[name].choices:
@@ -107,9 +113,9 @@ def imply_from_suffix(suffix: str, values: dict[str, object], fields: Fields) ->
 
 
 def nickname(field: Field, fields: Fields) -> str | None:
-    """`image` for the list `images`, and `steps` for `num_inference_steps`, where that is no other's name.
+    """Return a field's short name, if it is unambiguous: `image` for `images`, or `steps`.
 
-    A field that a later release added never takes an older one's nickname away.
+    A field that a later release added never takes an older field's short name away.
     """
     short = field.name.removesuffix("s") if field.is_list else field.name.rpartition("_")[2]
     others = [other for other in fields.values() if other is not field and (field.added or not other.added)]

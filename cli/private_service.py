@@ -17,9 +17,9 @@ _THEIR_SETTINGS = ("INKMILL_", "REDIS_URL", "PORT")
 
 @contextmanager
 def private_service(*flags: str, ready: bool = True) -> Iterator[Client]:
-    """Yields once a worker is ready, or without `ready` as soon as the API answers.
+    """Yield a client once a worker is ready, or with `ready=False` as soon as the API answers.
 
-    It shares no Redis, store or port with a real installation.
+    The service shares no Redis, store or port with a real installation.
     """
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]

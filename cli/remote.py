@@ -16,13 +16,14 @@ from inkmill.client.files import is_url
 from inkmill.client.transport import DEFAULT_URL
 
 Handler = Callable[[argparse.Namespace], int]
-RETRY_SECONDS = 2  # someone is waiting at a terminal, and a wrong --url should fail at once
+RETRY_SECONDS = 2  # Someone is waiting at a terminal, and a wrong --url should fail at once.
+PATIENT_RETRY_SECONDS = 120  # A command that waits for jobs outlasts a restart of the service, or a quota.
 # Controls, line breaks, overrides of direction and surrogates. Joiners stay: Persian and emoji need them.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Mistake(Exception):
-    """The user's to correct. Nothing was submitted."""
+    """Bad input that the user must correct. Nothing was submitted."""
 
 
 def add_address(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def add_address(parser: argparse.ArgumentParser) -> None:
 
 
 def add_action(subparsers: Subparsers, name: str, summary: str, run: Handler) -> argparse.ArgumentParser:
-    """A command that calls the service, and can print its answer as JSON."""
+    """Add a command that calls the service, and that can print its answer as JSON."""
     parser = subparsers.add_parser(name, help=summary)
     add_address(parser)
     parser.add_argument("--json", action="store_true", help="Print JSON.")
@@ -44,7 +45,7 @@ def add_action(subparsers: Subparsers, name: str, summary: str, run: Handler) ->
 
 
 def local_path(text: str) -> str:
-    """The type of `-o`. Left to itself, `s3://bucket/x` would become a local folder named `s3:`."""
+    """Check the value of `-o`. Otherwise `s3://bucket/x` would become a local folder named `s3:`."""
     if is_url(text):
         raise argparse.ArgumentTypeError(
             f"it is {text[:200]!r}, but should be a path on this machine. "
@@ -62,7 +63,7 @@ def connect(args: argparse.Namespace, retry_seconds: float = RETRY_SECONDS) -> C
 
 
 def reporting(handler: Handler) -> Handler:
-    """Expected failures become one message, and the exit code 2 for a mistake or 1 for the rest."""
+    """Turn a command's expected failures into one message and an exit code: 2 for bad input, or else 1."""
 
     @functools.wraps(handler)
     def run(args: argparse.Namespace) -> int:
@@ -87,12 +88,16 @@ def say(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A prompt may hold escape codes, which a terminal would obey."""
+    """Remove control characters, because a prompt may hold escape codes that a terminal would obey."""
     return _CONTROLS.sub(" ", text)
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_deleted(ids: Sequence[str], as_json: bool) -> None:
+    print(json.dumps({"deleted": ids}) if as_json else f"Deleted {', '.join(ids)}.")
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

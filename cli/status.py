@@ -3,16 +3,13 @@
 import argparse
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_address, connect, print_json, print_table, reporting
+from inkmill.cli.remote import add_action, connect, print_json, print_table
 
 _WORKER_COLUMNS = ("id", "model", "state", "device", "precision", "jobs")
 
 
 def register(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser("status", help="show the queues and the workers")
-    add_address(parser)
-    parser.add_argument("--json", action="store_true", help="Print GET /v1/fleet's answer.")
-    parser.set_defaults(run=reporting(_run))
+    add_action(subparsers, "status", "show the queues and the workers", _run)
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -17,9 +17,9 @@ _GROUPING_MARK = re.compile("(?<=[0-9])[ _'\N{RIGHT SINGLE QUOTATION MARK}](?=[0
 
 
 def parse_value(field: Field, text: str, folder: Path) -> object:
-    """The value of a field, or of one item of a list that is not of numbers.
+    """Read the value of a field. For a list of anything but numbers, read one item.
 
-    Raises ValueError, with words that follow "is X, ".
+    Raises ValueError, whose message completes a sentence that begins "FIELD is TEXT, ".
     """
     bare = text.strip()
     if field.is_file:
@@ -46,7 +46,7 @@ def parse_value(field: Field, text: str, folder: Path) -> object:
 
 
 def parse_number(text: str, *, whole: bool, maximum: float | None = None) -> int | float:
-    """Either mark may be the decimal one, so the field's type and range choose between the readings."""
+    """Read a number whose decimal mark may be a point or a comma. The field's type and range decide."""
     plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").removeprefix("'")
     match = _NUMBER.fullmatch(_GROUPING_MARK.sub("", plain)) if len(plain) < 60 else None
     readings = _readings(match["digits"]) if match else []
@@ -67,7 +67,7 @@ def parse_number(text: str, *, whole: bool, maximum: float | None = None) -> int
 
 
 def _numbers(field: Field, text: str) -> object:
-    """`0,1,2,5`, or `1; 0,5` where the comma is the decimal mark. A field may also take one number alone."""
+    """Read `0,1,2,5`, or `1; 0,5` with decimal commas. Some fields also take a single number."""
     pieces = re.split(r"[;|\n]" if re.search(r"[;|\n]", text) else ",", text.strip("[]"))
     whole = field.type == "integer"
     numbers = [parse_number(piece.strip(), whole=whole) for piece in pieces if piece.strip()]
@@ -76,7 +76,7 @@ def _numbers(field: Field, text: str) -> object:
 
 
 def _readings(digits: str) -> list[Decimal]:
-    """What the digits may mean. Where a lone mark could be either kind, it is first taken as decimal."""
+    """List the numbers that the digits may mean. The reading with a decimal mark comes first."""
     found: list[Decimal] = []
     for point, group in (".,", ",.") if "." in digits else (",.", ".,"):
         whole = rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{2,3}})*[{group}][0-9]{{3}})"
@@ -86,7 +86,7 @@ def _readings(digits: str) -> list[Decimal]:
 
 
 def _object(field: Field, text: str, folder: Path) -> dict[str, object]:
-    """Its parts in order, between colons, as in `ink:0.8`."""
+    """Read an object from its values between colons, as in `ink:0.8`."""
     value = {}
     for part, piece in zip(field.parts, text.split(":", len(field.parts) - 1), strict=False):
         try:

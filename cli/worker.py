@@ -33,7 +33,7 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> NoReturn:
-    # Until the worker listens for it. A container's first process would otherwise never get the signal.
+    # A container's first process ignores SIGTERM by default. The worker installs its own handler later.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     import httpx
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> NoReturn:
             code = 0 if uvloop.new_event_loop().run_until_complete(worker.run(args.ready_file)) else 1
     except (Misconfigured, SetupError) as error:
         code = complain(error)
-    except Exception as error:  # in loading or warming up, so it cannot quote a request
+    except Exception as error:  # It arose before any job, so its message holds no prompt.
         log.exception("The worker could not start", extra={"cause": str(error)[:500]})
         # Only the network may do better next time. Anything else would recur, so `up` must not restart it.
         code = 1 if isinstance(error, ConnectionError | TimeoutError | httpx.HTTPError) else MISCONFIGURED

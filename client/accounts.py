@@ -8,7 +8,7 @@ from inkmill.client.transport import Flow, Transport, path_to
 
 
 class Limits(TypedDict, total=False):
-    """A key's limits. 0 or None lifts one."""
+    """A key's limits. 0 or None means no limit."""
 
     max_waiting: int | None
     max_running: int | None

@@ -32,7 +32,7 @@ from inkmill.client.transport import Done, Flow, Outcome, Result, advance
 
 
 class AsyncClient:
-    """`Client`, method for method, to be awaited."""
+    """The asyncio form of `Client`, with the same methods and arguments."""
 
     def __init__(
         self,

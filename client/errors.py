@@ -4,7 +4,7 @@ from inkmill.client.records import Job
 
 
 class InkmillError(Exception):
-    """The base of them all."""
+    """The base class of every error that the client raises."""
 
 
 class APIError(InkmillError):
@@ -24,11 +24,11 @@ class APIError(InkmillError):
 
 
 class Unreachable(InkmillError):
-    """No sound answer came, after every retry."""
+    """No valid answer came from the service, even after retrying."""
 
 
 class JobFailed(InkmillError):
-    """A job whose result was wanted failed or was canceled."""
+    """The job failed or was canceled, so it has no result."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -8,7 +8,7 @@ from inkmill.client.records import Event, Job, Json, Preview, Progress, Text
 
 
 class EventReader:
-    """One job's stream. It splits bytes, because a prompt may hold Unicode's other line breaks."""
+    """Parses one job's stream. It splits bytes, because text may hold Unicode's other line breaks."""
 
     def __init__(self) -> None:
         self._text = ""

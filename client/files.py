@@ -1,4 +1,4 @@
-"""Local files on their way to the service, and results on their way to the disk."""
+"""Reads local files for a request, and writes results to the disk."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def to_json(value: object) -> object:
-    """`value`, with each path, bytes, open file, PIL image and earlier output in it as a link."""
+    """Return `value` with each path, bytes, open file, PIL image and earlier output replaced by a link."""
     if isinstance(value, Mapping):
         return {name: to_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -46,7 +46,7 @@ def is_file(value: object) -> bool:
 
 
 def is_url(target: str | os.PathLike[str]) -> bool:
-    """Whether it is like `s3://bucket/x`. A Path has made one slash of the two, and `C:/x` is a drive."""
+    """Whether the target is like `s3://bucket/x`. A Path keeps only one slash, and `C:/x` is a drive."""
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(target)))
 
 
@@ -55,7 +55,7 @@ def extension(output: Output) -> str:
 
 
 def destinations(job: Job, target: str | os.PathLike[str]) -> list[Path]:
-    """kite.png, kite-2.png and so on; or, in a folder, files that are named after the job."""
+    """Name a file for each output: kite.png, kite-2.png and so on, or after the job in a folder."""
     path = Path(target)
     if path.is_dir() or os.fspath(target).endswith(("/", os.sep)):
         path /= job.id
@@ -68,7 +68,7 @@ def destinations(job: Job, target: str | os.PathLike[str]) -> list[Path]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """An interruption leaves the old file or the new one, never a part."""
+    """Write atomically, so that an interruption leaves either the old file or the new one."""
     if _is_stream(path):
         path.write_bytes(data)
         return

@@ -1,4 +1,4 @@
-"""What the client does with jobs, groups and files, as flows."""
+"""What the client does with jobs, groups and files. `transport.py` explains what a flow is."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ Input = str | Mapping[str, object]
 
 
 class Options(TypedDict, total=False):
-    """All of a request but its input."""
+    """The fields of a request other than its input."""
 
     model: str | None
     priority: Priority | None
@@ -47,6 +47,8 @@ class Filters(TypedDict, total=False):
 
 
 class Flows(AccountFlows):
+    """The logic of each of `Client`'s methods, with no I/O, which `AsyncClient` shares."""
+
     _models: Sequence[Model] = ()  # as they were last listed
 
     def submit(self, input: Input, options: Options, idempotency_key: str | None) -> Flow[Job]:
@@ -102,7 +104,7 @@ class Flows(AccountFlows):
         return Page([Job.parse(job) for job in page["data"]], page["next"])
 
     def group(self, name: str) -> Flow[Group]:
-        return Group.parse((yield from self._json(self._request("GET", path_to("groups", name)))))
+        return build(Group, (yield from self._json(self._request("GET", path_to("groups", name)))))
 
     def wait_for_group(self, name: str, timeout_seconds: float | None) -> Flow[Group]:
         deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
@@ -115,11 +117,11 @@ class Flows(AccountFlows):
 
     def close_group(self, name: str, webhook: str | None) -> Flow[Group]:
         request = self._request("POST", f"{path_to('groups', name)}/close", body={"webhook": webhook})
-        return Group.parse((yield from self._json(request)))
+        return build(Group, (yield from self._json(request)))
 
     def cancel_group(self, name: str) -> Flow[Group]:
         request = self._request("POST", f"{path_to('groups', name)}/cancel")
-        return Group.parse((yield from self._json(request)))
+        return build(Group, (yield from self._json(request)))
 
     def upload(self, file: object) -> Flow[File]:
         file = Path(file) if isinstance(file, str) else file
@@ -129,7 +131,7 @@ class Flows(AccountFlows):
                 f"A file is a path, bytes, an open file or a PIL image, but this is {type(file)}."
             )
         name = Path(str(getattr(file, "name", ""))).name or "upload"
-        return File.parse((yield from self._json(self._request("POST", "/v1/files", upload=(name, data)))))
+        return build(File, (yield from self._json(self._request("POST", "/v1/files", upload=(name, data)))))
 
     def delete_file(self, file: File | str) -> Flow[None]:
         file_id = file.removeprefix("file:") if isinstance(file, str) else file.id

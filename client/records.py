@@ -29,6 +29,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a job failed."""
+
     code: str
     message: str
     param: str | None
@@ -54,7 +56,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Preview:
-    """A small guess at output `index`, as a picture file."""
+    """A small picture file that shows output `index` as it stands at this step."""
 
     index: int
     step: int
@@ -64,7 +66,7 @@ class Preview:
 
 @dataclass(frozen=True)
 class Text:
-    """All that has been written so far. `delta` follows the last `Text`, or replaces it if `restarted`."""
+    """All that the model has written. `delta` is the new part, or all of it if `restarted`."""
 
     text: str
     delta: str
@@ -73,6 +75,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Job:
+    """A job as it stood when it was read. Give it as an input to use its first output."""
+
     id: str
     status: Status
     model: str
@@ -119,7 +123,7 @@ Event = Progress | Preview | Text | Job
 
 @dataclass(frozen=True)
 class Page:
-    """Jobs, newest first. Pass `next` as `cursor` for the ones before them."""
+    """A page of jobs, newest first. Pass `next` as `cursor` to get older ones."""
 
     data: list[Job]
     next: str | None
@@ -136,6 +140,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Model:
+    """A model that the service offers. `input_schema` describes its fields."""
+
     id: str
     default: bool
     description: str
@@ -159,10 +165,6 @@ class Group:
     def unfinished(self) -> int:
         return self.counts["queued"] + self.counts["running"]
 
-    @classmethod
-    def parse(cls, data: Json) -> Self:
-        return build(cls, data)
-
 
 @dataclass(frozen=True)
 class File:
@@ -177,10 +179,6 @@ class File:
     @property
     def link(self) -> str:
         return f"file:{self.id}"
-
-    @classmethod
-    def parse(cls, data: Json) -> Self:
-        return build(cls, data)
 
 
 @dataclass(frozen=True)
@@ -203,7 +201,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class ApiKey:
-    """A limit of None is no limit. `key` is the secret, which only creating and rotating give."""
+    """An API key and its limits. `key` is the secret, which is given only on creating or rotating it."""
 
     id: str
     label: str
@@ -246,6 +244,7 @@ def _moments(data: Json, *names: str) -> dict[str, datetime]:
 
 
 def build(record: type[Record], data: Json, **parsed: object) -> Record:
+    """Make a record from the service's JSON. Fields that it does not declare are kept only in `raw`."""
     values: Json = {**data, "raw": data, **parsed}
     known: Json = {each.name: values.get(each.name) for each in fields(record)}
     return record(**known)

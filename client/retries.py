@@ -12,7 +12,7 @@ _PASSING = (408, 429, 500, 502, 503, 504)
 
 
 class Retries:
-    """The patience of one request: it runs out `seconds` after the first failure."""
+    """Decides whether to retry one request. It gives up `seconds` after the first failure."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

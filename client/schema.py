@@ -7,7 +7,7 @@ from inkmill.client.records import Json
 
 @dataclass(frozen=True)
 class Field:
-    """For a list, `type`, `is_file` and `choices` describe its items."""
+    """One input field of a model. For a list, `type`, `is_file` and `choices` describe its items."""
 
     name: str
     type: str
@@ -58,7 +58,7 @@ def _takes_numbers(node: Json) -> bool:
 
 
 def _resolve(node: Json, schema: Json) -> Json:
-    """See through references, and through the null that makes a field optional."""
+    """Follow `$ref`, and drop the null alternative of an optional field."""
     if "$ref" in node:
         return _resolve(schema["$defs"][node["$ref"].rpartition("/")[2]], schema) | node
     options = [option for option in node.get("anyOf", ()) if option.get("type") != "null"]

@@ -34,7 +34,9 @@ from inkmill.client.transport import Done, Flow, Outcome, Result, advance
 class Client:
     """A connection to a service. `url` and `api_key` default to INKMILL_URL and INKMILL_API_KEY.
 
-    A request that fails for a passing reason (the network, a quota, a 5xx) is retried for `retry_seconds`.
+    A request that meets a temporary fault (the network, a quota, a 5xx) is retried for `retry_seconds`.
+    Wherever a method takes a job, it also takes its id. The options of `generate`, `submit` and `check` are
+    `model`, `priority`, `webhook`, `deadline_seconds`, `metadata`, `group` and `destination`.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class Client:
     def generate(
         self, input: Input, *, timeout_seconds: float | None = None, **options: Unpack[Options]
     ) -> Job:
-        """Submit, and wait for success. Raises JobFailed or WaitTimeout."""
+        """Submit a job, and wait for it to succeed. Raises JobFailed or WaitTimeout."""
         return self._run(self._flows.generate(input, options, timeout_seconds))
 
     def submit(self, input: Input, *, idempotency_key: str | None = None, **options: Unpack[Options]) -> Job:
@@ -60,18 +62,19 @@ class Client:
         return self._run(self._flows.submit(input, options, idempotency_key))
 
     def check(self, input: Input, **options: Unpack[Options]) -> Plan:
-        """Raise what `submit` would raise about the request, and queue nothing."""
+        """Validate a request and its files, and return it with its defaults. Nothing is queued."""
         return self._run(self._flows.check(input, options))
 
     def get(self, job: Job | str) -> Job:
+        """Read the job as it stands now."""
         return self._run(self._flows.get(job))
 
     def wait(self, job: Job | str, *, timeout_seconds: float | None = None) -> Job:
-        """The job once it has ended, whichever way. Raises WaitTimeout."""
+        """Return the job once it has ended, even if it failed. Raises WaitTimeout."""
         return self._run(self._flows.wait(job, timeout_seconds))
 
     def watch(self, job: Job | str, *, previews: bool = True) -> Generator[Event, None, None]:
-        """Each Progress, Preview and Text, and last the ended Job. A broken stream is rejoined."""
+        """Yield each Progress, Preview and Text, and last the ended Job. A broken stream is rejoined."""
         request, retries = self._flows.events_request(job, previews), Retries(self._flows.retry_seconds)
         reader = EventReader()
         while True:
@@ -93,6 +96,7 @@ class Client:
             time.sleep(pause)
 
     def cancel(self, job: Job | str) -> Job:
+        """Stop the job. One that has already ended stays as it is."""
         return self._run(self._flows.cancel(job))
 
     def delete(self, job: Job | str) -> None:
@@ -100,26 +104,32 @@ class Client:
         self._run(self._flows.delete(job))
 
     def download(self, output: Output) -> bytes:
-        """One output's bytes, checked against its checksum. An expired link is renewed."""
+        """Return one output's bytes, checked against its checksum. An expired link is renewed."""
         return self._run(self._flows.download(output))
 
     def save(self, job: Job | str, target: str | os.PathLike[str]) -> list[Path]:
-        """Wait, then write the outputs as `target`, `target-2` and so on, or into a folder."""
+        """Wait for the job, and write its outputs as `target`, `target-2` and so on, or into a folder.
+
+        Nothing is converted, so choose the format with the input's `output_format`.
+        """
         return self._run(self._flows.save(job, target))
 
     def jobs(
         self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> Page:
+        """List jobs, newest first. The filters are `status`, `group`, `created_after` and `owner`."""
         return self._run(self._flows.jobs(filters, limit, cursor))
 
     def models(self) -> list[Model]:
+        """List the models, with the schemas of their inputs."""
         return self._run(self._flows.models())
 
     def model(self, name: str | None = None) -> Model:
-        """The model of that name, or the one that a job gets if it names none."""
+        """Return the model of that name, or the one that a job gets if it names none."""
         return self._run(self._flows.model(name))
 
     def fleet(self) -> Json:
+        """Return the workers and each model's load."""
         return self._run(self._flows.fleet())
 
     def retry(self, job: Job | str, *, idempotency_key: str | None = None) -> Job:
@@ -127,13 +137,15 @@ class Client:
         return self._run(self._flows.retry(job, idempotency_key))
 
     def resend_webhook(self, job: Job | str) -> Job:
+        """Have an ended job's webhook sent again."""
         return self._run(self._flows.resend_webhook(job))
 
     def group(self, name: str) -> Group:
+        """Count a group's jobs by status."""
         return self._run(self._flows.group(name))
 
     def wait_for_group(self, name: str, *, timeout_seconds: float | None = None) -> Group:
-        """The group once none of its jobs is unfinished, or as it stands when the time is up."""
+        """Return the group once all its jobs have ended, or as it stands when the time is up."""
         return self._run(self._flows.wait_for_group(name, timeout_seconds))
 
     def close_group(self, name: str, *, webhook: str | None = None) -> Group:
@@ -141,6 +153,7 @@ class Client:
         return self._run(self._flows.close_group(name, webhook))
 
     def cancel_group(self, name: str) -> Group:
+        """Cancel the group's unfinished jobs. It stays open."""
         return self._run(self._flows.cancel_group(name))
 
     def upload(self, file: object) -> File:
@@ -148,34 +161,37 @@ class Client:
         return self._run(self._flows.upload(file))
 
     def delete_file(self, file: File | str) -> None:
+        """Erase an upload. Jobs that were submitted with it keep their own copies."""
         self._run(self._flows.delete_file(file))
 
     def usage(
         self, first: date | str | None = None, last: date | str | None = None, *, owner: str | None = None
     ) -> list[Usage]:
-        """By UTC day, key and model, for this month unless days are given. An operator sees every key's."""
+        """Return usage by UTC day, key and model, by default for this month. An operator sees every key's."""
         return self._run(self._flows.usage(first, last, owner))
 
     def me(self) -> ApiKey:
-        """The key in use, and its limits."""
+        """Return the key in use, with its limits."""
         return self._run(self._flows.me())
 
     def keys(self) -> list[ApiKey]:
+        """List every key. This and the other methods for keys need an operator's rights."""
         return self._run(self._flows.keys())
 
     def create_key(self, label: str, *, operator: bool = False, **limits: Unpack[Limits]) -> ApiKey:
-        """It is not retried, because a second try could make a second key."""
+        """Make a key, whose secret is the result's `key`. It is not retried, which could make a second."""
         return self._run(self._flows.create_key(label, operator, limits))
 
     def change_key(self, key: ApiKey | str, *, label: str | None = None, **limits: Unpack[Limits]) -> ApiKey:
+        """Change a key's label or limits. A limit that is left out stays, and 0 lifts one."""
         return self._run(self._flows.change_key(key, label, limits))
 
     def rotate_key(self, key: ApiKey | str) -> ApiKey:
-        """A new secret for the same id, jobs and usage."""
+        """Give a key a new secret, and keep its id, jobs and usage. It is not retried."""
         return self._run(self._flows.rotate_key(key))
 
     def revoke_key(self, key: ApiKey | str, *, erase: bool = False) -> None:
-        """With `erase`, all its jobs and files go too."""
+        """Refuse a key from now on. With `erase`, also erase all its jobs and files."""
         self._run(self._flows.revoke_key(key, erase))
 
     def close(self) -> None:

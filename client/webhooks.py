@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 
 from inkmill.client.errors import InvalidWebhook
-from inkmill.client.records import Group, GroupWebhook, Job, Webhook
+from inkmill.client.records import Group, GroupWebhook, Job, Webhook, build
 
 
 def verify_webhook(body: bytes | str, headers: Mapping[str, str], secret: str) -> Webhook | GroupWebhook:
-    """The delivery in `body`, which must be exactly as it was received. Raises InvalidWebhook."""
+    """Check and parse a delivery. `body` must be exactly as it was received. Raises InvalidWebhook."""
     import standardwebhooks  # here, because only a receiver needs it
 
     named = {name.lower(): value for name, value in headers.items()}
@@ -19,5 +19,5 @@ def verify_webhook(body: bytes | str, headers: Mapping[str, str], secret: str) -
         raise InvalidWebhook(f"This webhook cannot be trusted: {failure}.") from failure
     payload = json.loads(body)
     if payload["type"] == "group.ended":
-        return GroupWebhook(named["webhook-id"], payload["type"], Group.parse(payload["data"]))
+        return GroupWebhook(named["webhook-id"], payload["type"], build(Group, payload["data"]))
     return Webhook(named["webhook-id"], payload["type"], Job.parse(payload["data"]))

@@ -1,1 +1,1 @@
-"""Real servers and processes on loopback, for tests and benchmarks. `Cluster` is the way in."""
+"""Real servers and processes on loopback, for tests and benchmarks. Begin with `Cluster`."""

@@ -1,4 +1,4 @@
-"""Judges what became of jobs that were run through faults. Every count should be zero."""
+"""Checks what became of jobs that were run through faults."""
 
 import hashlib
 import operator
@@ -10,6 +10,8 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 
 class Audit:
+    """Compares a cluster's jobs, webhooks, logs and files with one another."""
+
     def __init__(self, cluster):
         self._cluster = cluster
         self._verifier = Webhook(cluster.http.get("/v1/webhooks/secret").json()["secret"])
@@ -18,7 +20,7 @@ class Audit:
         self.deliveries = 0
 
     def read_webhooks(self):
-        """Call it as the run goes on, because a signature is good for five minutes."""
+        """Verify the new webhooks. Call it during the run, because a signature lasts five minutes."""
         for call in self._cluster.receiver.calls[self.deliveries :]:
             self.deliveries += 1
             try:
@@ -32,7 +34,11 @@ class Audit:
         return [job for job in jobs if job["id"] not in self._heard]
 
     def findings(self, jobs, calm, released_calm=()):
-        """`calm` are the same jobs from a run with no faults. `released_calm` ran on the first release."""
+        """Count each kind of fault. Every count should be zero.
+
+        `calm` holds the same jobs from a run with no faults, and `released_calm` from such a run of the first
+        release.
+        """
         stored_inputs = {key.split("/")[1] for key in self._cluster.stored("inputs/")}
         successes = Counter(
             event["job"] for process in self._cluster.processes for event in process.events("Job succeeded")
@@ -70,7 +76,7 @@ class Audit:
         return len(served) == len(expected) and all(map(operator.contains, expected, served))
 
     def _digests(self, job):
-        """Of what the store serves now."""
+        """Hash the job's outputs as the store serves them now."""
         with self._cluster.client(None) as stranger:
             files = [stranger.get(output["url"]).content for output in job["output"]]
         return [hashlib.sha256(file).hexdigest() for file in files]

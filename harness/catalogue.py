@@ -1,4 +1,4 @@
-"""A lot of three-stage chains in one group, run through faults, and judged."""
+"""Runs many three-stage chains in one group through faults, and checks the results."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor

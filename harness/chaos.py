@@ -91,7 +91,7 @@ class Chaos:
         victim = self._busy_worker()
         victim.pause()
         until(lambda: victim.pid not in [worker["pid"] for worker in self.cluster.fleet()["workers"]])
-        time.sleep(OUTAGE_SECONDS)  # its report has lapsed, and its leases within a beat of that
+        time.sleep(OUTAGE_SECONDS)  # Its leases lapse within a heartbeat of its report.
         victim.resume()
 
     def kill_redis(self):
@@ -139,7 +139,7 @@ class Chaos:
             proxy.loses = lambda request: False
 
     def start_strays(self):
-        """APIs that would delete everything at once: one on the wrong database, one on the wrong store."""
+        """Start APIs on the wrong database and on the wrong store, with settings that would delete all."""
         cluster = self.cluster
         hasty = dict.fromkeys(("job_retention_seconds", "image_retention_seconds", "sweep_seconds"), 0.1)
         other_database = cluster.settings["redis_url"].removesuffix("0") + "1"
@@ -154,7 +154,7 @@ class Chaos:
             self._restart(worker)
 
     def fail_over(self):
-        """The replicas miss the primary's last second."""
+        """Kill the primary after its replicas have missed its last second of writes."""
         self.cluster.redis.until_in_step()
         self._busy_worker()
         self.cluster.redis.cut_replication()

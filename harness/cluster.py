@@ -21,16 +21,17 @@ QUICK = {"prompt": "a red circle on a white background", "width": 64, "height": 
 
 
 def clean_environment():
-    """This process's environment, less whatever would configure inkmill or lead boto3 elsewhere."""
+    """Return this process's environment without the variables that configure inkmill or AWS."""
     theirs = ("INKMILL_", "AWS_", "REDIS_URL", "PORT")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     return kept | {"OMP_NUM_THREADS": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 class Cluster:
-    """`settings` reach every process that is started afterwards, and None leaves one unset.
+    """A Redis, a store and a webhook receiver, with methods to start processes and to submit jobs.
 
-    The store is a folder, or a prefix in `s3` if that is given.
+    `settings` reach every process that is started afterwards, and None leaves a setting unset. The store is a
+    folder, or a prefix in `s3` if that is given.
     """
 
     key = "operator-test-key"
@@ -102,7 +103,7 @@ class Cluster:
         return self.api
 
     def start_worker(self, **settings):
-        """Returns once it takes jobs, for which an API must have started."""
+        """Start a worker, and wait until it takes jobs. An API must have been started first."""
         return self.until_logged(self.run("worker", **settings), "Ready")
 
     def client(self, key):
@@ -124,7 +125,7 @@ class Cluster:
             self.http.post(f"/v1/jobs/{job['id']}/cancel").raise_for_status()
 
     def post(self, http=None, headers=None, **fields):
-        """POST a quick job. A field goes in `input` unless it belongs around it, and None leaves it out."""
+        """POST a quick job. Each field goes to the request or to its `input`, and None leaves it out."""
         around = ("model", "webhook", "priority", "deadline_seconds", "metadata", "group", "destination")
         body = {name: fields.pop(name) for name in around if name in fields}
         body["input"] = {name: value for name, value in (QUICK | fields).items() if value is not None}

@@ -26,7 +26,7 @@ def running(command, environment, log_path):
 
 
 def connect(port, child, key=None):
-    """A client of the API that `child` is starting, once it is ready."""
+    """Wait until the API that `child` is starting is ready, and return a client for it."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=200, trust_env=False)
 

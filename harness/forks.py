@@ -31,7 +31,10 @@ def _run(words, environment, log_path, released):
 
 
 class Fork:
-    """One that is `released` runs the first release's code, in a fresh interpreter and with no saboteur."""
+    """One running `inkmill` command, with its log.
+
+    With `released`, it runs the first release's code, in a fresh interpreter and with no saboteur.
+    """
 
     def __init__(self, words, environment, log_path, released=False):
         self.released = released

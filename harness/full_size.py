@@ -68,7 +68,7 @@ def random_weights(_component: str, device: torch.device, dtype: torch.dtype) ->
 
 
 class Bench:
-    """`inkmill.pipeline.load` with a prompt and a seed filled in.
+    """An engine in this process, whose jobs have a default prompt and seed.
 
     With no `source`, the model has its family's published size, and random weights.
     """

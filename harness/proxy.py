@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 class LossyProxy:
-    """Set `loses` to a function of a request's bytes. Redis runs the request, but no reply comes."""
+    """Drops the reply to each request whose bytes make `loses` return true. Redis still runs the request."""
 
     def __init__(self, redis_port):
         self.loses = lambda request: False

@@ -51,7 +51,7 @@ class Narrator:
 
 
 class Claim:
-    """One attempt at the next job."""
+    """Claims the next job as a worker would. The test then calls its methods to move the job along."""
 
     def __init__(self, portal, leases, store):
         self._portal, self._leases, self._store = portal, leases, store
@@ -97,7 +97,7 @@ class Claim:
 
 @contextmanager
 def puppet_service(folder):
-    """A Cluster with a `claim()`."""
+    """Yield a Cluster with a running API and no worker. Its `claim()` returns a Claim."""
     with Cluster(folder) as cluster, start_blocking_portal() as portal:
         environment = cluster.environment() | {"PYTHONPATH": str(ROOT)}
         with running([sys.executable, "-m", __name__], environment, folder / "api.log") as api:

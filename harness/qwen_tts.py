@@ -45,7 +45,7 @@ def ask_reference(orders, device="cpu"):
 
 
 def _stand_in_for_audio_libraries():
-    """They serve the older codec, but for librosa's mel filters, of which transformers has a tested copy."""
+    """Stub the audio libraries that only the older codec uses. transformers supplies the mel filters."""
     import transformers.audio_utils
     import transformers.modeling_utils
     import transformers.processing_utils

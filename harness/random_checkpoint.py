@@ -46,10 +46,10 @@ class Shape:
 
 
 def random_tensor(name: str, shape: tuple[int, ...], device: torch.device | str) -> Tensor:
-    """The same for the same name on the same kind of device, and exact in bf16.
+    """Make a tensor that depends only on its name and the kind of device, and is exact in bf16.
 
-    Products keep their input's variance, so the gates stand open. Norm weights are far from 1, and the
-    queries' are raised, which sharpens attention until the prefix matters.
+    Matrices keep their input's variance, so the gates are open. Norm weights are far from 1, and the queries'
+    are raised, which sharpens attention so that the prefix affects the result.
     """
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     values = torch.randn(shape, generator=generator, device=device)
@@ -68,7 +68,7 @@ def random_tensor(name: str, shape: tuple[int, ...], device: torch.device | str)
 
 @dataclass(frozen=True)
 class RandomWeights:
-    """What `write_weights` would store, made on the spot."""
+    """Generates on demand the same tensors that `write_weights` would store."""
 
     device: torch.device
     dtype: torch.dtype

@@ -29,6 +29,8 @@ class Answer:
 
 
 class Receiver:
+    """The server. `calls` lists what it has received, and `serve` sets its answers."""
+
     def __init__(self, host="127.0.0.1", port=0, tls=None):
         self.calls = []
         self._scripts = {}

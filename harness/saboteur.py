@@ -26,6 +26,8 @@ SLOW_STEP_SECONDS = 0.1
 
 
 class Saboteur:
+    """An engine that passes each call to the real one, and adds the fault that the prompt asks for."""
+
     def __init__(self, engine):
         self._engine = engine
         self._prompts = {}

@@ -20,6 +20,8 @@ SEAWEEDFS_VERSION = "4.18"
 
 
 class Server:
+    """A server process. A subclass gives its `command`, and says in `answers` whether it is ready."""
+
     def __init__(self, folder):
         self.folder = folder
         self.child = None
@@ -133,7 +135,10 @@ class S3Server(Server):
             Path(f"/tmp/seaweedfs-{part}-grpc-{port + 10_000}.sock").unlink(missing_ok=True)
 
     def answers(self):
-        """Its port opens before it can store. Even then, its next write waits until it is 15 s old."""
+        """Try a write, because the port opens before the server can store anything.
+
+        Even then, its next write waits until it has run for 15 s.
+        """
         try:
             if not self.client.list_buckets()["Buckets"]:
                 self.client.create_bucket(Bucket=self.bucket)

@@ -56,7 +56,7 @@ def difference(first, second):
 
 
 def error(got, wanted):
-    """The length of the difference between two tensors, as a share of the second's."""
+    """Return the norm of the difference between two tensors, divided by the norm of the second."""
     return float((got.float() - wanted.float()).norm() / wanted.float().norm())
 
 

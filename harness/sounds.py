@@ -4,7 +4,7 @@ import wave
 
 
 def wav(seed, seconds=0.5):
-    """Noise, as a whole file."""
+    """Make a WAV file of noise."""
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:
         writer.setparams((1, 2, 24_000, 0, "NONE", ""))

@@ -2,7 +2,7 @@ import time
 
 
 def until(condition, seconds=30, what=None):
-    """The first true value of `condition()`."""
+    """Poll `condition()` until it is true, and return its value. Raises TimeoutError."""
     end = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > end:

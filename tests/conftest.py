@@ -7,6 +7,7 @@ import pytest
 from harness.cluster import Cluster
 from harness.puppet import puppet_service
 from harness.servers import RedisServer, S3Server
+from inkmill.client import Client
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -41,11 +42,18 @@ def s3(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def service(tmp_path_factory, s3):
-    """Redis, S3, the API and one worker with `sandbox`. It is shared: break nothing, and leave it idle."""
+    """Redis, S3, the API and one worker with `sandbox`. Tests share it, so leave it whole and idle."""
     with Cluster(tmp_path_factory.mktemp("service"), s3) as cluster:
         cluster.start_api()
         cluster.worker = cluster.start_worker()
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def client(service):
+    """The Python client, calling `service` as its operator."""
+    with Client(service.url, service.key) as client:
+        yield client
 
 
 @pytest.fixture
@@ -80,7 +88,7 @@ def writer(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def puppet(tmp_path_factory):
-    """See harness/puppet.py. It is shared, so end every job."""
+    """A service whose worker is the test itself. Tests share it, so end every job that you submit."""
     with puppet_service(tmp_path_factory.mktemp("puppet")) as cluster:
         yield cluster
 

@@ -83,7 +83,6 @@ from inkmill.client import Client
 client = Client({service.url!r}, {service.key!r})
 client.save(client.generate({QUICK!r}), "a.png")
 """
-    run(
-        sys.executable, "-I", "-S", "-c", program, folder=tmp_path
-    )  # with none of this environment's packages
+    # These flags hide this environment's packages.
+    run(sys.executable, "-I", "-S", "-c", program, folder=tmp_path)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

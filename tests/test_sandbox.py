@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from inkmill.client import Client
 from training import checkpoint, exam
 from training.render import pictures
 from training.score import ask, sit
@@ -14,12 +13,6 @@ from training.scorer import Reading, read
 from training.world import Figure, Scene
 
 FOLDER = Path(__file__).parents[1] / "pipeline" / "sandbox"
-
-
-@pytest.fixture(scope="module")
-def client(service):
-    with Client(service.url, service.key) as client:
-        yield client
 
 
 def test_the_checkpoint_is_at_most_12_megabytes():

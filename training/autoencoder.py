@@ -28,7 +28,7 @@ class Clutter:
         self._palette = torch.tensor(list(BACKGROUNDS.values()), device=device)
 
     def draw(self, count: int, width: int, height: int, figures: int) -> tuple[Tensor, Tensor]:
-        """The same pictures twice, from -1 to 1: with any colour under clear pixels, and with grey."""
+        """Draw a batch twice, from -1 to 1: with random colours under the clear pixels, and with grey."""
         device, shape = self._palette.device, (count, figures + 1)
         chance = torch.rand(*shape, 9, device=device)
         colours = self._palette[torch.randint(len(self._palette) - 1, shape, device=device)]
@@ -44,7 +44,7 @@ class Clutter:
 
 
 def train_autoencoder(vae: AutoencoderKLQwenImage21, budget: Budget, random: Random, *, pixels: int) -> None:
-    """This changes what latents mean, so the transformer must be trained after it."""
+    """Train the VAE. That changes what the latents mean, so train the transformer afterwards."""
     named = dict(vae.named_parameters())
     hidden = {
         name for name, weight in named.items() if weight.shape[2:] == (3, 3) and min(weight.shape[:2]) > 4
@@ -70,7 +70,7 @@ def train_autoencoder(vae: AutoencoderKLQwenImage21, budget: Budget, random: Ran
 
 
 def sharpen_alpha(vae: AutoencoderKLQwenImage21) -> None:
-    """Alpha dips at the edges between opaque colours. A steeper output puts the dips past the clamp."""
+    """Scale up the alpha output, so that the clamp removes its dips at edges between opaque colours."""
     vae.decoder.conv_out.weight.data[3] *= 1.2
     vae.decoder.conv_out.bias.data[3] *= 1.2
 
@@ -83,7 +83,7 @@ def encode(vae: AutoencoderKLQwenImage21, pixels: Tensor) -> Tensor:
 
 
 def _decode(vae: AutoencoderKLQwenImage21, latents: Tensor) -> Tensor:
-    """Not `vae.decode`, whose clamp would stop the gradient."""
+    """Decode without the clamp of `vae.decode`, which would stop the gradient."""
     with torch.autocast("cuda", torch.bfloat16, enabled=latents.is_cuda, cache_enabled=False):
         pixels: Tensor = vae.decoder(vae.post_quant_conv(latents[:, :, None]), first_chunk=True)
     return pixels[:, :, 0].float()

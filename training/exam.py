@@ -18,6 +18,8 @@ TOLERANCE = 3
 
 @dataclass(frozen=True)
 class Question:
+    """A prompt, and the scene that the picture for it should show."""
+
     prompt: str
     answer: Scene
     source: Scene | None = None  # The picture to edit.

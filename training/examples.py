@@ -20,6 +20,8 @@ DROPPED_CAPTIONS = 0.1
 
 @dataclass(frozen=True)
 class Example:
+    """One training example: a prompt, its references and the scene to draw."""
+
     prompt: str
     target: Scene
     references: tuple[Scene, ...] = ()  # None, the picture to edit, or that and a mask.

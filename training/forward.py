@@ -21,6 +21,8 @@ ENDING = "<|im_end|>\n<|im_start|>assistant\n"
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of an example's target and references. All the examples in a batch share one."""
+
     target: Size
     references: tuple[Size, ...] = ()
 

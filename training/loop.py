@@ -29,6 +29,8 @@ class Lesson:
 
 @dataclass(frozen=True)
 class Budget:
+    """How long a stage trains, and at what learning rate."""
+
     seconds: float
     peak_rate: float
     steps: float = math.inf  # Where this ends the stage, the schedule does not depend on the clock.
@@ -71,7 +73,7 @@ def _learn(lesson: Lesson, tally: Tensor) -> None:
 
 
 def _as_graphs(actions: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
-    """A model this small spends its time launching kernels, unless graphs launch them."""
+    """Record the steps as CUDA graphs, because a model this small is limited by launching kernels."""
     stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
     stream.wait_stream(torch.cuda.current_stream())
     graphs = [torch.cuda.CUDAGraph() for _ in actions]

@@ -40,6 +40,8 @@ SIZES = {"small": 0.13, "medium": 0.175, "large": 0.22}
 
 @dataclass(frozen=True)
 class Figure:
+    """One shape in a scene. Its position and radius are fractions of the picture's size."""
+
     shape: str
     colour: str
     x: float
@@ -58,6 +60,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Scene:
+    """A background and the figures on it."""
+
     figures: tuple[Figure, ...]
     background: str
     tint: tuple[float, float, float] = (0, 0, 0)
@@ -93,7 +97,7 @@ def random_figure(random: Random, place: str | None = None) -> Figure:
 
 
 def _held_out() -> frozenset[tuple[str, str, str, str]]:
-    """A diagonal through shape, colour, place and background: one in 13, with every value in it."""
+    """Hold out one in 13 combinations of shape, colour, place and background, covering every value."""
     axes = [list(enumerate(axis)) for axis in (SHAPES, COLOURS, PLACES, BACKGROUNDS)]
     return frozenset(
         (shape, colour, place, background)

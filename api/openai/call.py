@@ -1,7 +1,7 @@
-"""One blocking call's hold on its job.
+"""Ties a blocking request to its job.
 
-The SDKs retry a lost connection or a 5xx with no idempotency key. So a job is canceled when its caller
-goes, and a failure that a retry would repeat says `x-should-retry: false`.
+The SDKs retry a lost connection or a 5xx with no idempotency key. So a job is canceled when its caller hangs
+up, and a failure that a retry would repeat says `x-should-retry: false`.
 """
 
 import re
@@ -27,6 +27,8 @@ _FIELD = re.compile(r'(?<![\w"])input\.([a-z]\w*)')
 
 @dataclass(frozen=True)
 class Call:
+    """A request on one of OpenAI's routes, with the job that was submitted for it."""
+
     request: Request
     caller: Caller
     job_id: str
@@ -50,7 +52,7 @@ class Call:
         except Conflict as conflict:
             raise _final(conflict) from None
         except (InputError, BadRequest) as error:
-            # Here the fields stand at the top level, and not under `input`, and some have other names.
+            # Name the field as the caller wrote it: at the top level, and perhaps by another name.
             if error.param and error.param.startswith("input."):
                 respell = partial(_FIELD.sub, lambda found: translation.spelt.get(found[1], found[1]))
                 error.args, error.param = (respell(str(error)),), respell(error.param)
@@ -58,7 +60,7 @@ class Call:
         return cls(request, caller, job.id, resumable=key is not None)
 
     async def result(self) -> Job:
-        """The job once it has succeeded."""
+        """Wait for the job, and return it if it succeeded."""
 
         async def wait() -> Job:
             async with self.holding():
@@ -68,7 +70,7 @@ class Call:
 
     @asynccontextmanager
     async def holding(self) -> AsyncIterator[None]:
-        """If the block ends early, nobody is left to collect the result."""
+        """Cancel the job if the block ends early, unless an idempotency key lets a retry collect it."""
         try:
             yield
         except BaseException:
@@ -79,7 +81,7 @@ class Call:
 
 
 def succeeded(job: Job) -> Job:
-    """`job`, or the error that stands for how it ended."""
+    """Return `job` if it succeeded, and otherwise raise the error to answer with."""
     if job.status is Status.SUCCEEDED:
         return job
     if not job.status.ended:

@@ -87,7 +87,7 @@ def _wants_markdown(request: Request, chat: Chat) -> bool:
 
 
 def _kind(model: Served, chat: Chat, fields: Fields) -> str:
-    """Of what both sides allow, what `output` names, or else what the model makes by default."""
+    """Choose between image and text. Within `modalities`, `output` decides, or else the model's default."""
     possible = [kind for kind in model.makes if kind in _KINDS and kind in (chat.modalities or _KINDS)]
     if not possible:
         message = f"modalities should name what {model.name} answers with: {' or '.join(model.makes)}."

@@ -23,11 +23,11 @@ _PART_NAME = re.compile(r"(?P<name>[^\[\]]+)(?P<item>\[[0-9]*\])?(?:\[(?P<key>[^
 
 @dataclass(frozen=True)
 class Body:
-    """An uploaded file stands in `fields` as its key in `uploads`."""
+    """A request's fields. The value for an uploaded file is its key in `uploads`."""
 
     fields: Fields
     uploads: dict[str, bytes] = field(default_factory=dict)
-    is_form: bool = False  # in which every value is text
+    is_form: bool = False  # In a form, every value is text.
 
 
 async def read_body(request: Request) -> Body:
@@ -49,7 +49,7 @@ async def _read_form(request: Request) -> Body:
             is_prompt = name.endswith("prompt") and isinstance(part, str)
             data = None if is_prompt else await file_in(part)
             if data is not None:
-                # No typed text is taken for this key, and a retry has the same one.
+                # A hash cannot collide with typed text, and is the same when the request is retried.
                 key = f"upload:{(await asyncio.to_thread(hashlib.sha256, data)).hexdigest()}"
                 uploads[key] = data
                 parts.append((name, key))

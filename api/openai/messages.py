@@ -1,4 +1,4 @@
-"""From a chat's messages to a model's fields."""
+"""Turns a chat's messages into a model's fields."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -25,7 +25,7 @@ class Message(BaseModel):
         return [{"text": p} if isinstance(p, str) else p for p in parts] if isinstance(parts, list) else parts
 
     def pictures(self) -> list[JsonValue]:
-        """Those in its parts, and those that an answer of ours spelt in Markdown."""
+        """Return the message's pictures, including those that an earlier answer gave as Markdown."""
         found: list[JsonValue] = []
         for part in self.content:
             if isinstance(text := part.get("text"), str):
@@ -44,7 +44,7 @@ def markdown(urls: Sequence[str]) -> str:
 def read_messages(
     messages: Sequence[Message], usable: Collection[str], kind: str
 ) -> tuple[Fields, list[str]]:
-    """The fields for a job that makes `kind`, and warnings. A message is read if its field is `usable`."""
+    """Return the fields for a job that makes `kind`, and warnings about the messages that were ignored."""
     last = max((place for place, message in enumerate(messages) if message.role == "user"), default=None)
     if last is None:
         raise BadRequest('messages has none with the role "user".', param="messages")
@@ -80,7 +80,7 @@ def read_messages(
 
 
 def _latest_pictures(messages: Sequence[Message]) -> tuple[int, list[JsonValue]] | None:
-    """The place and pictures of the last message that has any. Of an answer's variants, only the first."""
+    """Find the last message that has pictures. Of an answer with several, only the first is taken."""
     for place, message in reversed(list(enumerate(messages))):
         if pictures := message.pictures():
             return place, pictures[:1] if message.role == "assistant" else pictures
@@ -97,7 +97,7 @@ def _ignored(unused: Sequence[int], total: int) -> list[str]:
 
 
 def _read(message: Message, place: int, images: list[JsonValue]) -> str:
-    """Its text. Its pictures are added to `images`."""
+    """Return the message's text, and add its pictures to `images`."""
     texts = []
     for index, part in enumerate(message.content):
         if isinstance(text := part.get("text"), str):

@@ -1,4 +1,4 @@
-"""From OpenAI's and vLLM-Omni's fields to a job's. The model's declaration says which fields exist."""
+"""Translates OpenAI's and vLLM-Omni's fields into a job's, following the model's declaration."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +21,7 @@ Own = TypeVar("Own", bound=BaseModel)
 _OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image", "tts-1", "gpt-4o-mini-tts")
 _AROUND_INPUT = JobRequest.model_fields.keys() - {"model", "input"}
 REFERENCES = ("image", "images", "url", "reference_image")
-# Each stands for a field of ours, unless the model declares the other server's name itself.
+# Other servers' names for our fields. One is translated unless the model declares that very name.
 _OTHER_NAMES = {
     "guidance_scale": "true_cfg_scale",
     "num_outputs_per_prompt": "n",
@@ -37,6 +37,8 @@ _MAX_NESTED_VALUES = 10_000
 
 @dataclass(frozen=True)
 class Translation:
+    """A request in another API's format, rewritten as one of our jobs."""
+
     job: Fields  # the body of POST /v1/jobs
     uploads: dict[str, bytes]
     warnings: list[str]
@@ -72,7 +74,7 @@ def take(declaration: type[Own], fields: Fields) -> Own:
 
 
 def flatten(body: Body) -> Fields:
-    """The fields that have a value. vLLM-Omni's examples nest theirs in `extra_body`, even without an SDK."""
+    """Merge `extra_body` into the fields, and drop nulls. vLLM-Omni's examples send it as a real field."""
     fields = dict(body.fields)
     nested = _parsed(fields.pop("extra_body", None), "extra_body") or {}
     if not isinstance(nested, dict):
@@ -109,7 +111,7 @@ def translate(
     *,
     needs_image: bool = False,
 ) -> Translation:
-    """`kind` is what the job is to make, and `fields` are all but those that the route itself has used."""
+    """Build the job that makes `kind`. `fields` are those that the route has not used itself."""
     fields, declared, warnings, spelt = dict(fields), model.declaration.model_fields, [], {}
     if "output" in declared and fields.setdefault("output", kind) != kind:
         message = f'output is {shown(fields["output"])}, but this request is answered with "{kind}".'
@@ -150,7 +152,7 @@ def translate(
 
 
 def _links(value: JsonValue, param: str) -> list[str]:
-    """A link, `{image_url: link}`, `{image_url: {url: link}}`, or a list of any of those."""
+    """Read a link, `{image_url: link}`, `{image_url: {url: link}}`, or a list of any of those."""
     value = _parsed(value, param)
     links = []
     for index, item in enumerate(value if isinstance(value, list) else [value]):
@@ -166,7 +168,7 @@ def _links(value: JsonValue, param: str) -> list[str]:
 
 
 def _parsed(value: JsonValue, param: str) -> JsonValue:
-    """A form carries a list or an object as JSON text."""
+    """Parse a value that looks like JSON, which is how a form carries a list or an object."""
     if not (isinstance(value, str) and value.startswith(("[", "{"))):
         return value
     with suppress(BadRequest):

@@ -14,15 +14,14 @@ from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
 from inkmill.cli.batch.table import read_table
 from inkmill.cli.flags import Subparsers
+from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.model_flags import Fields, add_command, job_options
-from inkmill.cli.remote import Mistake, address, connect, local_path, print_json, say
+from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, address, connect, local_path, print_json, say
 from inkmill.client import AsyncClient
 from inkmill.client.flows import Options
 from inkmill.client.schema import read_fields
 
 _MAX_FILE_BYTES = 100_000_000
-_RETRY_SECONDS = 120
-_INTERRUPTED = 130
 
 
 def register(subparsers: Subparsers) -> None:
@@ -87,7 +86,7 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
                 "Interrupted. Submitted jobs go on, and the same command collects them and runs the rest. "
                 "With --cancel, it cancels them."
             )
-            return _INTERRUPTED
+            return INTERRUPTED
         finally:
             if ledger.started:
                 write_manifests(args.output, rows, ledger)
@@ -99,15 +98,15 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
 
 
 async def _check(args: argparse.Namespace, rows: list[Row]) -> None:
-    async with AsyncClient(*address(args), retry_seconds=_RETRY_SECONDS) as client:
+    async with AsyncClient(*address(args), retry_seconds=PATIENT_RETRY_SECONDS) as client:
         await check_rows(client, rows)
 
 
 async def _work(args: argparse.Namespace, rows: list[Row], ledger: Ledger) -> None:
-    async with AsyncClient(*address(args), retry_seconds=_RETRY_SECONDS) as client:
+    async with AsyncClient(*address(args), retry_seconds=PATIENT_RETRY_SECONDS) as client:
         unsent = [row for row in rows if ledger.entry(row).status in ("new", "failed", "canceled")]
         await check_rows(client, unsent)
-        with connect(args, _RETRY_SECONDS) as blocking:
+        with connect(args, PATIENT_RETRY_SECONDS) as blocking:
             group = open_group(blocking, args.output, args.group)
             if group.name:
                 say(f"The jobs join the group {group.name}.")

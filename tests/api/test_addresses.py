@@ -1,4 +1,4 @@
-"""The pure check. Nothing here opens a socket."""
+"""Which addresses count as public. Nothing here opens a socket."""
 
 from ipaddress import ip_address
 

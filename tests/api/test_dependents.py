@@ -2,16 +2,13 @@
 
 from harness.receiver import Answer
 from harness.waiting import until
+from tests.api.answers import code
 
 LONG = {"prompt": "[slow]", "num_inference_steps": 200}
 
 
 def edit_of(*jobs, **more):
     return {"prompt": "make it blue", "images": [f"job:{job['id']}" for job in jobs], "seed": 5} | more
-
-
-def code(response):
-    return response.status_code, response.json()["error"]["code"]
 
 
 def test_a_chain_is_three_posts_and_gives_what_waiting_for_each_would(service, tmp_path):

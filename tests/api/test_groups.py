@@ -2,13 +2,10 @@ import pytest
 from standardwebhooks import Webhook
 
 from harness.waiting import until
+from tests.api.answers import code
 
 LONG = {"prompt": "[slow]", "num_inference_steps": 200}
 NO_JOBS = dict.fromkeys(("queued", "running", "succeeded", "failed", "canceled"), 0)
-
-
-def code(response):
-    return response.status_code, response.json()["error"]["code"]
 
 
 def test_a_closed_group_sends_one_signed_webhook_when_its_last_job_ends(service, customer):

@@ -6,13 +6,10 @@ from datetime import UTC, datetime
 import pytest
 
 from harness.waiting import until
+from tests.api.answers import code
 
 LONG = {"prompt": "[slow]", "num_inference_steps": 200}
 DROPPED = "Job dropped: it had ended, or gone to another worker"
-
-
-def code(response):
-    return response.status_code, response.json()["error"]["code"]
 
 
 def usage(http, **parameters):

@@ -17,7 +17,7 @@ class Outcome:
 
 
 def inkmill(service, *words, key=None, terminal=False):
-    """In this process, which is quicker than `service.run` where no signal is needed."""
+    """Run a command in this process. That is quicker than `service.run`, but it cannot be sent a signal."""
     out, err = io.StringIO(), io.StringIO()
     out.isatty = lambda: terminal
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):

@@ -35,12 +35,6 @@ EDIT = QUICK | {"prompt": "make it blue", "resolution": 64, "seed": 1}
 SLOW = QUICK | {"prompt": "[slow] a red circle", "num_inference_steps": 12}
 
 
-@pytest.fixture(scope="module")
-def client(service):
-    with Client(service.url, service.key) as client:
-        yield client
-
-
 def with_hook(service, hook):
     """A client whose every answer first passes through `hook`, which may break it."""
     return Client(service.url, service.key, http=httpx.Client(event_hooks={"response": [hook]}))

@@ -17,7 +17,7 @@ RUN = Run(revision=None, device="cpu", precision="fp32", gpu_seconds=1, largest_
 
 
 class Desk:
-    """Both sides of the queue, with no process in between."""
+    """Calls the API's and the workers' sides of the queue directly, with no process in between."""
 
     def __init__(self, server):
         self.redis = server.client

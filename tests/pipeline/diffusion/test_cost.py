@@ -9,7 +9,7 @@ from inkmill.worker.ticket import Ticket
 
 @pytest.mark.parametrize(("side", "measured"), [(64, 0.5), (192, 2.0), (256, 3.7)])
 def test_small_pictures_are_priced_in_proportion_to_the_time_that_they_take(side, measured):
-    """`measured` is the time of 8 steps and decoding on one core, over that at 128x128."""
+    """`measured` is the time of 8 steps and decoding on one core, divided by that at 128x128."""
     model = catalog.open_model("sandbox", None, Limits())
     cost, usual = (
         model.plan({"prompt": "", "resolution": 128, "size": f"{n}x{n}"}, []).cost for n in (side, 128)

@@ -1,4 +1,4 @@
-"""The guide's picture family, which gets all that the engine has."""
+"""Runs the example in docs/adding-a-picture-family.md through each of the engine's features."""
 
 import re
 import shutil
