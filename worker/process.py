@@ -1,6 +1,7 @@
 """A worker's life: join the fleet, load the model or find its upstream, run the work loop, leave."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -118,6 +119,7 @@ class Worker:
         )
         work_loop = WorkLoop(services)
         await work_loop.start()
+        gc.freeze()  # Otherwise a full collection would stop the device for 0.2 s while it walked torch.
 
         self._provenance = made = work_loop.backend.provenance
         card = ModelCard(
