@@ -85,34 +85,36 @@ def figures(outcome: Outcome) -> dict[str, float]:
     }
 
 
-def measure(report: Report, workers: int, start_seconds: int, seed: int) -> None:
-    costs = h100_costs()
-    report.add(
-        "GPU-seconds for a 1024x1024 job of 40 steps", costs[0], cheapest=min(costs), dearest=max(costs)
-    )
+def compare_policies(report: Report, size: int, costs: list[float], start_seconds: int, seed: int) -> None:
+    """Every policy on every kind of traffic, with at most `size` workers."""
     policies: dict[str, Policy] = {
         "desired_workers": by_desired_workers,
         "queued + running": by_unfinished_jobs,
     }
     policies |= {f"queue length / {each}": partial(by_queue_length, each) for each in JOBS_A_WORKER}
+    for shape, traffic in TRAFFIC.items():
+        jobs = arrivals(traffic, size, costs, seed)
+        work_hours = sum(cost for _, cost in jobs) / 3600
+        print(f"\nAt most {size} workers, {shape}: {len(jobs):,} jobs, {work_hours:.1f} GPU-hours of work")
+        results = []
+        for name, policy in policies.items():
+            fleet = SimulatedFleet(
+                policy, size, start_seconds, DEFAULTS.arrival_window_seconds, random.Random(seed)
+            )
+            results.append(figures(fleet.run(jobs)))
+            print(f"  {name:18}", *(f"{key} {value:<8.4g}" for key, value in results[-1].items()))
+        ours, *rivals = results
+        better = sum(all(rival[key] < ours[key] for key in ("mean_wait_s", "gpu_hours")) for rival in rivals)
+        report.add(f"{size} workers, {shape}: rivals both quicker and cheaper", better, at_most=0, **ours)
+
+
+def measure(report: Report, workers: int, start_seconds: int, seed: int) -> None:
+    costs = h100_costs()
+    report.add(
+        "GPU-seconds for a 1024x1024 job of 40 steps", costs[0], cheapest=min(costs), dearest=max(costs)
+    )
     for size in (workers // 100, workers // 10, workers):
-        for shape, traffic in TRAFFIC.items():
-            jobs, results = arrivals(traffic, size, costs, seed), []
-            work_hours = sum(cost for _, cost in jobs) / 3600
-            print(
-                f"\nAt most {size} workers, {shape}: {len(jobs):,} jobs, {work_hours:.1f} GPU-hours of work"
-            )
-            for name, policy in policies.items():
-                fleet = SimulatedFleet(
-                    policy, size, start_seconds, DEFAULTS.arrival_window_seconds, random.Random(seed)
-                )
-                results.append(figures(fleet.run(jobs)))
-                print(f"  {name:18}", *(f"{key} {value:<8.4g}" for key, value in results[-1].items()))
-            ours, *rivals = results
-            better = sum(
-                all(rival[key] < ours[key] for key in ("mean_wait_s", "gpu_hours")) for rival in rivals
-            )
-            report.add(f"{size} workers, {shape}: rivals both quicker and cheaper", better, at_most=0, **ours)
+        compare_policies(report, size, costs, start_seconds, seed)
 
 
 if __name__ == "__main__":

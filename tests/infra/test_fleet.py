@@ -1,5 +1,7 @@
 import pytest
 
+from benchmarks.fleet.simulation import compare_policies, h100_costs
+from benchmarks.report import Report
 from inkmill.infra.fleet import Load
 from inkmill.infra.keyspace import Key
 from inkmill.infra.leases import Progress
@@ -48,3 +50,9 @@ async def test_a_silent_worker_is_forgotten(desk):
     await desk.queue.reap()
     workers, loads = await desk.fleet.survey([MODEL])
     assert (workers, loads[MODEL].ready_workers) == ([alive], 1)
+
+
+def test_in_the_simulation_no_rival_is_both_quicker_and_cheaper_than_desired_workers():
+    report = Report("no hardware")
+    compare_policies(report, 10, h100_costs(), start_seconds=120, seed=1)
+    assert [figure["value"] for figure in report.figures.values()] == [0, 0, 0]

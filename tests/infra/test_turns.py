@@ -84,6 +84,23 @@ async def test_with_many_owners_a_position_is_close(desk):
         assert foretold[job.id] == pytest.approx(place, rel=0.15, abs=3)
 
 
+async def test_submit_poll_and_claim_run_hardly_more_commands_when_many_more_owners_and_jobs_wait(desk):
+    async def commands(call):
+        desk.redis.config_resetstat()
+        await call
+        return desk.redis.info("stats")["total_commands_processed"]
+
+    counts = []
+    for owners, jobs_each in ((20, 5), (200, 10)):
+        lots = [desk.submit(owner=f"owner{owner}") for owner in range(owners) for _ in range(jobs_each)]
+        last = (await asyncio.gather(*lots))[-1]
+        calls = (desk.submit(owner="owner0"), desk.queue.get(last.id), desk.claim())
+        counts.append([await commands(call) for call in calls])
+    short, long = counts
+    assert min(short) > 20, "the commands within scripts were not counted"
+    assert all(more <= 1.5 * few for few, more in zip(short, long, strict=True)), counts
+
+
 async def test_a_newcomer_goes_next_and_what_an_owner_canceled_does_not_count_against_it(desk):
     lot = [await desk.submit(owner="a") for _ in range(50)]
     for _ in range(50):
