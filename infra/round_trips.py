@@ -1,6 +1,7 @@
 """Lets commands share a trip to Redis, and with it a system call and a sync of Redis's disk."""
 
 import asyncio
+from collections import deque
 from typing import Any
 
 from redis.asyncio import Redis
@@ -11,6 +12,7 @@ from inkmill.infra.keyspace import Key
 Command = tuple[str | bytes | memoryview | bytearray, ...]
 
 _REPLICA_MILLISECONDS = 1000
+_WOKEN_AT_ONCE = 2
 
 
 class TooFewReplicas(RedisError):
@@ -29,6 +31,7 @@ class RoundTrips:
         self._redis = redis
         self._encoder = redis.connection_pool.get_encoder()  # type: ignore[no-untyped-call]
         self._waiting: dict[asyncio.Future[Any], Command] = {}
+        self._answered: deque[tuple[asyncio.Future[Any], Any]] = deque()
         self._traveller: asyncio.Task[None] | None = None
 
     async def ask(self, name: str, *words: str | float) -> Any:
@@ -43,13 +46,27 @@ class RoundTrips:
     async def _travel(self) -> None:
         while trip := {reply: command for reply, command in self._waiting.items() if not reply.cancelled()}:
             self._waiting = {}
-            for reply, answer in zip(trip, await self._send(list(trip.values())), strict=True):
-                if reply.cancelled():
-                    continue
-                if isinstance(answer, Exception):
-                    reply.set_exception(answer)
-                else:
-                    reply.set_result(answer)
+            answers = await self._send(list(trip.values()))
+            is_delivering = bool(self._answered)
+            self._answered.extend(zip(trip, answers, strict=True))
+            if not is_delivering:
+                self._deliver()
+
+    def _deliver(self) -> None:
+        """Wake a few callers in each pass of the event loop, so that Redis works while this process does.
+
+        If all woke at once, they would all ask again in one trip, during which this process would be idle.
+        """
+        for _ in range(min(_WOKEN_AT_ONCE, len(self._answered))):
+            reply, answer = self._answered.popleft()
+            if reply.cancelled():
+                continue
+            if isinstance(answer, Exception):
+                reply.set_exception(answer)
+            else:
+                reply.set_result(answer)
+        if self._answered:
+            asyncio.get_running_loop().call_soon(self._deliver)
 
     async def _send(self, commands: list[Command]) -> list[Any]:
         pipeline = self._redis.pipeline(transaction=False)

@@ -96,6 +96,19 @@ async def test_commands_at_once_share_a_trip_and_each_gets_its_own_reply_or_erro
     assert reads() - before < 10
 
 
+async def test_redis_gets_the_first_callers_next_command_before_the_last_caller_of_its_trip_wakes(desk):
+    counts_on_waking = []
+
+    async def ask_twice():
+        await desk.database.command("PING")
+        counts_on_waking.append(desk.redis.get("count"))
+        await desk.database.command("INCR", "count")
+
+    await asyncio.gather(*(ask_twice() for _ in range(100)))
+    assert counts_on_waking[0] is None
+    assert counts_on_waking[-1] is not None
+
+
 @pytest.mark.parametrize("turns", range(1, 6))
 async def test_a_caller_that_gives_up_takes_no_other_reply_with_it(desk, turns):
     quitter, other = (asyncio.create_task(desk.database.command("ECHO", word)) for word in "ab")
