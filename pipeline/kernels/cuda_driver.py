@@ -55,6 +55,7 @@ class Module:
         torch.cuda.synchronize()  # makes torch's context this thread's
         self._module = _checked(driver.cuModuleLoadData(binary))
         self._functions: dict[str, Any] = {}
+        self._device = torch.cuda.current_device()  # It is slow to look up at each launch.
 
     def launch(
         self, name: str, blocks: int, threads: int, shared_bytes: int, *arguments: Any, overlap: bool = False
@@ -71,7 +72,7 @@ class Module:
             _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
-        stream = torch.cuda.current_stream().cuda_stream
+        stream = torch.cuda.current_stream(self._device).cuda_stream
         if overlap:
             config = _overlapping(blocks, threads, shared_bytes, stream)
             _checked(driver.cuLaunchKernelEx(config, self._functions[name], ctypes.addressof(pointers), 0))
