@@ -65,7 +65,7 @@ class LoraLibrary:
                 defaults = self._inspect(name, versions[name])
             except ValueError as error:
                 raise unusable(param, name, error) from None
-            if scale != 0:
+            if _number(scale) != 0:
                 filled.update(_not_chosen(defaults, filled))
         return filled
 
@@ -139,11 +139,22 @@ def _not_chosen(defaults: Input, request: Input) -> Input:
     chosen = {field for field, value in request.items() if value is not None}
     sigmas = defaults.get("sigmas")
     # Asking for as many steps as the LoRA's own schedule has is no reason to leave that schedule.
-    keeps_schedule = isinstance(sigmas, list) and request.get("num_inference_steps") == len(sigmas)
+    keeps_schedule = isinstance(sigmas, list) and _number(request.get("num_inference_steps")) == len(sigmas)
     for group in _GROUPS:
         deciding = chosen - {"steps_computed"}
         if keeps_schedule:
             deciding -= {"num_inference_steps"}
         if deciding.intersection(group):
             chosen.update(group)
+    # A job can skip steps in only one way.
+    if request.get("steps_computed") is not None or _number(request.get("step_cache")):
+        chosen.update(("steps_computed", "step_cache"))
     return {field: value for field, value in defaults.items() if field not in chosen}
+
+
+def _number(value: JsonValue) -> float | None:
+    """Read a number that has not been validated yet. A multipart form sends each one as text."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return None

@@ -1,6 +1,7 @@
 """LoRA files as people have them: spellings, alphas, other kinds, links, and the files beside them."""
 
 import json
+from itertools import permutations
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ class Input(BaseModel):
     num_inference_steps: int = 40
     sigmas: list[float] | None = None
     true_cfg_scale: float = 4
+    steps_computed: int | None = None
+    step_cache: float = 0
 
 
 def factors(pattern=LAYER + ".lora_{}.weight", words="AB", gain=1.0):
@@ -154,7 +157,12 @@ def test_a_json_file_beside_a_lora_gives_the_inputs_that_the_caller_leaves_out(t
     assert filled() == {"num_inference_steps": 2, "sigmas": [1, 0.5], "true_cfg_scale": 1}
     assert filled(num_inference_steps=2, true_cfg_scale=3) == filled() | {"true_cfg_scale": 3}
     assert filled(num_inference_steps=9) == {"num_inference_steps": 9, "true_cfg_scale": 1}
-    assert filled(loras=[{"name": "it", "scale": 0}]) == {}
+    assert filled(num_inference_steps="2")["sigmas"] == [1, 0.5]  # as a multipart form sends it
+    for scale in (0, "0"):
+        assert filled(loras=[{"name": "it", "scale": scale}]) == {}
+    for own, asked in permutations([{"steps_computed": 2}, {"step_cache": 0.1}]):
+        (tmp_path / "it.json").write_text(json.dumps(own))
+        assert (filled(), filled(**asked)) == (own, asked)
     for content, message in {"{": "is not JSON", '{"steps": "few"}': "num_inference_steps"}.items():
         (tmp_path / "it.json").write_text(content)
         with pytest.raises(InputError, match=rf"it\.json beside it.*{message}"):
