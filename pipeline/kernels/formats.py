@@ -68,6 +68,7 @@ class KeptLayers:
         idle = [pattern for pattern in self._patterns if pattern not in self._matched]
         if idle:
             raise SetupError(
-                f"--keep-bf16 {', '.join(idle)} matches no layer that would run in eight bits. Patterns look "
-                "like transformer_blocks.31, img_mlp or layers.*.mlp."
+                f"--keep-bf16 {', '.join(idle)} matches no layer that would run in eight bits. It needs "
+                "int8 or fp8 as --precision or --encoder-precision, and patterns look like "
+                "transformer_blocks.31, img_mlp or layers.*.mlp."
             )
