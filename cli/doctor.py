@@ -2,9 +2,8 @@
 
 import argparse
 
-from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
+from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, calls_for_sandbox, read_settings
 from inkmill.pipeline.checkpoint import SANDBOX
-from inkmill.pipeline.device import gpus
 
 
 def register(subparsers: Subparsers) -> None:
@@ -22,9 +21,7 @@ def run(args: argparse.Namespace) -> int:
     from inkmill.cli.diagnosis import Doctor
 
     settings = read_settings(args)
-    if not (settings.model or settings.family or settings.upstream) and (
-        not gpus() or settings.device == "cpu"
-    ):
+    if calls_for_sandbox(settings):
         settings = read_settings(args, model=SANDBOX)
     doctor = Doctor(settings)
     if settings.upstream:

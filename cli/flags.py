@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import ENV_PREFIX, Section
+from inkmill.pipeline.device import has_gpu
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -60,3 +61,10 @@ def read_settings(args: argparse.Namespace, **overrides: object) -> Settings:
 
 def _aliased(name: str) -> bool:
     return Settings.model_fields[name].validation_alias is not None
+
+
+def calls_for_sandbox(settings: Settings) -> bool:
+    """Whether no model is named and there is no GPU, so that the miniature stands in for the default."""
+    if settings.model or settings.family or settings.upstream:
+        return False
+    return settings.device == "cpu" or not has_gpu()

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import cast
 
-from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
+from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, calls_for_sandbox, read_settings
 from inkmill.infra.settings import Settings
 
 
@@ -31,16 +31,14 @@ def _supervise(args: argparse.Namespace) -> int:
     from inkmill.pipeline.checkpoint import SANDBOX
     from inkmill.pipeline.device import gpus
 
-    settings, found = read_settings(args), gpus()
+    settings = read_settings(args)
     notes = []
-    if not (settings.model or settings.family or settings.upstream) and (
-        not found or settings.device == "cpu"
-    ):
+    if calls_for_sandbox(settings):
         settings = read_settings(args, model=SANDBOX)
         notes.append(f"No GPU and no --model, so this serves {SANDBOX}, the miniature in the package.")
 
     choices = comma_separated(settings.device or "") or [
-        f"cuda:{index}" for index in range(0, len(found), settings.gpus)
+        f"cuda:{index}" for index in range(0, len(gpus()), settings.gpus)
     ]
     devices = [choices[index % len(choices)] if choices else None for index in range(settings.workers)]
 
