@@ -13,10 +13,12 @@ from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
 from harness.cluster import Cluster
 from harness.waiting import until
+from inkmill.infra.keyspace import Key
 
 _MIB = 2**20
 _AT_ONCE = 10
 _WARM_UP_SIZES = 10
+_SETTLED_CLAIM_SECONDS = 300
 _CACHE_GIB = 0.002  # small enough for the warm-up to fill
 _MOST_GROWTH_MIB = {"the worker": 64, "the API": 16, "Redis": 1}  # its buffers alone vary by half of one
 
@@ -51,6 +53,10 @@ def read(cluster: Cluster, worker_pid: int) -> dict[str, float]:
     """Each process's MiB, and the entries in all of Redis's keys, once every job has expired."""
     until(lambda: not cluster.http.get("/v1/jobs").json()["data"], 120)
     redis = cluster.redis.client
+    # Redis itself drops a settled claim's record some minutes later. This spares waiting for that.
+    for claim in redis.scan_iter(Key.CLAIM("*")):
+        if 0 < redis.ttl(claim) <= _SETTLED_CLAIM_SECONDS:
+            redis.delete(claim)
     counts = {b"hash": redis.hlen, b"zset": redis.zcard, b"set": redis.scard, b"list": redis.llen}
     entries = sum(counts.get(redis.type(key), redis.exists)(key) for key in redis.scan_iter())
     worker, api = (psutil.Process(pid).memory_info().rss / _MIB for pid in (worker_pid, cluster.api.pid))
