@@ -53,6 +53,8 @@ def read(cluster: Cluster, worker_pid: int) -> dict[str, float]:
     """Each process's MiB, and the entries in all of Redis's keys, once every job has expired."""
     until(lambda: not cluster.http.get("/v1/jobs").json()["data"], 120)
     redis = cluster.redis.client
+    # Receipts outlast the last jobs by some seconds, and their number follows the pace of those jobs.
+    until(lambda: not redis.keys(Key.RECEIPT("*")), 120)
     # Redis itself drops a settled claim's record some minutes later. This spares waiting for that.
     for claim in redis.scan_iter(Key.CLAIM("*")):
         if 0 < redis.ttl(claim) <= _SETTLED_CLAIM_SECONDS:
