@@ -1,5 +1,5 @@
 # Sourced by the scripts beside it. `prepare EXTRAS` makes .venv, and installs the project into it
-# the first time and whenever pyproject.toml has changed. PYTHON chooses the interpreter.
+# the first time and whenever its dependencies or its version have changed. PYTHON chooses the interpreter.
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$root/.venv
@@ -16,8 +16,9 @@ find_python() {
 }
 
 prepare() {
-    stamp=$venv/installed$1.toml
-    if cmp -s "$root/pyproject.toml" "$stamp"; then
+    wanted=$(cd "$root" && cat pyproject.toml requirements.lock client/version.py | cksum)
+    stamp=$venv/installed$1
+    if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then
         return
     fi
     if [ ! -x "$venv/bin/pip" ]; then
@@ -25,7 +26,6 @@ prepare() {
         "$python" -m venv "$venv"
     fi
     echo "Installing inkmill into $venv. The first time, torch makes this a few minutes." >&2
-    "$venv/bin/python" -m pip install --quiet --editable "$root$1" >&2
-    cp "$root/pyproject.toml" "$stamp"
-    cp "$root/pyproject.toml" "$venv/installed.toml"
+    "$venv/bin/python" -m pip install --quiet --constraint "$root/requirements.lock" --editable "$root$1" >&2
+    echo "$wanted" | tee "$stamp" >"$venv/installed"
 }

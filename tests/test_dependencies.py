@@ -4,7 +4,14 @@ import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
+from packaging.requirements import Requirement
+
 from harness.commands import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+CLIENT = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]
+EXTRAS = [line for extra in PROJECT["optional-dependencies"].values() for line in extra]
+DECLARED = [Requirement(line) for line in PROJECT["dependencies"] + EXTRAS if not line.startswith("inkmill")]
 
 # Torch brings these where they can run, in the versions that it needs.
 WITH_TORCH = {"triton", "cuda"}
@@ -31,8 +38,23 @@ def imported(folders):
 
 
 def test_every_library_that_the_source_imports_is_declared():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = set(map(normal, project["dependencies"] + project["optional-dependencies"]["compare"]))
+    declared = set(map(normal, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["compare"]))
     providers = packages_distributions()
     names = imported(["api", "cli", "client", "infra", "pipeline", "worker"])
     assert {name for name in names if not declared & set(map(normal, providers.get(name, [name])))} == set()
+
+
+def test_every_dependency_is_bounded_on_both_sides():
+    operators = {each.name: {bound.operator for bound in each.specifier} for each in DECLARED}
+    assert [name for name, found in operators.items() if found != {">=", "<"}] == []
+    assert set(CLIENT["dependencies"]) <= set(PROJECT["dependencies"])
+
+
+def test_the_lock_pins_every_dependency_within_its_bounds_and_names_no_registry():
+    lines = [line for line in (ROOT / "requirements.lock").read_text().splitlines() if line[0] != "#"]
+    assert [line for line in lines if not re.fullmatch(r"[\w.-]+==[\w.]+( ; [^:/]+)?", line)] == []
+    pins = [(normal(line), line.split()[0].partition("==")[2]) for line in lines]
+    for declared in DECLARED:
+        versions = [version for name, version in pins if name == normal(declared.name)]
+        assert versions, f"Run bin/lock, for {declared}."
+        assert all(version in declared.specifier for version in versions), f"Run bin/lock, for {declared}."

@@ -8,7 +8,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=igno
 # Dependencies get layers of their own, so that a change of code does not fetch torch again.
 FROM python AS requirements
 WORKDIR /build
-COPY pyproject.toml .
+COPY pyproject.toml requirements.lock ./
 RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > worker.txt \
     && grep -vE '^torch[^a-z-]' worker.txt > api.txt
 
@@ -24,7 +24,7 @@ ENV XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/tri
 ENTRYPOINT ["inkmill"]
 
 FROM base AS api
-RUN --mount=from=requirements,source=/build,target=/build pip install -r /build/api.txt
+RUN --mount=from=requirements,source=/build,target=/build pip install -c /build/requirements.lock -r /build/api.txt
 RUN --mount=from=wheel,source=/build/dist,target=/dist pip install --no-deps /dist/*.whl
 ENV INKMILL_HOST=0.0.0.0
 USER 10001
@@ -36,7 +36,7 @@ FROM base AS worker
 # Triton compiles its launchers at run time. The base image has Python's headers, but no C compiler.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN --mount=from=requirements,source=/build,target=/build pip install -r /build/worker.txt
+RUN --mount=from=requirements,source=/build,target=/build pip install -c /build/requirements.lock -r /build/worker.txt
 RUN --mount=from=wheel,source=/build/dist,target=/dist pip install --no-deps /dist/*.whl
 # Some Kubernetes platforms mount the driver under /usr/local/nvidia without telling the loader.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 INKMILL_HEALTH_PORT=8001

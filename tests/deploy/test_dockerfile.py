@@ -26,6 +26,14 @@ def test_each_image_runs_its_inkmill_command_unprivileged(target):
     assert dict(stage(target))["USER"] == "10001"
 
 
+@pytest.mark.parametrize("target", ["api", "worker"])
+def test_each_image_installs_the_locked_versions(target):
+    [install] = [script for _, script in stage(target) if f"-r /build/{target}.txt" in script]
+    assert "-c /build/requirements.lock" in install
+    assert "requirements.lock" in dict(stage("requirements"))["COPY"]
+    assert "!requirements.lock" in (DEPLOY / "Dockerfile.dockerignore").read_text().splitlines()
+
+
 def test_the_api_image_leaves_out_torch_and_nothing_that_the_api_imports(tmp_path):
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     script = dict(stage("requirements"))["RUN"]

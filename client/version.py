@@ -1,0 +1,3 @@
+"""The version of both distributions, `inkmill` and `inkmill-client`."""
+
+VERSION = "0.2.0"
