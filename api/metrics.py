@@ -1,11 +1,18 @@
-"""The metrics for Prometheus. They come from Redis, except readiness and the count of HTTP answers."""
+"""The metrics for Prometheus. They come from Redis, except those about this process."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 
 from inkmill.api.views import FleetView
 from inkmill.infra.fleet import WorkerState
@@ -14,6 +21,7 @@ from inkmill.infra.job import Status
 Totals = Mapping[str, Mapping[str, float]]  # by model, then by the counter's name in Redis
 Answers = Counter[tuple[str, str, int]]  # by method, route and status
 
+_BUILD = InfoMetricFamily("inkmill_build", "This process's version.", {"version": version("inkmill")})
 _GAUGES = {
     "queued": ("jobs_queued", "Jobs that wait for a worker."),
     "running": ("jobs_running", "Jobs that workers hold."),
@@ -58,6 +66,7 @@ class _Reading:
     health: Health
 
     def collect(self) -> Iterator[Metric]:
+        yield _BUILD
         for name, meaning in _HEALTH.items():
             yield GaugeMetricFamily(f"inkmill_{name}", meaning, value=getattr(self.health, name))
         yield from self._load()

@@ -104,6 +104,8 @@ class Failure(Record):
 class Run(Record, extra="allow"):
     """What made the outputs. An engine adds whichever of its options affect them."""
 
+    version: str | None = None  # of inkmill; it is null, like `worker`, for a job that 0.1.0 ran
+    worker: str | None = None
     revision: str | None
     device: str
     precision: str

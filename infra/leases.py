@@ -52,7 +52,7 @@ class Leases:
     ) -> None:
         self._moderates_all = moderates_all
         self._database = database
-        self._worker = worker
+        self.worker = worker
         self._model = model
         self._lease_seconds = lease_seconds
         self._capabilities = list(capabilities)
@@ -70,7 +70,7 @@ class Leases:
         self._unanswered_token = self._unanswered_token or secrets.token_hex(6)
         job = await self._database.script(
             "claim",
-            worker=self._worker,
+            worker=self.worker,
             model=self._model,
             capabilities=self._capabilities,
             priorities=list(priorities),

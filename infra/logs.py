@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import TextIO, cast
 
@@ -92,5 +93,6 @@ def logging_as(process: str, settings: Settings) -> Iterator[None]:
     logging.getLogger("inkmill").setLevel(settings.log_level.upper())
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # it would report a failed write by writing to the relay
+    log.info("Starting", extra={"version": version("inkmill")})
     with redirect_stderr(cast(TextIO, _Relay())) if as_json else nullcontext():
         yield

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib.metadata import version
 from typing import TypeVar
 
 from inkmill.infra.destinations import Destinations
@@ -25,6 +26,8 @@ from inkmill.worker.live import showing_text
 from inkmill.worker.moderation import Moderator
 
 log = logging.getLogger(__name__)
+
+_VERSION = version("inkmill")
 Result = TypeVar("Result")
 
 
@@ -230,6 +233,8 @@ class Attempt:
         # A single file's digest may still be being worked out, and reading it waits for that.
         made_by = await asyncio.to_thread(asdict, provenance) if len(provenance.files) else asdict(provenance)
         return Run(
+            version=_VERSION,
+            worker=self._leases.worker,
             **made_by,
             loras=dict(work.lora_digests),
             gpu_seconds=round(work.gpu_seconds + (earlier.gpu_seconds if earlier else 0), 4),

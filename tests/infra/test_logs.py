@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+from inkmill.client.version import VERSION
+
 NOISY = """
 import asyncio, logging, sys
 from tqdm import tqdm
@@ -25,7 +27,8 @@ with logging_as("worker", Settings(log_format="auto", log_level="info")):
 
 def test_a_json_log_takes_in_bars_and_stray_lines_and_quotes_no_exception():
     done = subprocess.run([sys.executable, "-c", NOISY], capture_output=True, text=True, check=True)
-    bar, advice, unseen = map(json.loads, done.stderr.splitlines())
+    first, bar, advice, unseen = map(json.loads, done.stderr.splitlines())
+    assert (first["message"], first["version"]) == ("Starting", VERSION)
     assert (bar["level"], bar["message"].partition(":")[0]) == ("info", "Fetching")
     assert (advice["level"], advice["message"]) == ("warning", "A library's advice")
     assert (unseen["error"], "secret" in done.stderr) == ("KeyError", False)
