@@ -14,6 +14,7 @@ from inkmill.cli.wiring import (
     model_name,
     model_source,
     open_database,
+    open_models,
     open_worker_model,
 )
 from inkmill.infra.database import Database
@@ -26,10 +27,12 @@ from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import open_store
 from inkmill.infra.store.checks import check_link, check_rights
+from inkmill.pipeline.declared import DeclaredModel
 from inkmill.pipeline.device import chosen_gpu, gib, gpus
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Model, NativeModel
+from inkmill.pipeline.forwarded.model import ForwardedModel
 from inkmill.pipeline.forwarded.upstream import Upstream
 from inkmill.pipeline.preflight import TorchBuild, check_machine
 from inkmill.pipeline.weights.files import check_local_files
@@ -78,7 +81,23 @@ class Doctor:
         for options in self._options:
             self._model.check_device(options)
         check_local_files(self._options[0])
-        return f"{model_name(self._settings)} is of the family {self._model.family}."
+        return f"{model_name(self._settings)} is of the family {self._model.family}, and its tokenizer works."
+
+    def more_models(self) -> str:
+        """An API counts a native model's tokens, wherever its workers are."""
+        names = []
+        for name, model in list(open_models(self._settings).items())[1:]:
+            if isinstance(model, DeclaredModel) and not isinstance(model, ForwardedModel):
+                model.check_tokenizer()
+            names.append(name)
+        return f"The API can take jobs for {', '.join(names)}, which need workers of their own."
+
+    def job(self) -> str:
+        from inkmill.cli.trial_job import run_trial_job
+
+        assert isinstance(self._model, NativeModel)
+        source = model_source(self._settings)
+        return " ".join(run_trial_job(self._model, source, options) for options in self._options)
 
     def kernels(self) -> str:
         on_gpus = [options for options in self._options if chosen_gpu(options.device)]

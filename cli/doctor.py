@@ -30,6 +30,9 @@ def run(args: argparse.Namespace) -> int:
         usable = doctor.examine("machine", doctor.machine)
         if doctor.examine("model", doctor.model_fits) and usable:
             doctor.examine("kernels", doctor.kernels)
+            doctor.examine("job", doctor.job)
+    if settings.more_models:
+        doctor.examine("others", doctor.more_models)
     if settings.loras:
         doctor.examine("LoRAs", doctor.loras)
     has_redis = doctor.examine("Redis", doctor.redis)

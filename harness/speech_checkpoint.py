@@ -13,6 +13,7 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.loading import assemble
+from inkmill.pipeline.families.qwen3_tts.text import Template
 
 SENTENCE = "The kite rose over the blue sea, and the children ran after it."
 _CONTROLS = ("pad_id", "bos_id", "eos_token_id", "think_id", "nothink_id", "think_bos_id", "think_eos_id")
@@ -154,7 +155,9 @@ def random_engine(folder, endless=False, **options):
     def open_weights(place, _prefix, dtype):
         return RandomSpeechWeights(device, dtype, made[place], endless)
 
-    return assemble(checkpoint, Config.read(checkpoint), EngineOptions(**options), open_weights), made
+    config = Config.read(checkpoint)
+    template = Template(checkpoint, config.model)
+    return assemble(checkpoint, config, template, EngineOptions(**options), open_weights), made
 
 
 def write_weights(folder, tensors):

@@ -108,6 +108,10 @@ class DeclaredModel(ABC, Generic[Request]):
             "n": Field(le=self.limits.max_n)
         }
 
+    def check_tokenizer(self) -> None:
+        """Open the checkpoint's tokenizer and template, if it has them, but no weights. Raises SetupError."""
+        return
+
     def check(self, request: Request) -> None:
         """Refuse what no single field shows to be wrong. Raises InputError."""
         return

@@ -140,8 +140,12 @@ class PictureModel(DeclaredModel[Request]):
             steps = parsed.max_tokens
         return self.settle(filled, warnings, steps, parsed.n * self.cost(final, references))
 
+    def check_tokenizer(self) -> None:
+        self.architecture.tokenize("a", [], "input.prompt")
+
     def check_device(self, options: EngineOptions) -> None:
         preflight.check_machine(options)
+        self.check_tokenizer()
         architecture = self.architecture
         if architecture.heads % options.gpus:
             degrees = (

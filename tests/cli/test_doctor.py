@@ -1,8 +1,13 @@
+import os
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from harness.ports import free_port
+from inkmill.cli.trial_job import run_trial_job
+from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.layer_trial import try_layer
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.families.qwen3_tts import loading
@@ -49,6 +54,33 @@ def test_every_fault_is_named_in_one_run(cluster, tmp_path):
     for subject, cause in causes.items():
         assert found[subject].startswith("FAILED")
         assert cause in found[subject]
+
+
+@pytest.mark.parametrize(
+    ("damaged", "subject", "cause"),
+    [
+        ("processor/tokenizer.json", "model", "The tokenizer in"),
+        ("transformer/diffusion_pytorch_model.safetensors", "job", "diffusion_pytorch_model.safetensors"),
+    ],
+)
+def test_a_model_that_could_not_run_a_job_is_a_fault(cluster, tmp_path, damaged, subject, cause):
+    folder = shutil.copytree(Checkpoint.locate("sandbox").folder, tmp_path / "copy")
+    os.truncate(folder / damaged, 1000)
+    code, found = doctor(cluster, model=folder)
+    assert (code, found[subject][:6]) == (1, "FAILED")
+    assert cause in found[subject]
+
+
+def test_a_further_model_with_no_tokenizer_is_a_fault(cluster, tmp_path):
+    folder = shutil.copytree(Checkpoint.locate("sandbox").folder, tmp_path / "copy")
+    (folder / "processor/tokenizer.json").unlink()
+    code, found = doctor(cluster, more_models=f"other=qwen-image-2.1:{folder}")
+    assert (code, found["job"][:2], found["others"][:23]) == (1, "ok", "FAILED The tokenizer in")
+
+
+def test_the_miniature_stands_in_for_weights_that_are_on_the_hub():
+    finding = run_trial_job(None, "Qwen/Qwen-Image-2.1", EngineOptions(device="cpu", precision="int8"))
+    assert "on the hub. In their place, sandbox loaded and ran a small job on the cpu" in finding
 
 
 def test_an_upstream_that_does_not_answer_is_a_fault(cluster):

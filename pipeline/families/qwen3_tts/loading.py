@@ -42,7 +42,7 @@ _PLAIN_BATCH = 4  # the plain kernels take streams in turn, so a larger batch wo
 _WORKSPACE_BYTES = 2**30  # for the graphs, and for studying a recording
 
 
-def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> SpeechEngine:
+def load_engine(checkpoint: Checkpoint, template: Template, options: EngineOptions) -> SpeechEngine:
     config = Config.read(checkpoint)
     device = find_device(options.device)
     checkpoint.fetch(*_FILES)
@@ -54,7 +54,7 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> SpeechEngine:
         return StoredWeights(source, device, dtype, tensors=own, memory_gib=options.memory_gib)
 
     try:
-        return assemble(checkpoint, config, options, stored)
+        return assemble(checkpoint, config, template, options, stored)
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"The GPU ran out of memory while {checkpoint.source} was loading. Stop what else uses it."
@@ -63,14 +63,13 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> SpeechEngine:
 
 @torch.inference_mode()
 def assemble(
-    checkpoint: Checkpoint, config: Config, options: EngineOptions, open_weights: Opener
+    checkpoint: Checkpoint, config: Config, template: Template, options: EngineOptions, open_weights: Opener
 ) -> SpeechEngine:
     device = find_device(options.device)
     precision = _precision(options, device)
     dtype = _DTYPES[precision]
     heads = [stack.head for stack in (config.talker, config.talker.code_predictor_config, config.vocoder)]
     kernels = _kernels(heads, options.kernels, device, dtype)
-    template = Template(checkpoint, config.model)
 
     def build(network: Callable[[Weights], Network], folder: str, prefix: str, dtype: torch.dtype) -> Network:
         weights = open_weights(folder, prefix, dtype)

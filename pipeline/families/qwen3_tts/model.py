@@ -15,6 +15,7 @@ from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen3_tts.config import Kind, ModelConfig
 from inkmill.pipeline.families.qwen3_tts.recordings import audio_type, check_recording
 from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
+from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.family import Limits, LoraStore
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.speech import speak
@@ -88,6 +89,9 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
     def steps(self, request: Qwen3TtsInput) -> int:
         return request.expected_frames
 
+    def check_tokenizer(self) -> None:
+        self._template.speech("a")
+
     def check_device(self, options: EngineOptions) -> None:
         check_machine(options)
         if options.precision not in (None, "bf16", "fp32"):
@@ -97,13 +101,13 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
             given.append("gpus")
         if given:
             raise SetupError(f"--{given[0].replace('_', '-')} is for picture models, not for {self.family}.")
+        self.check_tokenizer()
 
     def load(self, options: EngineOptions) -> Engine:
         self.check_device(options)
-        checkpoint = Checkpoint.locate(self.source, self._revision)
         from inkmill.pipeline.families.qwen3_tts.loading import load_engine
 
-        return load_engine(checkpoint, options)
+        return load_engine(self._checkpoint, self._template, options)
 
     async def make(self, request: Qwen3TtsInput, errand: Errand) -> Artifact:
         plain = {"voice", "instructions", "language", "task_type", "speed", "sample_rate", "max_new_tokens"}
@@ -127,6 +131,14 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
 
     def _task(self, request: Qwen3TtsInput) -> Kind:
         return self._own_task or request.task_type or ("Base" if request.ref_audio else "CustomVoice")
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint.locate(self.source, self._revision)
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self._checkpoint, self._checkpoint.read("config.json", ModelConfig))
 
     @cached_property
     def _config(self) -> ModelConfig | None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 from pydantic import Field, JsonValue
@@ -14,7 +14,7 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import ImageLink
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.diffusion.request import Request
-from inkmill.pipeline.engine import Artifact, Engine, EngineOptions
+from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image.model import QwenImageArchitecture
 from inkmill.pipeline.family import Limits
@@ -24,9 +24,6 @@ from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor
 from inkmill.pipeline.pictures.fields import ImageRequest
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, fit
 from inkmill.pipeline.pictures.write import on_white
-
-if TYPE_CHECKING:
-    from inkmill.pipeline.diffusion.parts import Opener
 
 _FORWARDED_FIELDS = {*ImageRequest.model_fields, "negative_prompt", "true_cfg_scale"}
 _MOST_FORWARDED_GUIDANCE = 20  # vLLM-Omni's bound
@@ -73,6 +70,7 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
 
     def open_architecture(self, source: str, revision: str | None) -> QwenImageEditArchitecture:
         self._revision = revision
+        self._is_located = False
         folder = Path(source).expanduser()
         architecture = QwenImageEditArchitecture(Checkpoint(source, folder))
         with suppress(SetupError):  # A worker that loads it says what is wrong.
@@ -99,12 +97,12 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
         assert isinstance(scale, int | float)
         return super().needs(filled) | (set() if 0 < scale <= _MOST_FORWARDED_GUIDANCE else {"any_guidance"})
 
-    def load(self, options: EngineOptions, open_weights: "Opener | None" = None) -> Engine:
-        self.check_device(options)
-        architecture = QwenImageEditArchitecture(Checkpoint.locate(self.source, self._revision))
-        architecture.read_configuration()
-        self.architecture = architecture
-        return super().load(options, open_weights)
+    def check_tokenizer(self) -> None:
+        if not self._is_located:
+            self.architecture = QwenImageEditArchitecture(Checkpoint.locate(self.source, self._revision))
+            self.architecture.read_configuration()
+            self._is_located = True
+        super().check_tokenizer()
 
     async def make(self, request: Request, errand: Errand) -> Artifact:
         # The server takes an empty form field for a missing one.

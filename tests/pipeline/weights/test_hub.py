@@ -133,3 +133,20 @@ def test_only_the_parts_that_no_single_file_replaces_are_downloaded(
     assert job["run"]["files"] == {"transformer": digest}
     folders = {name.partition("/")[0] for _, name in fetched if name.endswith(".safetensors")}
     assert folders == {"comfy", "text_encoder", "vae"}
+
+
+@pytest.mark.parametrize("fixture", ["checkpoint", "qwen_image_edit"])
+def test_a_worker_refuses_a_broken_tokenizer_before_it_downloads_weights(
+    cluster, fixture, request, tmp_path, monkeypatch
+):
+    hub = shutil.copytree(request.getfixturevalue(fixture), tmp_path / "hub")
+    os.truncate(hub / "processor/tokenizer.json", 100)
+    fetched = []
+    server = serve({COMMITS["main"]: hub}, fetched)
+    monkeypatch.setattr(os, "environ", asking(server, tmp_path))
+    with server:
+        worker = cluster.run("worker", model="maker/model")
+        assert worker.wait(60) == 2
+        server.shutdown()
+    assert "The tokenizer in" in worker.log
+    assert [name for _, name in fetched if name.endswith(".safetensors")] == []
