@@ -83,6 +83,7 @@ def theirs(pipeline: Any, family: str, case: Case) -> Tensor:
     start = start_of(family, case)
     arguments = {
         "num_inference_steps": STEPS,
+        "true_cfg_scale": 1,
         "output_type": "latent",
         "latents": start[None],
         **case.size._asdict(),
@@ -97,7 +98,7 @@ def theirs(pipeline: Any, family: str, case: Case) -> Tensor:
 
 def ours(bench: Bench, case: Case, prompt: str = LONG_PROMPT) -> Tensor:
     request = {"prompt": prompt, "seed": SEED, "num_inference_steps": STEPS, **case.size._asdict()}
-    task = bench.start(case.files, **request)
+    task = bench.start(case.files, **request, true_cfg_scale=1)
     bench.denoise(task)
     moved = task.samples[0].latents.cpu() - start_of(bench.model.family, case)
     bench.engine.release(task)

@@ -102,7 +102,7 @@ def references(report: Report, bench: Bench) -> None:
 
 def largest_job(report: Report, bench: Bench) -> None:
     bench.engine.cache.clear()
-    largest = {"size": "2048x2048", "negative_prompt": "", "num_inference_steps": 1}
+    largest = {"size": "2048x2048", "true_cfg_scale": 4, "num_inference_steps": 1}
     files = [picture(seed) for seed in range(10)]
     report.add(
         "guided 2048x2048 with ten references, peak GiB", peak_gib(lambda: bench.draw(files, **largest))
@@ -120,7 +120,7 @@ def same_bytes(report: Report, bench: Bench) -> None:
     a, b, c = (picture(seed, 640, 480) for seed in range(3))
     jobs = [
         {"size": "512x512"},
-        {"size": "96x160", "prompt": "the sea", "negative_prompt": ""},
+        {"size": "96x160", "prompt": "the sea", "true_cfg_scale": 4},
         {"size": "608x352", "files": [a, b]},
         {"size": "256x256", "files": [b, a]},
         {"size": "256x256", "files": [c, b]},
@@ -128,7 +128,8 @@ def same_bytes(report: Report, bench: Bench) -> None:
     if 0 not in bench.model.architecture.references:
         jobs = [{"files": [c]} | job for job in jobs]
     schedules = [{"num_inference_steps": 2}, {"num_inference_steps": 4, "steps_computed": [0, 1, 3]}]
-    jobs = [job | {"resolution": 512} | schedules[index % 2] for index, job in enumerate(jobs)]
+    usual = {"resolution": 512, "true_cfg_scale": 1}
+    jobs = [usual | job | schedules[index % 2] for index, job in enumerate(jobs)]
     alone = [bench.draw(**job, owner=f"alone {index}") for index, job in enumerate(jobs)]
     cached = [bench.draw(**job) for job in jobs * 2]
     batched = bench.finish(*(bench.start(**job) for job in jobs))

@@ -130,12 +130,11 @@ def served_int8(report: Report, bench: Bench) -> None:
 
 def served_two_stream(report: Report, *_: object) -> None:
     with random_service("qwen-image") as client:
-        report.add("qwen-image, POST to stored PNG, 50 unguided steps", usual_time(client, 1))
+        report.add("qwen-image, POST to stored PNG, 50 guided steps", usual_time(client, 1))
     with random_service("qwen-image-edit") as client:
-        guided = {"images": [picture(0)], "negative_prompt": "", "num_inference_steps": 40}
         report.add(
             "qwen-image-edit, POST to stored PNG, 40 guided steps",
-            usual_time(client, 1, **guided),
+            usual_time(client, 1, images=[picture(0)]),
             at_most=23,
         )
 
@@ -144,7 +143,8 @@ def served_short_edit(report: Report, *_: object) -> None:
     """As with a Lightning LoRA's schedule. Only the first job has timesteps that the worker has not seen."""
     with random_service("qwen-image-edit", "--precision", "int8") as client:
         files = [picture(seed) for seed in range(4)]
-        first, *later = (usual_time(client, 1, images=[file], num_inference_steps=4) for file in files)
+        lightning = {"num_inference_steps": 4, "shift": 3, "true_cfg_scale": 1}
+        first, *later = (usual_time(client, 1, images=[file], **lightning) for file in files)
         name = "qwen-image-edit in int8, POST to stored PNG, 4 steps and a new reference"
         report.add(name, statistics.median(later), at_most=1.1, with_new_timesteps=first)
 

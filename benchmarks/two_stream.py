@@ -18,14 +18,18 @@ _TEXT_ROWS = {"qwen-image": 32, "qwen-image-edit": 224}
 
 
 def usual_job(bench: Bench) -> dict[str, Any]:
-    """At 1024x1024, with one reference for the edit model, and a prompt that fills the usual rows of text."""
+    """Unguided, so that a step is one pass, at 1024x1024 and with the usual rows of text.
+
+    The edit model has one reference.
+    """
     files = [picture(0)] if 0 not in bench.model.architecture.references else []
     if bench.model.family not in _TEXT_ROWS:
         return {"files": files}
     task = bench.start(files, prompt="kite", num_inference_steps=1)
     rows = task.recipe.branches[0].contexts[-1].lane.rows
     bench.engine.release(task)
-    return {"files": files, "prompt": "kite" + " kite" * (_TEXT_ROWS[bench.model.family] - rows)}
+    prompt = "kite" + " kite" * (_TEXT_ROWS[bench.model.family] - rows)
+    return {"files": files, "prompt": prompt, "true_cfg_scale": 1}
 
 
 def one_pass(report: Report, bench: Bench) -> None:
@@ -44,7 +48,7 @@ def one_pass(report: Report, bench: Bench) -> None:
     bench.engine.release(task)
 
     bench.engine.cache.clear()
-    task = bench.task(**job)
+    task = bench.task(**job, num_inference_steps=50)
     report.add(
         f"{family}, ms to start a job whose 50 timesteps are new",
         1000 * seconds(partial(bench.engine.start, task)),
@@ -56,7 +60,7 @@ def one_pass(report: Report, bench: Bench) -> None:
 
 def _stepped_once(bench: Bench, job: dict[str, Any]) -> Any:
     """A guided job of 50 steps holds all its modulation from the start, so the steps between add nothing."""
-    task = bench.start(**job, negative_prompt="")
+    task = bench.start(**job | {"true_cfg_scale": 4}, num_inference_steps=50)
     task.samples[0].step = task.samples[0].steps - 2
     return task
 

@@ -50,7 +50,7 @@ def register(subparsers: Subparsers) -> None:
         type=_json_object,
         default={},
         metavar="JSON",
-        help="""The kind of job, such as '{"num_inference_steps": 30, "negative_prompt": ""}'.""",
+        help="""The kind of job, such as '{"num_inference_steps": 30, "true_cfg_scale": 4}'.""",
     )
     add_settings(parser, {ModelSection, RedisSection, StoreSection, EngineSection})
     parser.set_defaults(run=run)
@@ -61,7 +61,6 @@ def run(args: argparse.Namespace) -> int:
 
     from inkmill.cli import wiring
     from inkmill.infra.store import open_store
-    from inkmill.pipeline.diffusion.computed_steps import calibration_key
     from inkmill.pipeline.diffusion.model import PictureModel
     from inkmill.pipeline.local import Pipeline, plan_job
 
@@ -71,8 +70,8 @@ def run(args: argparse.Namespace) -> int:
         raise Misconfigured(
             f"Only a native picture model forecasts its steps, and {model.family} is not run as one."
         )
-    store = open_store(settings)
-    store.exists("calibrations/none")  # A store that is away should be found out before the model loads.
+    # A store that is away should be found out before the model loads.
+    open_store(settings).exists("calibrations/none")
     prompts = args.prompts or (_INSTRUCTIONS if args.image else model.architecture.examples or _PROMPTS)
     try:
         kind = args.input | {"images": args.image}
@@ -88,11 +87,12 @@ def run(args: argparse.Namespace) -> int:
             pipeline.prepare(prompt, seed=seed, steps_computed=every_step, **kind)
             for seed, prompt in enumerate(prompts)
         ]
-        key = calibration_key(model.architecture.checkpoint.source, tasks[0].recipe.request)
+        request = tasks[0].recipe.request
         calibration = calibrate(engine, tqdm(tasks, "Calibrating", unit=" prompts", disable=None))
     except (InputError, GenerationError) as error:
         raise Misconfigured(str(error)) from None
-    store.put(key, calibration.model_dump_json().encode(), "application/json")
+    assert model.calibrations
+    key = model.calibrations.save(model.architecture.checkpoint, request, calibration)
     for count in sorted({max(2, steps // 4), max(2, steps // 3), max(2, steps // 2)}):
         print(f"The best {count} of {steps} steps:", *calibration.steps[count])
     print(f"Saved those for every count as {key} in the store.")

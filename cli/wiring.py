@@ -13,6 +13,7 @@ from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import open_store
 from inkmill.pipeline import catalog
 from inkmill.pipeline.checkpoint import SANDBOX
+from inkmill.pipeline.diffusion.calibration_store import Calibrations
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits, Model, NativeModel
@@ -41,7 +42,10 @@ def open_family(settings: Settings, family: str | None, source: str, revision: s
     opener = catalog.find_family(family) if family else catalog.open_model
     model = opener(source, revision, limits, loras)
     if isinstance(model, PictureModel):
-        model.calibrations = open_store(settings)
+        # The single files are those of --model, and no other model has them.
+        is_own = family == settings.family and source == model_source(settings)
+        options = engine_options(settings) if is_own else EngineOptions()
+        model.calibrations = Calibrations(open_store(settings), loras, options)
     return model
 
 
@@ -82,9 +86,10 @@ def open_models(settings: Settings) -> dict[str, Model]:
 
 def engine_options(settings: Settings) -> EngineOptions:
     """Each option is the setting of the same name."""
-    options = {field.name: getattr(settings, field.name) for field in fields(EngineOptions)}
+    names = {field.name for field in fields(EngineOptions)} - {"model_named"}
+    options = {name: getattr(settings, name) for name in names}
     options.update(model_name=model_name(settings), keep_bf16=comma_separated(settings.keep_bf16))
-    return EngineOptions(**options)
+    return EngineOptions(**options, model_named=bool(settings.model))
 
 
 def open_database(settings: Settings) -> Database:

@@ -26,7 +26,7 @@ def mixed_inputs(count, seed):
         fields = {"seed": number, "width": chance.choice([32, 64]), "n": chance.choice([1, 1, 2])}
         fields["num_inference_steps"] = chance.randint(2, 4)
         if chance.random() < 0.2:
-            fields["negative_prompt"] = ""
+            fields["true_cfg_scale"] = 2
         if chance.random() < 0.25:
             Image.new("RGB", (64, 64), chance.choice(["red", "green"])).save(file := io.BytesIO(), "png")
             fields |= {"prompt": "make it blue", "images": [base64.b64encode(file.getvalue()).decode()]}

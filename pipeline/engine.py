@@ -14,6 +14,7 @@ class EngineOptions:
     """The operator's choices. `None` picks CUDA and bf16 where there is a GPU, else the CPU and fp32."""
 
     model_name: str = ""  # written into each output's metadata
+    model_named: bool = True  # False if the checkpoint is only its family's default
     device: str | None = None
     precision: str | None = None
     encoder_precision: str | None = None

@@ -26,7 +26,7 @@ def test_its_card_is_the_one_that_training_writes_and_the_service_shows(client):
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"negative_prompt": ""}, {"size": "64x64"}, {"size": "256x256"}, {"size": "192x96"}],
+    [{}, {"true_cfg_scale": 2}, {"size": "64x64"}, {"size": "256x256"}, {"size": "192x96"}],
     ids=str,
 )
 def test_it_draws_the_first_prompt_that_anyone_tries(client, fields):

@@ -39,7 +39,7 @@ CARD = {
         "a green triangle and a pink square on a black background",
         "a large orange diamond on a transparent background",
     ],
-    "defaults": {"resolution": 128, "num_inference_steps": 8, "true_cfg_scale": 2.0},
+    "defaults": {"resolution": 128, "num_inference_steps": 8, "true_cfg_scale": 1.0},
 }
 LATENT_CHANNELS = 16
 ENCODER_WIDTH = 96

@@ -38,9 +38,9 @@ def main() -> int:
     parser.add_argument("--prompts", type=int, default=200)
     parser.add_argument("--edits", type=int, default=50, help="of each kind")
     parser.add_argument("--size", help="WxH (default: the model's)")
-    parser.add_argument("--guidance", action="store_true", help="send an empty negative prompt")
+    parser.add_argument("--guidance", action="store_true", help="guide at a scale of 2")
     options = parser.parse_args()
-    fields = {"size": options.size, "negative_prompt": "" if options.guidance else None}
+    fields = {"size": options.size, "true_cfg_scale": 2 if options.guidance else None}
 
     passed = True
     with Client(options.url) as client:

@@ -27,6 +27,7 @@ from inkmill.infra.outages import persist, repeat
 from inkmill.infra.queue import JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import StoreAway, open_store
+from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.family import Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel
@@ -154,6 +155,8 @@ class Worker:
             return ForwardingBackend(self._model, leases, self._settings)
         bound_kernel_caches()
         engine = await asyncio.to_thread(cast(NativeModel, self._model).load, self._options)
+        if isinstance(self._model, PictureModel):
+            await persist(partial(asyncio.to_thread, self._model.note_weights))
         return NativeBackend(engine, leases, self._settings.hang_seconds)
 
     @property

@@ -27,7 +27,7 @@ MIX: list[tuple[float, Json]] = [
     (0.50, {}),
     (0.20, {"size": "512x512", "num_inference_steps": 20}),
     (0.15, {"images": ["one"]}),
-    (0.07, {"negative_prompt": ""}),
+    (0.07, {"true_cfg_scale": 4}),
     (0.06, {"n": 4}),
     (0.02, {"size": "2048x2048"}),
 ]

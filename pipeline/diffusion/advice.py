@@ -66,10 +66,10 @@ def _idle_fields(request: Request) -> Iterator[str]:
     given = request.model_fields_set
     asked = asked_size(request)
     yield from idle_output_fields(request, sized=not request.images or asked != (None, None))
-    if "true_cfg_scale" in given and request.negative_prompt is None and request.true_cfg_scale > 1:
-        yield "input.true_cfg_scale has no effect without a negative_prompt, which may be empty."
     if request.negative_prompt is not None and not request.guided:
         yield "input.negative_prompt has no effect unless true_cfg_scale is above 1."
+    if request.shift is not None and request.terminal_shift and "terminal_shift" in given:
+        yield "input.terminal_shift has no effect with a fixed shift."
     if "resolution" in given and not (request.images or request.aspect_ratio or None in asked):
         yield "input.resolution has no effect when there are no images and the size is given."
     for field in ("system_prompt", "max_tokens"):

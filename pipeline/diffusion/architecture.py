@@ -103,6 +103,10 @@ class Architecture(ABC):
         """The `count` best steps to compute, if someone has published them for exactly this kind of job."""
         return None
 
+    def check_lone_transformer(self, source: str) -> None:
+        """Raise SetupError if this `--transformer` needs `--model` to say which checkpoint it is from."""
+        return
+
     @property
     def least_resolution(self) -> int:
         return max(LEAST_SIDE, math.ceil(math.sqrt(self.least_reference_pixels)))

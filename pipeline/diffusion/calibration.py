@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from inkmill.pipeline.diffusion import sampler
-from inkmill.pipeline.diffusion.computed_steps import Calibration
+from inkmill.pipeline.diffusion.calibration_store import Calibration
 from inkmill.pipeline.diffusion.engine import DiffusionEngine, guided_velocity
 from inkmill.pipeline.diffusion.task import Computed, ImageTask
 from inkmill.pipeline.errors import GenerationError

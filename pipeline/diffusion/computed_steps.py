@@ -1,49 +1,16 @@
 """Chooses the steps on which the transformer runs, when a job gives only their count. No torch here."""
 
-import hashlib
-import json
-import logging
-from collections.abc import Sequence
-from typing import Literal, Protocol
-
 import numpy as np
-from pydantic import BaseModel, ValidationError
 
 from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.calibration_store import Calibrations
 from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.pictures.sizes import Size
-
-log = logging.getLogger(__name__)
 
 # The best 20 steps of 40 for Qwen-Image-2.1, as github.com/fractalyze/frontier-benchmark published them.
 # They are dense while the composition forms, sparse in the middle, and dense again for the last details.
 TWENTY_OF_FORTY = (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 14, 17, 20, 23, 27, 31, 34, 36, 38, 39)
-
-
-class CalibrationStore(Protocol):
-    """Where `inkmill calibrate` saves what it finds. The service's store is one."""
-
-    def get(self, key: str) -> bytes | None: ...
-
-
-class Calibration(BaseModel):
-    """The best steps for one checkpoint and one kind of job."""
-
-    format: Literal[1] = 1
-    steps: dict[int, list[int]]  # by their count
-
-
-def calibration_key(source: str, request: Request) -> str:
-    """Jobs share a calibration if they agree in all that shapes the path from noise to picture."""
-    kind = {
-        "model": source,
-        "schedule": [request.num_inference_steps, request.sigmas, request.terminal_shift],
-        "guided": request.guided,
-        "edit": bool(request.images),
-        "loras": sorted(lora.name for lora in request.loras if lora.scale),
-    }
-    return f"calibrations/{hashlib.sha256(json.dumps(kind).encode()).hexdigest()[:32]}.json"
 
 
 def check_steps(request: Request, steps: int) -> None:
@@ -60,7 +27,7 @@ def choose_steps(
     architecture: Architecture,
     request: Request,
     size: Size,
-    store: CalibrationStore | None,
+    calibrations: Calibrations | None,
     warnings: list[str],
 ) -> list[int] | None:
     """The steps to compute, or None if all are. `request` has its final step count. It may block."""
@@ -70,14 +37,14 @@ def choose_steps(
         return sorted(set(asked))
     if asked is None or asked == steps:
         return None
-    key = calibration_key(architecture.checkpoint.source, request)
     # The operator's own calibration comes first, since it may be of a fine-tune with the published name.
-    known = _calibrated(store, key, asked) or architecture.published_steps(request, size, asked)
+    calibrated = calibrations.steps(architecture.checkpoint, request) if calibrations else {}
+    known = calibrated.get(asked) or architecture.published_steps(request, size, asked)
     if known:
         return list(known)
     warnings.append(
-        f"input.steps_computed is {asked}, and no steps have been calibrated for this kind of job, so a "
-        "general choice was made. The operator can find better ones with `inkmill calibrate`."
+        f"input.steps_computed is {asked}, and no steps have been calibrated for these weights and this "
+        "kind of job, so a general choice was made. `inkmill calibrate` finds better ones."
     )
     return general_steps(steps, asked)
 
@@ -93,14 +60,3 @@ def general_steps(steps: int, count: int) -> list[int]:
         # The first forecast needs two computed steps before it.
         chosen.append(index if index < 2 else min(max(round(position), earliest), latest))
     return chosen
-
-
-def _calibrated(store: CalibrationStore | None, key: str, count: int) -> Sequence[int] | None:
-    stored = store.get(key) if store else None
-    if stored is None:
-        return None
-    try:
-        return Calibration.model_validate_json(stored).steps.get(count)
-    except ValidationError:
-        log.warning("A calibration cannot be read. Run `inkmill calibrate` again.", extra={"key": key})
-        return None

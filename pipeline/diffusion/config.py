@@ -51,6 +51,14 @@ class SchedulerConfig(ConfigFile):
     use_beta_sigmas: Literal[False] = False
     stochastic_sampling: Literal[False] = False
 
+    def with_shift(self, shift: float | None) -> "SchedulerConfig":
+        """This scheduler with a job's fixed shift, if it has one, in place of its own spacing."""
+        if shift is None:
+            return self
+        return SchedulerConfig(
+            shift=shift, num_train_timesteps=self.num_train_timesteps, invert_sigmas=self.invert_sigmas
+        )
+
 
 class ModelIndex(ConfigFile):
     """model_index.json, which names the checkpoint's pipeline in diffusers."""
@@ -62,7 +70,7 @@ class ModelIndex(ConfigFile):
 class Defaults(ConfigFile):
     resolution: PositiveInt = 1024
     num_inference_steps: PositiveInt = 40
-    true_cfg_scale: float = 4.0
+    true_cfg_scale: float = 1.0
 
 
 class Extras(ConfigFile):

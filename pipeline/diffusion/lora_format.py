@@ -38,7 +38,11 @@ _OTHER_KINDS = {
 }
 # PEFT's ways to begin training that also change the model's own weights, which the file does not hold.
 _CHANGED_BASES = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA"}
-_HEADER_ALPHAS = ("lora_alpha", "alpha", "network_alpha", "ss_network_alpha")
+_HEADER_ALPHAS = ("lora_alpha", "alpha", "network_alpha")
+# kohya's tools record the alpha of training. When they convert a file to PEFT's names, they multiply the
+# alpha into its weights, and copy the header unchanged.
+_TRAINING_ALPHA = "ss_network_alpha"
+_PEFT_FACTOR = re.compile(r"\.lora_[AB]\.")
 
 
 class Target(NamedTuple):
@@ -109,7 +113,7 @@ def adapted_layers(
             raise ValueError(f"its key {key} matches no layer of this model's transformer")
         if roles[match["layer"]].setdefault(_ROLES[match["factor"]], key) != key:
             raise ValueError(f"it holds several adapters for {match['layer']}")
-    settings = _settings(header.metadata, peft_config)
+    settings = _settings(header, peft_config)
     method = str(settings.init_lora_weights).lower().partition("_")[0]
     if method in _CHANGED_BASES:
         raise ValueError(f"it was trained with {_CHANGED_BASES[method]}, and not converted to a plain LoRA")
@@ -145,15 +149,19 @@ def _flat(layer: str) -> str:
     return _bare(layer).replace(".", "_")
 
 
-def _settings(metadata: Mapping[str, str], peft_config: bytes | None) -> _PeftSettings:
+def _settings(header: Header, peft_config: bytes | None) -> _PeftSettings:
     """Look for an alpha in diffusers' record in the header, then in PEFT's file, then in a plain key."""
+    metadata = header.metadata
+    keys = list(_HEADER_ALPHAS)
+    if not any(map(_PEFT_FACTOR.search, header.tensors)):
+        keys.append(_TRAINING_ALPHA)
     try:
         recorded = json.loads(metadata.get("lora_adapter_metadata", "{}"))
         sources = [
             {key.removeprefix("transformer."): value for key, value in recorded.items()},
             json.loads(peft_config or "{}"),
             # kohya writes the word None for a setting that was left out.
-            *({"lora_alpha": metadata[key]} for key in _HEADER_ALPHAS if metadata.get(key, "None") != "None"),
+            *({"lora_alpha": metadata[key]} for key in keys if metadata.get(key, "None") != "None"),
         ]
         for source in sources:
             settings = _PeftSettings.model_validate(source)

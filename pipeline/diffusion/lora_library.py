@@ -6,8 +6,10 @@ No torch here.
 import difflib
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
+from pathlib import PurePosixPath
 from typing import Protocol, runtime_checkable
 
 from pydantic import BaseModel, JsonValue, create_model
@@ -15,7 +17,7 @@ from pydantic import BaseModel, JsonValue, create_model
 from inkmill.pipeline.diffusion.lora_format import adapted_layers, layer_targets
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import LoraStore
-from inkmill.pipeline.validation import shown, validate
+from inkmill.pipeline.validation import OTHER_NAMES, shown, validate
 from inkmill.pipeline.weights.headers import parse_header
 from inkmill.pipeline.weights.layouts import Layout
 
@@ -26,6 +28,8 @@ _PRIVATE = "private/"
 _CALLERS_OWN = ("prompt", "images", "mask", "loras", "n")  # No LoRA may give a default for these.
 # A caller who sets one field of such a group has chosen all of it.
 _GROUPS = (("num_inference_steps", "sigmas", "steps_computed"), ("width", "height", "size", "aspect_ratio"))
+# As in Qwen-Image-Edit-2511-Lightning-4steps-V1.0-bf16.
+_LIGHTNING = re.compile(r"lightning[-_ ]([1-9][0-9]?)[-_ ]?steps?", re.IGNORECASE)
 
 
 @runtime_checkable
@@ -71,8 +75,9 @@ class LoraLibrary:
 
     def _inspect_file(self, name: str, _version: float) -> Input:
         """Check a LoRA's header and return its default inputs. `_version` is there for the cache's key."""
+        named = _defaults_from_name(name)
         if not isinstance(self._store, AnnotatedLoras):
-            return {}  # This store cannot give a header alone. The worker checks the file in any case.
+            return named  # This store cannot give a header alone. The worker checks the file in any case.
         header = parse_header(partial(self._store.read_start, name))
         adapted_layers(header, self._store.peft_config(name), self._targets)
         try:
@@ -81,8 +86,9 @@ class LoraLibrary:
             raise ValueError(f"{name}.json beside it is not JSON: {error}") from None
         if not isinstance(given, dict):
             raise ValueError(f"{name}.json beside it should hold an object of default inputs")
-        if "steps" in given:
-            given["num_inference_steps"] = given.pop("steps")
+        for other in ("steps", "guidance", "guidance_scale"):
+            if other in given:
+                given.setdefault(OTHER_NAMES[other], given.pop(other))
         # Other tools keep notes of their own in a file of this name.
         fields = self._input_type.model_fields.keys() - _CALLERS_OWN
         if ignored := sorted(given.keys() - fields):
@@ -92,7 +98,7 @@ class LoraLibrary:
             validate(self._defaults_type, {"prompt": "any"} | defaults)
         except InputError as error:
             raise ValueError(f"in {name}.json beside it, {str(error).rstrip('.')}") from None
-        return defaults
+        return {**_not_chosen(named, defaults), **defaults}
 
 
 def names_for(store: LoraStore, owner: str | None) -> list[str]:
@@ -109,6 +115,14 @@ def refuse_others_loras(request: Input, owner: str) -> None:
 
 def unusable(param: str, name: str, reason: Exception) -> InputError:
     return InputError(f"The LoRA {name} cannot be used: {reason}.", param=param, code="invalid_lora")
+
+
+def _defaults_from_name(name: str) -> Input:
+    """A Lightning LoRA has its steps in its name. It was distilled at a fixed shift, to need no guidance."""
+    match = _LIGHTNING.search(PurePosixPath(name).name)
+    if not match:
+        return {}
+    return {"num_inference_steps": int(match[1]), "shift": 3.0, "true_cfg_scale": 1.0}
 
 
 def _may_use(name: str, owner: str | None) -> bool:

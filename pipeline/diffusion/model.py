@@ -13,7 +13,8 @@ from inkmill.pipeline.declared import DeclaredModel
 from inkmill.pipeline.device import chosen_gpu, gib, wake
 from inkmill.pipeline.diffusion import advice, wording
 from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.computed_steps import CalibrationStore, check_steps, choose_steps
+from inkmill.pipeline.diffusion.calibration_store import Calibrations
+from inkmill.pipeline.diffusion.computed_steps import check_steps, choose_steps
 from inkmill.pipeline.diffusion.cost import price
 from inkmill.pipeline.diffusion.lora_library import LoraLibrary
 from inkmill.pipeline.diffusion.request import WRITING_FIELDS, Request
@@ -40,7 +41,7 @@ class PictureModel(DeclaredModel[Request]):
     architecture_type: ClassVar[type[Architecture]]
     request_type: type[Request] = Request
     file_fields: ClassVar[Sequence[str]] = ("images", "mask")
-    calibrations: CalibrationStore | None = None
+    calibrations: Calibrations | None = None
 
     def __init__(
         self,
@@ -157,6 +158,8 @@ class PictureModel(DeclaredModel[Request]):
             )
         if options.prefix_fp8 != "none" and not architecture.has_prefix:
             raise SetupError(f"--prefix-fp8 compresses a prefix cache, and {self.source} has none.")
+        if options.transformer and not options.model_named:
+            architecture.check_lone_transformer(options.transformer)
         gpu = chosen_gpu(options.device)
         needed = architecture.least_memory_bytes(options)
         if gpu and gpu.memory_bytes < needed:
@@ -182,6 +185,11 @@ class PictureModel(DeclaredModel[Request]):
         if options.gpus > 1:
             return Leader(self.architecture, options, self._loras)
         return load_engine(self.architecture, options, self._loras, open_weights=open_weights)
+
+    def note_weights(self) -> None:
+        """Tell the APIs which weights this worker has loaded, so that they use no others' calibrations."""
+        if self.calibrations:
+            self.calibrations.note_loaded(self.architecture.checkpoint)
 
     def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
         """Call this family's pipeline in diffusers, for `inkmill compare`."""

@@ -10,6 +10,7 @@ from PIL import Image
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.model import PictureModel
+from inkmill.pipeline.diffusion.request import BLANK_PROMPT
 from inkmill.pipeline.pictures.sizes import REFERENCE_MULTIPLE
 
 
@@ -36,7 +37,7 @@ def cases(architecture: Architecture, steps: int) -> dict[str, dict[str, Any]]:
         "plain": {},
         "guided": {"negative_prompt": "a blurry photo", "true_cfg_scale": 3.0},
         "non-square": {"width": side + 70, "height": side - REFERENCE_MULTIPLE},
-        "empty-prompt": {"prompt": ""},
+        "empty-prompt": {"prompt": "", "true_cfg_scale": 1.0},
         "one-reference": {"prompt": "make it blue", "images": [picture(1, 514, 556)]},
         "alpha-reference": {
             "images": [picture(2, 300, 200, alpha=True)],
@@ -77,6 +78,10 @@ class Diffusers:
         import torch
 
         arguments = dict(request)
+        # diffusers guides only with a negative prompt, whatever the scale.
+        scale = arguments.setdefault("true_cfg_scale", self._model.architecture.defaults.true_cfg_scale)
+        if scale > 1:
+            arguments.setdefault("negative_prompt", BLANK_PROMPT)
         if "images" in arguments:
             arguments["image"] = [Image.open(io.BytesIO(data)) for data in arguments.pop("images")]
         arguments["generator"] = torch.Generator().manual_seed(arguments.pop("seed"))

@@ -76,7 +76,7 @@ class Preparer:
         return self._schedule(request, Size(defaults.resolution, defaults.resolution))[1]
 
     def _schedule(self, request: Request, size: Size) -> tuple[list[float], Tensor]:
-        scheduler = self.architecture.scheduler
+        scheduler = self.architecture.scheduler.with_shift(request.shift)
         own = request.sigmas or self.architecture.sample_sigmas
         sigmas = sampler.schedule(
             scheduler, size.tokens, request.num_inference_steps, own, request.terminal_shift

@@ -10,6 +10,7 @@ from inkmill.pipeline.pictures.fields import ImageRequest
 from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, parse_ratio
 
 MAX_RESOLUTION = 2048
+BLANK_PROMPT = " "  # The makers' negative prompt, for a guided job that gives none.
 WRITING_FIELDS = ("rewrite", "output", "system_prompt", "history", "max_tokens")
 
 
@@ -44,11 +45,11 @@ class Request(ImageRequest):
     )
     negative_prompt: str | None = Field(
         None,
-        description="What to steer away from. It turns guidance on, which doubles the cost.",
+        description="What guidance steers away from. It needs a `true_cfg_scale` above 1.",
         json_schema_extra=LONG_TEXT,
     )
     true_cfg_scale: float = Field(
-        4.0, ge=0, le=100, description="The strength of guidance. It needs a negative prompt and more than 1."
+        1.0, ge=0, le=100, description="The strength of guidance. Above 1 it runs, and doubles the cost."
     )
     background: Literal["auto", "transparent", "opaque"] = Field(
         "auto", description="`transparent` asks in the model's own words, and `opaque` composites on white."
@@ -70,8 +71,15 @@ class Request(ImageRequest):
     sigmas: list[float] | None = Field(
         None,
         min_length=1,
-        description="The noise level before each step, falling from at most 1. The checkpoint's shift still "
-        "applies. It sets the number of steps.",
+        description="The noise level before each step, falling from at most 1. They are then shifted, "
+        "unless `shift` is 1. It sets the number of steps.",
+        json_schema_extra=ADDED,
+    )
+    shift: float | None = Field(
+        None,
+        ge=0.01,
+        le=100,
+        description="A fixed shift of the schedule, in place of the checkpoint's and of its terminal shift.",
         json_schema_extra=ADDED,
     )
     terminal_shift: bool = Field(
@@ -94,15 +102,17 @@ class Request(ImageRequest):
 
     @property
     def guided(self) -> bool:
-        return self.negative_prompt is not None and self.true_cfg_scale > 1
+        return self.true_cfg_scale > 1
 
     @property
     def prompts(self) -> dict[str, str]:
         """The text of each guidance branch, by its field's name. A text answer has none."""
         if self.output == "text":
             return {}
-        negative = {"negative_prompt": self.negative_prompt or ""} if self.guided else {}
-        return {"prompt": self.prompt} | negative
+        if not self.guided:
+            return {"prompt": self.prompt}
+        negative = BLANK_PROMPT if self.negative_prompt is None else self.negative_prompt
+        return {"prompt": self.prompt, "negative_prompt": negative}
 
     @property
     def writes(self) -> bool:

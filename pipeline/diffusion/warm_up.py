@@ -24,6 +24,7 @@ def warm_up(engine: Engine, architecture: Architecture, device: torch.device) ->
         side = min(side, 256)
     plain: dict[str, JsonValue] = {"prompt": "warm", **Size(side, side).floored()._asdict(), "seed": 0}
     plain |= {"resolution": side, "num_inference_steps": 1, "sigmas": [1.0]}
+    plain["true_cfg_scale"] = architecture.defaults.true_cfg_scale
     white = write_picture(np.full((32, 32, 4), 255, np.uint8), "png", model="", seed=0).data
     try:
         if max(architecture.references):

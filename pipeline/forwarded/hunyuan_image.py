@@ -23,7 +23,7 @@ class HunyuanImageInput(ImageRequest):
 
     num_inference_steps: int = Field(50, ge=1, description="More steps take longer and add detail.")
     guidance_scale: float = Field(
-        5.0, ge=0, le=20, description="The strength of guidance. 1 or less is none."
+        2.5, ge=0, le=20, description="The strength of guidance. 1 or less is none."
     )
     bot_task: Literal["think", "recaption", "think_recaption", "vanilla"] = Field(
         "think",
@@ -90,7 +90,8 @@ class HunyuanImage(ImageModel[HunyuanImageInput]):
             sampling: JsonValue = {"max_tokens": request.max_tokens, "seed": errand.seed, "temperature": 0}
             messages = _messages(request, errand.files)
             return await answer(errand, messages, request.max_tokens, sampling_params_list=[sampling])
-        fields = request.model_dump(include={"guidance_scale", "bot_task", "system_prompt"})
+        fields = request.model_dump(include={"bot_task", "system_prompt"})
+        fields["guidance_scale"] = max(request.guidance_scale, 1)  # The server would take 0 for its default.
         if errand.files:  # Only the edit route streams, and it has its own name for use_system_prompt.
             fields |= {"sys_type": request.use_system_prompt, "stream": True}
         else:

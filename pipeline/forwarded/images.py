@@ -161,6 +161,18 @@ class ImageModel(ForwardedModel[Request]):
         )
 
 
+def true_guidance(scale: float | None, negative_prompt: str | None) -> dict[str, JsonValue]:
+    """The fields to send, so that the scale alone decides whether the upstream guides.
+
+    vLLM-Omni guides only if it has a negative prompt, and takes an empty text or a 0 for a missing field.
+    """
+    if scale is not None:
+        scale = max(scale, 1)
+    if negative_prompt is not None or scale not in (None, 1):
+        negative_prompt = negative_prompt or " "
+    return {"true_cfg_scale": scale, "negative_prompt": negative_prompt}
+
+
 async def _read_reply(reply: Reply, errand: Errand) -> tuple[list[_Picture] | None, str]:
     """Return a reply's pictures and the model's reasoning, which is also passed on to the job's text."""
     if not reply.is_stream:

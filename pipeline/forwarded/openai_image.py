@@ -4,7 +4,7 @@ from pydantic import Field
 
 from inkmill.pipeline.declared import LONG_TEXT
 from inkmill.pipeline.engine import Artifact
-from inkmill.pipeline.forwarded.images import ImageModel, ImageRequest
+from inkmill.pipeline.forwarded.images import ImageModel, ImageRequest, true_guidance
 from inkmill.pipeline.forwarded.model import Errand
 
 
@@ -27,5 +27,5 @@ class OpenAIImage(ImageModel[OpenAIImageInput]):
     takes_alpha = True
 
     async def make(self, request: OpenAIImageInput, errand: Errand) -> Artifact:
-        guidance = request.model_dump(include={"negative_prompt", "guidance_scale", "true_cfg_scale"})
-        return await self.draw(request, errand, guidance)
+        guidance = true_guidance(request.true_cfg_scale, request.negative_prompt)
+        return await self.draw(request, errand, guidance | {"guidance_scale": request.guidance_scale})

@@ -20,6 +20,12 @@ def single_files(options: EngineOptions) -> dict[str, tuple[Path, ...]]:
     return {part: _locate(part, source) for part, source in sources.items() if source}
 
 
+def files_here(sources: str) -> tuple[Path, ...]:
+    """The files that a flag such as `--transformer` names, if this machine has them all."""
+    paths = tuple(Path(source).expanduser() for source in _sources(sources))
+    return paths if all(path.is_file() for path in paths) else ()
+
+
 def check_local_files(options: EngineOptions) -> None:
     """Raise SetupError if a single file on disk cannot be read. Those on the hub are left there."""
     for part in PARTS:

@@ -5,34 +5,45 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from pydantic import Field, JsonValue
 
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import ImageLink
+from inkmill.pipeline.diffusion.config import Defaults, ModelIndex
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image.model import QwenImageArchitecture
 from inkmill.pipeline.family import Limits
-from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageModel
+from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageModel, true_guidance
 from inkmill.pipeline.forwarded.model import Errand
 from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor
 from inkmill.pipeline.pictures.fields import ImageRequest
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, fit
 from inkmill.pipeline.pictures.write import on_white
+from inkmill.pipeline.weights.files import files_here, single_files
+from inkmill.pipeline.weights.headers import list_tensors
+
+if TYPE_CHECKING:
+    from inkmill.pipeline.diffusion.denoiser import Denoiser
+    from inkmill.pipeline.diffusion.parts import Parts
 
 _FORWARDED_FIELDS = {*ImageRequest.model_fields, "negative_prompt", "true_cfg_scale"}
 _MOST_FORWARDED_GUIDANCE = 20  # vLLM-Omni's bound
+_UNDATED = "Qwen/Qwen-Image-Edit"  # The first edit model, which takes one reference.
+_UNDATED_PIPELINE = "QwenImageEditPipeline"
+_MARK_OF_2511 = "__index_timestep_zero__"  # ComfyUI's empty tensor, which says what zero_cond_t does.
 
 
 class QwenImageEditArchitecture(QwenImageArchitecture):
     pipeline = "QwenImageEditPlusPipeline"
     description = "Qwen-Image-Edit changes or combines reference images."
     references = range(1, 5)
+    defaults = Defaults(num_inference_steps=40, true_cfg_scale=4)
     system_prompt = (
         "Describe the key features of the input image (color, shape, size, texture, objects, background), "
         "then explain how the user's text instruction should alter or modify the image. Generate a new "
@@ -40,12 +51,37 @@ class QwenImageEditArchitecture(QwenImageArchitecture):
         "where appropriate."
     )
     dropped_tokens = 64
-    most_tokens = 1024
     tokenizer_folder = "processor/"
 
     def read_configuration(self) -> None:
         super().read_configuration()
         self.image_processor = ImageProcessor.read(self.checkpoint)
+
+    def load(self, parts: "Parts") -> "Denoiser[Any]":
+        """2509 and 2511 have the same shapes, so follow the mark that a file of 2511 may have."""
+        folder = self.checkpoint.folder / "transformer"
+        own = [*folder.glob("[!.]*.safetensors"), *folder.glob("[!.]*.gguf")]
+        options = parts.options
+        replacing = single_files(options).get("transformer")
+        if _is_marked_2511(replacing or own):
+            self.transformer = self.transformer.model_copy(update={"zero_cond_t": True})
+        elif replacing and not options.model_named:
+            raise _unmarked(str(options.transformer))
+        return super().load(parts)
+
+    def check_lone_transformer(self, source: str) -> None:
+        """A file that is still on the hub is checked by `load`."""
+        paths = files_here(source)
+        if paths and not _is_marked_2511(paths):
+            raise _unmarked(source)
+
+    @property
+    def is_undated(self) -> bool:
+        """A folder's own files say so. Without them, only the makers' id does."""
+        checkpoint = self.checkpoint
+        if checkpoint.has("model_index.json"):
+            return checkpoint.read("model_index.json", ModelIndex).pipeline == _UNDATED_PIPELINE
+        return checkpoint.source.lower() == _UNDATED.lower()
 
     def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
         """The first reference's size, brought within the operator's limits."""
@@ -73,19 +109,18 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
         self._is_located = False
         folder = Path(source).expanduser()
         architecture = QwenImageEditArchitecture(Checkpoint(source, folder))
+        if architecture.is_undated:
+            architecture.references = range(1, 2)
         with suppress(SetupError):  # A worker that loads it says what is wrong.
             architecture.read_configuration()
         return architecture
 
     def bounds(self) -> dict[str, Any]:
-        is_undated = self.source.rstrip("/").lower().endswith("qwen-image-edit")
-        most_images = min(1 if is_undated else max(self.architecture.references), self.limits.max_images)
         most_steps = min(self.limits.max_steps, MOST_STEPS)
         usual_steps = (
             len(self.architecture.sample_sigmas or ()) or self.architecture.defaults.num_inference_steps
         )
         return super().bounds() | {
-            "images": Field(max_length=most_images),
             "num_inference_steps": Field(min(usual_steps, most_steps), le=most_steps),
         }
 
@@ -95,7 +130,7 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
     def needs(self, filled: Mapping[str, JsonValue]) -> frozenset[str]:
         scale = filled["true_cfg_scale"]
         assert isinstance(scale, int | float)
-        return super().needs(filled) | (set() if 0 < scale <= _MOST_FORWARDED_GUIDANCE else {"any_guidance"})
+        return super().needs(filled) | (set() if scale <= _MOST_FORWARDED_GUIDANCE else {"any_guidance"})
 
     def check_tokenizer(self) -> None:
         if not self._is_located:
@@ -105,12 +140,7 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
         super().check_tokenizer()
 
     async def make(self, request: Request, errand: Errand) -> Artifact:
-        # The server takes an empty form field for a missing one.
-        negative = " " if request.negative_prompt == "" else request.negative_prompt
-        guidance: dict[str, JsonValue] = {
-            "negative_prompt": negative,
-            "true_cfg_scale": request.true_cfg_scale,
-        }
+        guidance = true_guidance(request.true_cfg_scale, request.negative_prompt)
         return await self.draw(request, errand, guidance)
 
     def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
@@ -129,3 +159,14 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
             patch.object(module, "VAE_IMAGE_SIZE", resolution**2),
         ):
             return pipeline(image=pictures, **size._asdict() | arguments)
+
+
+def _is_marked_2511(paths: Sequence[Path]) -> bool:
+    return any(name.endswith(_MARK_OF_2511) for path in paths for name in list_tensors(path)[0])
+
+
+def _unmarked(source: str) -> SetupError:
+    return SetupError(
+        f"--transformer is {source}, which does not say whether it is of 2509 or of 2511, and the two run "
+        f"differently. Add --model {_UNDATED}-2509 or --model {_UNDATED}-2511."
+    )

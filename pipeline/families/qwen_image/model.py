@@ -34,7 +34,7 @@ class QwenImageArchitecture(Architecture):
     pipeline = "QwenImagePipeline"
     description = "Qwen-Image draws from text, and is good at lettering."
     references = range(1)
-    defaults = Defaults(num_inference_steps=50)
+    defaults = Defaults(num_inference_steps=50, true_cfg_scale=4)
     scheduler = SchedulerConfig(
         use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02
     )
@@ -43,7 +43,7 @@ class QwenImageArchitecture(Architecture):
         "relationships of the objects and background:"
     )
     dropped_tokens = 34  # The transformer never sees the template's opening, which has this many.
-    most_tokens = 512  # of the text that remains
+    most_tokens = 1024  # of the text that remains
     tokenizer_folder = "tokenizer/"
 
     transformer = TransformerConfig()
@@ -143,3 +143,8 @@ class QwenImage(PictureModel):
         architecture = QwenImageArchitecture(Checkpoint.locate(source, revision))
         architecture.read_configuration()
         return architecture
+
+    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
+        """Unless it is told otherwise, diffusers cuts a prompt at half of what the model reads."""
+        most_tokens = QwenImageArchitecture.most_tokens
+        return super().draw_with_diffusers(pipeline, resolution, max_sequence_length=most_tokens, **arguments)

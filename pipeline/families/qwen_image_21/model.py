@@ -115,12 +115,19 @@ class QwenImage21Architecture(Architecture):
         is_base = (
             self.checkpoint.source.rstrip("/").lower().endswith("qwen-image-2.1") and not self.sample_sigmas
         )
-        same_schedule = request.num_inference_steps == 40 and request.terminal_shift and not request.sigmas
+        own_schedule = request.sigmas or request.shift or not request.terminal_shift
+        same_schedule = request.num_inference_steps == 40 and not own_schedule
         is_plain = not (request.guided or request.images or request.loras)
         return (
             _PUBLISHED_STEPS.get(count)
             if is_base and same_schedule and is_plain and size == (1024, 1024)
             else None
+        )
+
+    def check_lone_transformer(self, source: str) -> None:
+        raise SetupError(
+            f"--transformer is {source}, but a file cannot say whether it is of the base model or of Turbo, "
+            "whose schedule differs. Add --model Qwen/Qwen-Image-2.1 or --model Qwen/Qwen-Image-2.1-Turbo."
         )
 
     def pass_cost(self, size: Size, references: Sequence[Size]) -> float:

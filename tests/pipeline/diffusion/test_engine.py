@@ -29,7 +29,7 @@ def test_a_picture_keeps_its_bytes_whoever_joins_or_leaves_its_batch(bench, seed
             "prompt": "kite " * draw.randrange(9),
             "size": f"{32 * draw.randint(1, 5)}x{32 * draw.randint(1, 5)}",
             "num_inference_steps": draw.randint(1, 5),
-            "negative_prompt": draw.choice([None, "sea"]),
+            **draw.choice([{}, {"negative_prompt": "sea", "true_cfg_scale": 4}]),
             "step_cache": draw.choice([0, 0.9]),
             "files": draw.sample([A, B, C], draw.randrange(3)),
         }
@@ -50,7 +50,7 @@ def test_image_i_is_the_image_of_seed_plus_i(bench):
 
 def test_the_prefix_runs_once_and_each_step_runs_only_the_targets_rows(bench, monkeypatch):
     passes = spy(monkeypatch, bench.engine.denoiser.transformer.blocks, "run")
-    task = bench.start([A], size="96x64", n=2, negative_prompt="")
+    task = bench.start([A], size="96x64", n=2, true_cfg_scale=4)
     assert [pack.lanes[0].causal for _, _, pack, _ in passes] == [True, False, True, True]
     wanted, unwanted = (branch.lane for branch in task.recipe.branches)
     assert wanted.prefix[1] is unwanted.prefix[1]
@@ -93,7 +93,7 @@ def test_the_cache_stays_in_its_budget_and_gives_way_to_a_job(checkpoint):
 
 
 def test_a_jobs_predicted_memory_covers_its_prefix(bench):
-    task = bench.start([A, B], prompt="kite " * 200, negative_prompt="", resolution=128)
+    task = bench.start([A, B], prompt="kite " * 200, true_cfg_scale=4, resolution=128)
     held = sum(
         segment.nbytes for segment in {part for lane, _ in task.recipe.branches for part in lane.prefix}
     )

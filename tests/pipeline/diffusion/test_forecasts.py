@@ -39,7 +39,7 @@ def test_a_forecast_lies_on_the_line_through_the_latest_two_computed_steps():
 
 
 def test_the_transformer_runs_on_the_listed_steps_and_the_output_layer_on_all(bench, monkeypatch):
-    denoiser, request = bench.engine.denoiser, {"num_inference_steps": 8, "negative_prompt": ""}
+    denoiser, request = bench.engine.denoiser, {"num_inference_steps": 8, "true_cfg_scale": 4}
     exact = bench.draw([picture(0, 64, 64)], **request)
     assert bench.draw([picture(0, 64, 64)], **request, steps_computed=list(range(8))) == exact
     passes, read = spy(monkeypatch, denoiser, "advance"), spy(monkeypatch, denoiser, "read_out")
@@ -71,7 +71,7 @@ def test_published_steps_are_used_only_where_they_apply(published):
     )
     assert chosen.needs == {"steps_computed"}
     others = [
-        {"negative_prompt": ""},
+        {"true_cfg_scale": 4},
         {"size": "512x512"},
         {"num_inference_steps": 30},
         {"terminal_shift": False},
@@ -180,7 +180,7 @@ def test_calibrate_saves_steps_that_the_service_then_uses(cluster, checkpoint, c
     job = cluster.finish(cluster.submit(prompt="a", num_inference_steps=8, steps_computed=4))
     assert (job["input"]["steps_computed"], job["warnings"]) == ([*map(int, printed.split())], [])
     guided = cluster.finish(
-        cluster.submit(prompt="a", num_inference_steps=8, steps_computed=4, negative_prompt="")
+        cluster.submit(prompt="a", num_inference_steps=8, steps_computed=4, true_cfg_scale=4)
     )
     assert "inkmill calibrate" in guided["warnings"][0]
     assert main(["calibrate", "--input", '{"steps": 8}']) == 2

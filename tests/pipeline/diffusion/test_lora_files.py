@@ -58,8 +58,10 @@ def update(folder, name="it"):
     [
         save(factors(), {"alpha": "2"}),
         save(factors(), {"lora_alpha": "2.0", "rank": "16"}),
-        save(factors(), {"ss_network_alpha": "2"}),
-        save(factors(gain=1 / 8), {"ss_network_alpha": "None"}),
+        save(factors(words=("down", "up")), {"ss_network_alpha": "2"}),
+        # musubi-tuner's conversion has multiplied the alpha into the weights.
+        save(factors(f"diffusion_model.{LAYER}" + ".lora_{}.weight", gain=1 / 8), {"ss_network_alpha": "2"}),
+        save(factors(words=("down", "up"), gain=1 / 8), {"ss_network_alpha": "None"}),
         save(factors(), {"lora_adapter_metadata": '{"transformer.lora_alpha": 0.5, "use_rslora": true}'}),
         save(
             factors(LAYER + ".lora_{}.weight", ("down", "up")) | {f"{LAYER}.alpha": torch.tensor(2)},
@@ -77,7 +79,7 @@ def update(folder, name="it"):
         save(factors(f"module.{LAYER}" + ".lora_{}.weight", gain=1 / 8)),
         save(factors(f"pipe.dit.{LAYER}" + ".lora_{}.default.weight", gain=1 / 8)),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_every_spelling_and_every_place_for_alpha_gives_the_same_update(tmp_path, content):
     (tmp_path / "it.safetensors").write_bytes(content)

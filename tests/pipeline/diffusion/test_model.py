@@ -35,7 +35,7 @@ def test_every_default_is_filled_in_and_a_seed_is_drawn(model):
         "resolution": 1024,
         "num_inference_steps": 40,
         "n": 1,
-        "true_cfg_scale": 4.0,
+        "true_cfg_scale": 1.0,
     }
     assert wanted.items() <= first.input.items()
     assert first.input["seed"] != second.input["seed"]
@@ -69,8 +69,7 @@ def test_an_edit_takes_the_last_references_shape(model):
         ({"resolution": 1000}, "resolution 1000 gives 992x992"),
         ({"max_tokens": 9}, "max_tokens has no effect"),
         ({"output": "text", "width": 64}, 'width has no effect when output is "text"'),
-        ({"true_cfg_scale": 3}, "true_cfg_scale has no effect"),
-        ({"negative_prompt": "x", "true_cfg_scale": 1}, "negative_prompt has no effect"),
+        ({"negative_prompt": "x"}, "negative_prompt has no effect"),
         ({"resolution": 512, "size": "64x64"}, "resolution has no effect"),
         ({"files": [picture(0, 256, 256)], "resolution": 256, "seed": 4, "n": 2, "made_with": 5}, "haloed"),
     ],
@@ -97,7 +96,7 @@ def test_a_distilled_checkpoint_keeps_its_own_schedule_and_says_so(turbo):
         ({"prompt": "x" * 16_001}, "prompt", "16,001 characters.* at most 16000"),
         ({"prompt": "\ud800"}, "prompt", "valid string"),
         ({"prompt": "\N{KITE}" * 3000}, "prompt", "under the model's 8,192 positions"),
-        ({"negative_prompt": "\N{KITE}" * 3000}, "negative_prompt", "8,192 positions"),
+        ({"negative_prompt": "\N{KITE}" * 3000, "true_cfg_scale": 2}, "negative_prompt", "8,192 positions"),
         ({"images": ["x"] * 5}, "images", "list of 5.* at most 4"),
         ({"n": True}, "n", "is true"),
         ({"n": 11}, "n", "is 11.* 10"),

@@ -15,7 +15,14 @@ from inkmill.pipeline.errors import SetupError
 REFERENCE = picture(0, 80, 60)
 JOBS = [
     {"prompt": "[slow] kite", "width": 96, "height": 160, "num_inference_steps": 8},
-    {"prompt": "a", "width": 32, "height": 32, "negative_prompt": "the blue sea", "n": 2},
+    {
+        "prompt": "a",
+        "width": 32,
+        "height": 32,
+        "negative_prompt": "the blue sea",
+        "true_cfg_scale": 4,
+        "n": 2,
+    },
     {"prompt": "kites", "width": 64, "height": 96, "images": [REFERENCE, REFERENCE]},
     {"prompt": "", "width": 64, "height": 64, "rewrite": "recaption", "max_tokens": 5, "step_cache": 0.5},
 ]

@@ -54,7 +54,6 @@ def test_a_wrong_field_is_refused_at_the_post(front, model, fields, param, said)
 @pytest.mark.parametrize(
     ("model", "fields", "idle"),
     [
-        ("edit", {"images": ONE, "true_cfg_scale": 2}, "true_cfg_scale"),
         ("edit", {"images": ONE, "true_cfg_scale": 1, "negative_prompt": "blur"}, "negative_prompt"),
         ("hunyuan", {"output": "text", "bot_task": "recaption"}, "bot_task"),
         ("hunyuan", {"max_tokens": 9}, "max_tokens"),

@@ -25,7 +25,7 @@ def test_an_edit_gets_upright_references_in_order_and_a_megapixel_in_the_first_o
     turned = Image.Exif()
     turned[ExifTags.Base.Orientation] = 6
     images = [picture((80, 20), kind="JPEG", exif=turned), picture(fill=(0, 0, 0, 0), mode="RGBA")]
-    job = submit(front, "edit", prompt="join them", images=images, negative_prompt="", output_format="jpeg")
+    job = submit(front, "edit", prompt="join them", images=images, output_format="jpeg")
     job = front.finish(job)
 
     [call] = omni.heard("join them")
@@ -34,7 +34,7 @@ def test_an_edit_gets_upright_references_in_order_and_a_megapixel_in_the_first_o
         ("PNG", "RGB", (40, 20)),
     ]
     assert call.pictures[1].getpixel((0, 0)) == (255, 255, 255)
-    wanted = {"size": "512x2048", "num_inference_steps": 50, "true_cfg_scale": 4, "negative_prompt": " "}
+    wanted = {"size": "512x2048", "num_inference_steps": 40, "true_cfg_scale": 4, "negative_prompt": " "}
     assert wanted.items() <= call.fields.items()
     assert opened(front, job).format == "JPEG"
     assert all(label.startswith("sha256:") for label in job["input"]["images"])

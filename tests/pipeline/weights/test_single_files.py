@@ -34,11 +34,7 @@ def as_fp8(matrix):
 def test_an_edit_model_draws_the_same_from_three_single_files_with_no_weights_of_its_own(tmp_path):
     folder = random_qwen_image.make_checkpoint(tmp_path / "edit", edits=True)
     expected = Bench(folder, device="cpu").draw([picture(0, 64, 64)])
-    save_file(
-        comfy_transformer(folder_tensors(folder / "transformer"))
-        | {"model.diffusion_model.__index_timestep_zero__": torch.empty(0)},
-        tmp_path / "transformer",
-    )
+    save_file(comfy_transformer(folder_tensors(folder / "transformer")), tmp_path / "transformer")
     save_file(wan_vae(folder_tensors(folder / "vae"), blocks_per_stage=2), tmp_path / "vae")
     halves = zip("ab", llama_cpp(folder_tensors(folder / "text_encoder")), strict=True)
     encoder = ",".join(str(write_gguf(tmp_path / name, half)) for name, half in halves)

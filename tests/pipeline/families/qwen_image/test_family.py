@@ -39,7 +39,7 @@ def test_a_picture_keeps_its_bytes_alone_in_any_batch_and_from_the_cache(qwen_im
             "size": f"{16 * draw.randint(2, 7)}x{16 * draw.randint(2, 7)}",
             "num_inference_steps": 4,
             "steps_computed": draw.choice([None, [0, 1, 3]]),
-            "negative_prompt": draw.choice([None, "sea"]),
+            "true_cfg_scale": draw.choice([1, 4]),
             "loras": [{"name": RandomLoras.NAME}] * (index % 2),
             "files": draw.sample([A, B, C], draw.randint(1, 2)),
         }
@@ -70,7 +70,7 @@ def test_references_prompts_and_timesteps_are_each_computed_once(editor, monkeyp
     calls = [spy(monkeypatch, *each) for each in watched]
 
     def work(files, **request):
-        editor.draw(files, **request)
+        editor.draw(files, true_cfg_scale=1, **request)
         counts = [len(each) for each in calls]
         [each.clear() for each in calls]
         return counts
@@ -142,8 +142,8 @@ def plan(model, files=(), **request):
     ("request_", "message"),
     [
         ({"files": [A]}, "draws from text alone"),
-        ({"prompt": "\N{KITE}" * 200}, "reads at most 512"),
-        ({"negative_prompt": "\N{KITE}" * 200}, "input.negative_prompt comes to"),
+        ({"prompt": "\N{KITE}" * 400}, "reads at most 1,024"),
+        ({"negative_prompt": "\N{KITE}" * 400}, "input.negative_prompt comes to"),
         ({"background": "transparent"}, "cannot draw transparency"),
         ({"rewrite": "think"}, "cannot write"),
     ],
@@ -170,9 +170,9 @@ def test_an_edit_needs_no_checkpoint_and_waits_for_a_native_worker_only_if_it_mu
     model = find_family("qwen-image-edit")("a name on the upstream", None, Limits(), None)
     usual = plan(model, [picture(0, 100, 50), B], negative_prompt="")
     assert (usual.input.keys() <= RELEASED_FIELDS, usual.needs) == (True, set())
-    assert (usual.input["width"], usual.input["height"], usual.steps) == (1440, 736, 50)
+    assert (usual.input["width"], usual.input["height"], usual.steps) == (1440, 736, 40)
     assert plan(model, [A], output_format="webp", output_quality=50).needs <= model.capabilities(True)
-    for field in ({"mask": "file"}, {"resolution": 512}, {"sigmas": [1]}, {"true_cfg_scale": 30}):
+    for field in ({"mask": "file"}, {"resolution": 512}, {"shift": 3}, {"true_cfg_scale": 30}):
         needs = plan(model, [A], **field).needs
         assert needs <= model.capabilities(forwarding=False)
         assert not needs <= model.capabilities(forwarding=True)

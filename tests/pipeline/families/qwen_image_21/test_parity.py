@@ -53,7 +53,7 @@ def test_a_turbo_layout_of_other_dimensions_matches_on_a_private_service(turbo, 
     ("first", "second"),
     [
         ({"prompt": "a red kite"}, {"prompt": "a red kate"}),
-        ({"negative_prompt": "a"}, {"negative_prompt": "b"}),
+        ({"negative_prompt": "a", "true_cfg_scale": 4}, {"negative_prompt": "b", "true_cfg_scale": 4}),
         ({"files": [picture(1, 64, 64)]}, {"files": [picture(2, 64, 64, alpha=True)]}),
         (
             {"files": [picture(1, 64, 64), picture(2, 64, 64, alpha=True)]},
