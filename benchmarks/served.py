@@ -130,11 +130,13 @@ def served_int8(report: Report, bench: Bench) -> None:
 
 def served_two_stream(report: Report, *_: object) -> None:
     with random_service("qwen-image") as client:
-        report.add("qwen-image, POST to stored PNG, 50 guided steps", usual_time(client, 1))
+        for name, scale in {"unguided": 1, "guided": 4}.items():
+            job_seconds = usual_time(client, 1, num_inference_steps=50, true_cfg_scale=scale)
+            report.add(f"qwen-image, POST to stored PNG, 50 {name} steps", job_seconds)
     with random_service("qwen-image-edit") as client:
         report.add(
             "qwen-image-edit, POST to stored PNG, 40 guided steps",
-            usual_time(client, 1, images=[picture(0)]),
+            usual_time(client, 1, images=[picture(0)], num_inference_steps=40, true_cfg_scale=4),
             at_most=23,
         )
 

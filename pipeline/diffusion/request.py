@@ -1,5 +1,6 @@
 """A native picture family's `input`. It drives validation, OpenAPI, the client and the console."""
 
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ from pydantic import Field, field_validator
 
 from inkmill.pipeline.declared import ADDED, LONG_TEXT, Declaration, ImageLink, Turn
 from inkmill.pipeline.pictures.fields import ImageRequest
-from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, parse_ratio
+from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, Size, parse_ratio
 
 MAX_RESOLUTION = 2048
 BLANK_PROMPT = " "  # The makers' negative prompt, for a guided job that gives none.
@@ -117,6 +118,10 @@ class Request(ImageRequest):
     @property
     def writes(self) -> bool:
         return self.output == "text" or self.rewrite is not None
+
+    def trained_size(self, ratio: Fraction) -> Size | None:
+        """A family's own size for this ratio at this resolution, if it was trained at one."""
+        return None
 
     @field_validator("aspect_ratio")
     @classmethod

@@ -18,7 +18,8 @@ def asked_size(request: Request) -> tuple[int | None, int | None]:
                 f"input.aspect_ratio and input.{given[0]} both set the size. Give one or the other.",
                 param="input.aspect_ratio",
             )
-        return size_for_ratio(parse_ratio(request.aspect_ratio), request.resolution)
+        ratio = parse_ratio(request.aspect_ratio)
+        return request.trained_size(ratio) or size_for_ratio(ratio, request.resolution)
     return read_size(request.size, request.width, request.height)
 
 

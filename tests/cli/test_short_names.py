@@ -33,6 +33,12 @@ def test_the_picture_model_has_exactly_its_released_short_flags(service):
     }
 
 
+def test_a_column_called_shift_is_the_sheets_own(service):
+    fields = read_fields(service.http.get("/v1/models").json()["data"][0]["input_schema"])
+    assert (recognise("shift", fields), probably_meant("Shift", fields)) == (None, None)
+    assert recognise("input.shift", fields) == "shift"
+
+
 def test_new_fields_are_flags_beside_the_old_short_ones(service, tmp_path):
     (tmp_path / "a.csv").write_text("prompt,quality,size,steps,sigmas,exact_size\nred,good,70x70,6,few,yes\n")
     flags = ("--format", "jpg", "--output-quality", 50, "--steps-computed", "0,1,2,5", "--check")

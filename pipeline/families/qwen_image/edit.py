@@ -17,7 +17,7 @@ from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.families.qwen_image.model import QwenImageArchitecture
+from inkmill.pipeline.families.qwen_image.model import QwenImageArchitecture, QwenImageInput
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageModel, true_guidance
 from inkmill.pipeline.forwarded.model import Errand
@@ -90,7 +90,7 @@ class QwenImageEditArchitecture(QwenImageArchitecture):
         return Size(*(max(LEAST_SIDE, min(int(side * shrink), limits.max_side)) for side in size)), field
 
 
-class QwenImageEditInput(Request):
+class QwenImageEditInput(QwenImageInput):
     """Changes or combines the reference images as the prompt says."""
 
     images: list[ImageLink] = Field(min_length=1, description=Request.model_fields["images"].description)

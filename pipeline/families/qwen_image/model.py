@@ -1,6 +1,7 @@
 """Qwen-Image as its configuration describes it: its sizes, its template and its costs. No torch here."""
 
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.architecture import OPERATIONS_PER_SECOND, Architecture, value_bytes
 from inkmill.pipeline.diffusion.config import Defaults, SchedulerConfig
 from inkmill.pipeline.diffusion.model import PictureModel
+from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image.config import TransformerConfig, matrix_layouts
@@ -26,6 +28,20 @@ VIEW_RESOLUTION = 384  # The encoder sees a reference at the area of a square wi
 _VIEW_TOKENS = 200  # which makes about this many tokens, with its caption
 _USUAL_PROMPT_TOKENS = 32
 _PROMPT_ROWS = 1024  # A short pass waits for its weights, as long as this many rows take at full speed.
+
+_TRAINED_RESOLUTION = 1328
+_TRAINED_SIZES = {(1, 1): (1328, 1328), (4, 3): (1472, 1104), (3, 2): (1584, 1056), (16, 9): (1664, 928)}
+_TRAINED_SIZES |= {ratio[::-1]: size[::-1] for ratio, size in _TRAINED_SIZES.items()}
+
+
+class QwenImageInput(Request):
+    """Text to image."""
+
+    def trained_size(self, ratio: Fraction) -> Size | None:
+        size = _TRAINED_SIZES.get(ratio.as_integer_ratio())
+        if size and self.resolution == _TRAINED_RESOLUTION:
+            return Size(*size)
+        return None
 
 
 class QwenImageArchitecture(Architecture):
@@ -138,6 +154,7 @@ class QwenImageArchitecture(Architecture):
 
 class QwenImage(PictureModel):
     family = "qwen-image"
+    request_type = QwenImageInput
 
     def open_architecture(self, source: str, revision: str | None) -> QwenImageArchitecture:
         architecture = QwenImageArchitecture(Checkpoint.locate(source, revision))

@@ -10,8 +10,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 from harness.full_size import configuration, picture
+from harness.single_files import folder_tensors
 from harness.small_checkpoint import difference, psnr
 from inkmill.cli.main import main
 from inkmill.pipeline.catalog import open_model
@@ -75,6 +77,7 @@ def test_published_steps_are_used_only_where_they_apply(published):
         {"size": "512x512"},
         {"num_inference_steps": 30},
         {"terminal_shift": False},
+        {"shift": 3},
     ]
     for other in [*others, {"files": [picture(0)]}]:
         assert "inkmill calibrate" in plan(published, steps_computed=12, **other).warnings[0]
@@ -169,7 +172,7 @@ def test_calibrated_steps_beat_even_ones_and_the_step_cache_at_the_same_count(sa
     assert best > max(even, cached) + 1
 
 
-def test_calibrate_saves_steps_that_the_service_then_uses(cluster, checkpoint, capsys, monkeypatch):
+def test_calibrate_saves_steps_that_the_service_then_uses(cluster, checkpoint, tmp_path, capsys, monkeypatch):
     cluster.settings |= {"model": checkpoint}
     for name, value in cluster.environment().items():
         monkeypatch.setenv(name, value)
@@ -183,5 +186,12 @@ def test_calibrate_saves_steps_that_the_service_then_uses(cluster, checkpoint, c
         cluster.submit(prompt="a", num_inference_steps=8, steps_computed=4, true_cfg_scale=4)
     )
     assert "inkmill calibrate" in guided["warnings"][0]
+
+    # Only the worker is told of the other weights.
+    tensors = folder_tensors(checkpoint / "transformer")
+    save_file({name: 0.9 * tensor for name, tensor in tensors.items()}, tmp_path / "tuned")
+    cluster.start_worker(transformer=tmp_path / "tuned")
+    tuned = cluster.finish(cluster.submit(prompt="a", num_inference_steps=8, steps_computed=4))
+    assert "inkmill calibrate" in tuned["warnings"][0]
     assert main(["calibrate", "--input", '{"steps": 8}']) == 2
     assert "Did you mean num_inference_steps" in capsys.readouterr().err

@@ -26,6 +26,7 @@ class Input(BaseModel):
     prompt: str
     num_inference_steps: int = 40
     sigmas: list[float] | None = None
+    shift: float | None = None
     true_cfg_scale: float = 4
     steps_computed: int | None = None
     step_cache: float = 0
@@ -169,6 +170,26 @@ def test_a_json_file_beside_a_lora_gives_the_inputs_that_the_caller_leaves_out(t
         (tmp_path / "it.json").write_text(content)
         with pytest.raises(InputError, match=rf"it\.json beside it.*{message}"):
             filled()
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("Qwen-Image-Lightning-8steps-V1.1", 8),
+        ("Qwen-Image-Edit-2511-Lightning-4steps-V1.0-bf16", 4),
+        ("qwen_image_lightning_4steps", 4),
+        ("lightning-storm", None),
+        ("Lightning-4steps/ink", None),
+    ],
+)
+def test_a_lightning_file_is_known_by_its_name(tmp_path, name, steps):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    save_file(factors(), tmp_path / f"{name}.safetensors")
+    wanted = {"num_inference_steps": steps, "shift": 3, "true_cfg_scale": 1} if steps else {}
+    assert applied(tmp_path, name) == {"loras": [{"name": name}], **wanted}
+    (tmp_path / f"{name}.json").write_text('{"guidance_scale": 1.5}')
+    overruled = wanted | {"num_inference_steps": 6, "true_cfg_scale": 1.5}
+    assert applied(tmp_path, name, num_inference_steps=6) == {"loras": [{"name": name}], **overruled}
 
 
 def test_a_private_lora_is_named_to_its_key_alone(tmp_path):

@@ -69,6 +69,7 @@ def test_an_edit_takes_the_last_references_shape(model):
         ({"resolution": 1000}, "resolution 1000 gives 992x992"),
         ({"max_tokens": 9}, "max_tokens has no effect"),
         ({"output": "text", "width": 64}, 'width has no effect when output is "text"'),
+        ({"shift": 3, "terminal_shift": True}, "terminal_shift has no effect"),
         ({"negative_prompt": "x"}, "negative_prompt has no effect"),
         ({"resolution": 512, "size": "64x64"}, "resolution has no effect"),
         ({"files": [picture(0, 256, 256)], "resolution": 256, "seed": 4, "n": 2, "made_with": 5}, "haloed"),

@@ -1,6 +1,7 @@
 import base64
 import threading
 
+import pytest
 from PIL import ExifTags, Image
 
 from harness.omni import THOUGHTS, WORDS, Twist, colour
@@ -38,6 +39,29 @@ def test_an_edit_gets_upright_references_in_order_and_a_megapixel_in_the_first_o
     assert wanted.items() <= call.fields.items()
     assert opened(front, job).format == "JPEG"
     assert all(label.startswith("sha256:") for label in job["input"]["images"])
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "sent"),
+    [
+        ("edit", {"true_cfg_scale": 7, "negative_prompt": ""}, {"true_cfg_scale": 7, "negative_prompt": " "}),
+        ("edit", {"true_cfg_scale": 1}, {"true_cfg_scale": 1}),
+        (
+            "edit",
+            {"true_cfg_scale": 0, "negative_prompt": "a"},
+            {"true_cfg_scale": 1, "negative_prompt": "a"},
+        ),
+        ("plain", {"true_cfg_scale": 3}, {"true_cfg_scale": 3, "negative_prompt": " "}),
+        ("hunyuan", {}, {"guidance_scale": 2.5}),
+        ("hunyuan", {"guidance_scale": 0}, {"guidance_scale": 1}),
+    ],
+)
+def test_the_scale_alone_decides_whether_the_upstream_guides(front, omni, model, given, sent):
+    prompt = f"guidance of {model} {given}"
+    front.finish(submit(front, model, prompt=prompt, images=[picture()], **given))
+    [call] = omni.heard(prompt)
+    guidance = call.fields.keys() & {"true_cfg_scale", "negative_prompt", "guidance_scale"}
+    assert {name: call.fields[name] for name in guidance} == sent
 
 
 def test_hunyuan_draws_with_its_task_system_prompt_and_guidance(front, omni, openai):
