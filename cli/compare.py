@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,7 +19,11 @@ def register(subparsers: Subparsers) -> None:
     )
     parser.add_argument("--model", required=True, help="a hub id, a folder, or sandbox")
     parser.add_argument("--revision", help="of a hub id")
-    parser.add_argument("--url", help="a running service of that model, in place of a private one in fp32")
+    parser.add_argument(
+        "--url",
+        default=os.environ.get("INKMILL_URL"),
+        help="a running service of that model (default: INKMILL_URL, or else a private one in fp32)",
+    )
     parser.add_argument("--device", help="default: CUDA if present")
     parser.add_argument("--steps", type=int, default=8, help="for each job (default: %(default)s)")
     parser.add_argument(
