@@ -1,9 +1,10 @@
-"""Turns a sheet's bytes into text, and refuses by name a file that is not text."""
+"""Turns a file's bytes into text, and refuses by name a file that is not text."""
 
+import argparse
 import re
 
-from inkmill.cli.remote import Mistake, say
-from inkmill.infra.text import read_text
+from inkmill.cli.remote import Mistake
+from inkmill.infra.text import Undecodable, read_text
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook (.xlsx, .ods or .numbers)",
@@ -14,28 +15,33 @@ _NOT_TEXT = {
 }
 
 
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding",
+        type=_known_encoding,
+        help="Needed for text that is not Unicode: cp1252, cp1251, shift_jis, ...",
+    )
+
+
 def decode(data: bytes, name: str, encoding: str | None) -> str:
     """Return the file's text, with plain newlines. `encoding` is the value of --encoding."""
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise Mistake(f'{name} is {kind}. Save it as "CSV UTF-8".')
     try:
-        if encoding:
-            text = data.decode(encoding)
-        else:
-            text, notice = read_text(data.removesuffix(b"\x1a"), name)
-            if notice:
-                say(f"{notice} If that is wrong, use --encoding.")
-    except LookupError:
+        text = read_text(data, name, encoding)
+    except Undecodable as fault:
         raise Mistake(
-            f"--encoding is {encoding}, which is unknown. Try cp1252, cp1251 or shift_jis."
+            f"{fault} Name its encoding, with --encoding cp1252 or the like, "
+            'or save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
         ) from None
-    except UnicodeDecodeError as fault:
-        line = data.count(b"\n", 0, fault.start) + 1
-        raise Mistake(
-            f"Line {line} of {name} is not {fault.encoding}. Name its encoding with --encoding."
-        ) from None
-    text = text.rstrip("\x1a\0")  # DOS ends a file with this mark.
-    if "\0" in text:
-        raise Mistake(f"{name} is not text. Send CSV, TSV, JSON Lines, or one prompt a line.")
     return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", ""))
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b"text".decode(name, "replace")
+    except (LookupError, ValueError):
+        message = f"it is {name!r}, which is unknown. Try cp1252, cp1251 or shift_jis"
+        raise argparse.ArgumentTypeError(message) from None
+    return name

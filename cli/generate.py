@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from inkmill.cli.decoding import add_encoding, decode
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.model_flags import Fields, add_command, imply_from_suffix, job_options
 from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, connect, local_path, print_json, printable, say
 from inkmill.client import Client, InkmillError, Job, JobFailed, Output, Progress, Text
-from inkmill.infra.text import read_text
 
 
 def register(subparsers: Subparsers) -> None:
@@ -33,11 +33,14 @@ def _declare(parser: argparse.ArgumentParser) -> None:
         help="Its extension picks the format. In a folder (by default this one) it is named after the job. "
         "`-` is standard output, where text goes unless this is given.",
     )
+    add_encoding(parser)
     parser.add_argument("--json", action="store_true", help="Print the job, and not the files' names.")
 
 
 def _run(args: argparse.Namespace, fields: Fields) -> int:
-    prompt = _read_prompt() if args.prompt == "-" else args.prompt
+    prompt = args.prompt
+    if prompt == "-":
+        prompt = decode(sys.stdin.buffer.read(), "the prompt", args.encoding).rstrip("\n")
     values = {"prompt": prompt, **args.input}
     printing = args.output in (None, "-") and _writes(values, fields)
     piping = args.output == "-" and not printing
@@ -81,16 +84,6 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
     if paths and not args.json:
         print(*paths, sep="\n")
     return 0
-
-
-def _read_prompt() -> str:
-    try:
-        prompt, notice = read_text(sys.stdin.buffer.read(), "the prompt")
-    except UnicodeDecodeError:
-        raise Mistake("The prompt on standard input is not UTF-8 text.") from None
-    if notice:
-        say(f"{notice} If that is wrong, send it as UTF-8.")
-    return prompt.rstrip("\r\n")
 
 
 def _writes(values: dict[str, object], fields: Fields) -> bool:

@@ -16,7 +16,9 @@ _PACKAGES = (
     "ai@7.1.5",
     "@ai-sdk/openai@4.0.133",
     "@ai-sdk/openai-compatible@3.0.103",
+    "openai@7.79.0",
     "openapi-typescript@7.13.0",
+    "replicate@1.4.0",
     "typescript@5.9.3",
 )
 

@@ -1,26 +1,33 @@
-"""Reads a text file that a user saved, in whichever common encoding."""
+"""Reads a text file that a user saved. A code page is never guessed: on short texts, no detector is right."""
 
+import json
 import re
 
-import chardet
-
-# With no such list, chardet takes short Western texts for rarer encodings, and garbles them.
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig"),
-    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp1251", "cp932", "cp949", "gb18030"),
-)
-_SAMPLE = re.compile(r".{0,10}[^\x00-\x7f].{0,20}")
+_LINE_BREAK = re.compile(r"\r+\n|\r|\n")
+_BINARY = re.compile(r"[\x00-\x08]")
+_SHOWN_AROUND = 40
 
 
-def read_text(data: bytes, name: str) -> tuple[str, str | None]:
-    """The text, and a notice for the user unless it was Unicode. Raises UnicodeDecodeError."""
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
-    encoding = (
-        found["encoding"] or "utf-8"
-    )  # It names none for text that begins like a picture, as "BMW" does.
-    text = data.decode(encoding)
-    if encoding.startswith("utf") or text.isascii():
-        return text, None
-    sample = next(_SAMPLE.finditer(text))[0]
-    return text, f"Reading {name} as {encoding}, as in {sample.strip()!r}."
+class Undecodable(Exception):
+    """Its message shows the line at fault. The caller adds the cure."""
+
+
+def read_text(data: bytes, name: str, encoding: str | None = None) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, or else the `encoding` that was named. Raises Undecodable."""
+    codec = encoding or json.detect_encoding(data)
+    try:
+        text = data.decode(codec)
+    except UnicodeDecodeError as fault:
+        before = fault.object[: fault.start].decode(codec, "replace")
+        after = fault.object[fault.start :][: 4 * _SHOWN_AROUND].decode(codec, "replace")
+        raise _undecodable(name, encoding, before, after) from None
+    text = text.removeprefix("\ufeff").rstrip("\x1a\0")  # DOS ends a file with this mark.
+    if binary := _BINARY.search(text):
+        raise _undecodable(name, encoding, text[: binary.start()], text[binary.start() :])
+    return text
+
+
+def _undecodable(name: str, encoding: str | None, before: str, after: str) -> Undecodable:
+    lines = _LINE_BREAK.split(before)
+    sample = lines[-1][-_SHOWN_AROUND:] + _LINE_BREAK.split(after[:_SHOWN_AROUND])[0]
+    return Undecodable(f"Line {len(lines)} of {name} is not {encoding or 'Unicode'} text: {sample!r}.")

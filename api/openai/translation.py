@@ -13,7 +13,7 @@ from inkmill.api.intake import JobRequest
 from inkmill.api.openai.forms import Body, Fields
 from inkmill.api.service import Service
 from inkmill.infra.errors import BadRequest
-from inkmill.infra.text import read_text
+from inkmill.infra.text import Undecodable, read_text
 from inkmill.pipeline.validation import likely_fields, shown, validate
 
 Own = TypeVar("Own", bound=BaseModel)
@@ -140,7 +140,7 @@ def translate(
         fields[each] = links[0] if len(links) == 1 else list(links)
     for each in fields.keys() & declared.keys() - files:
         if isinstance(value := fields[each], str) and value in body.uploads:
-            fields[each] = _text(body.uploads[value], each, warnings)
+            fields[each] = _text(body.uploads[value], each)
 
     job: Fields = {"model": model.name, **{each: fields.pop(each) for each in _AROUND_INPUT & fields.keys()}}
     who = {each: fields.pop(each) for each in _END_USER if each in fields}
@@ -176,14 +176,11 @@ def _parsed(value: JsonValue, param: str) -> JsonValue:
     raise BadRequest(f"{param} is {shown(value)}, which is not valid JSON.", param=param)
 
 
-def _text(data: bytes, param: str, warnings: list[str]) -> str:
+def _text(data: bytes, param: str) -> str:
     try:
-        text, notice = read_text(data, param)
-    except UnicodeDecodeError:
-        raise BadRequest(f"{param} is a file, but should be UTF-8 text.", param=param) from None
-    if notice:
-        warnings.append(f"{notice} If that is wrong, send it as UTF-8.")
-    return text
+        return read_text(data, param)
+    except Undecodable as fault:
+        raise BadRequest(f"{fault} Send it as UTF-8.", param=param) from None
 
 
 @cache

@@ -6,13 +6,13 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from inkmill.cli.batch.decoding import decode
 from inkmill.cli.batch.group import cancel_batch, close_group, open_group
 from inkmill.cli.batch.ledger import Ledger
 from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
 from inkmill.cli.batch.table import read_table
+from inkmill.cli.decoding import add_encoding, decode
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.model_flags import Fields, add_command, job_options
@@ -37,14 +37,15 @@ def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cancel", action="store_true", help="Cancel the unfinished jobs of the batch in -o."
     )
-    parser.add_argument("--encoding", help="The file's, where it is read wrongly: cp1250, mac_roman, ...")
+    add_encoding(parser)
     parser.add_argument("--parallel", type=int, default=64, metavar="N", help="Unfinished jobs. Default: 64.")
     parser.add_argument(
         "--column",
         action="append",
         default=[],
         metavar="HEADING[=FIELD]",
-        help="Take one of the sheet's own columns for a field, as in quality=output_quality. Repeatable.",
+        help="Take one of the sheet's own columns for a field, as in Photo=images, "
+        "or keep it out of the request, as in Photo=note. Repeatable.",
     )
     parser.set_defaults(priority="low")
 

@@ -5,10 +5,12 @@ import re
 import unicodedata
 
 from inkmill.cli.model_flags import Fields, nickname
+from inkmill.client.schema import read_fields
 
 FILE_NAME = "filename"
+NOTE = "note"  # With this in place of a field, --column says that a column is the user's own.
 # The columns that stand around a job's input, with their JSON types.
-AROUND_INPUT = {
+_AROUND_INPUT = {
     "model": "string",
     "priority": "string",
     "webhook": "string",
@@ -16,8 +18,18 @@ AROUND_INPUT = {
     "metadata": "object",
 }
 # Sheets often have columns of their own with these headings, so only --column takes one for the request's.
-ON_REQUEST = {"destination": "string"}
+_ON_REQUEST = {"destination": "string"}
+AROUND = read_fields(
+    {"properties": {name: {"type": kind} for name, kind in (_AROUND_INPUT | _ON_REQUEST).items()}}
+)
 _SAME_AS = {"output": FILE_NAME, "outputfile": FILE_NAME, "guidancescale": "true_cfg_scale"}
+_MEDIA_FILE = re.compile(
+    r"^(data:(image|audio)/|job:job_|file:file_)"
+    r"|\.(a?png|jpe?g|jfif|webp|gif|bmp|tiff?|hei[cf]|avif|wav|mp3|flac|ogg|opus|m4a|aac)"
+    r"""(["'\]\s]*$|[?#|;,\n])""",
+    re.IGNORECASE,
+)
+_PICTURE_HEADING = re.compile(r"(?<![a-z])(photo|picture|image|img)s?(?![a-z])", re.IGNORECASE)
 
 
 def recognise(heading: str, fields: Fields) -> str | None:
@@ -29,7 +41,7 @@ def recognise(heading: str, fields: Fields) -> str | None:
         return exact
     fields = _loosely_named(fields)
     key = _key(heading[:100])
-    for name in (*fields, *AROUND_INPUT, FILE_NAME):
+    for name in (*fields, *_AROUND_INPUT, FILE_NAME):
         if key == _key(name):
             return name
     for field in fields.values():
@@ -48,6 +60,16 @@ def probably_meant(heading: str, fields: Fields) -> str | None:
     close = difflib.get_close_matches(key, names, n=1, cutoff=0.75)
     words = [field.name for field in fields.values() if len(key) > 2 and key in field.name.split("_")]
     return names[close[0]] if close else next(iter(words), None)
+
+
+def names_media(heading: str, cell: object) -> bool:
+    """Whether a cell names a picture or a recording. A link with no extension is known by its heading."""
+    if isinstance(cell, list):
+        return any(names_media(heading, item) for item in cell)
+    text = str(cell)
+    if text.startswith(("http://", "https://")) and _PICTURE_HEADING.search(heading):
+        return True
+    return bool(_MEDIA_FILE.search(text))
 
 
 def _loosely_named(fields: Fields) -> Fields:

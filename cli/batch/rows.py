@@ -1,36 +1,30 @@
 """Turns a file's records into requests, and reports all the faults in the file at once."""
 
 import hashlib
-import itertools
 import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import NoReturn, cast
 
-from inkmill.cli.batch.columns import AROUND_INPUT, FILE_NAME, ON_REQUEST, probably_meant, recognise
+from inkmill.cli.batch.columns import AROUND, FILE_NAME, recognise
+from inkmill.cli.batch.headings import Meanings, read_headings
 from inkmill.cli.batch.table import Record
 from inkmill.cli.model_flags import Fields, imply_from_suffix
-from inkmill.cli.remote import Mistake, say
+from inkmill.cli.remote import Mistake
 from inkmill.cli.values import parse_value
 from inkmill.client import APIError
 from inkmill.client.files import is_file
 from inkmill.client.flows import Options
 from inkmill.client.records import Json
-from inkmill.client.schema import Field, read_fields
+from inkmill.client.schema import Field
 
 _FAULTS_SHOWN = 20
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!|NAME\?)")
-_AROUND = read_fields(
-    {"properties": {name: {"type": kind} for name, kind in (AROUND_INPUT | ON_REQUEST).items()}}
-)
-
-# The field that each heading names, for one model. A column of the user's own has None.
-Meanings = dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -68,11 +62,11 @@ def read_rows(
     `defaults` and `options` fill in what a row leaves out. Paths are relative to `folder`, and `columns` are
     the values of --column.
     """
-    headings = list(dict.fromkeys(heading for record in records for heading, _ in record.cells))
+    headings = {heading for record in records for heading, _ in record.cells}
     naming = {heading for heading in headings if recognise(heading, {}) == "model"}
     models = [_cell(record, naming) or options.get("model") for record in records]
     declared = _declared(records, models, fields_of)
-    meanings = _meanings(headings, declared, _assigned(columns, headings, declared))
+    meanings = read_headings(records, declared, columns)
     rows: list[Row] = []
     faults: list[tuple[int, str]] = []
     repeats: Counter[str] = Counter()
@@ -81,7 +75,7 @@ def read_rows(
     for number, (record, model) in enumerate(zip(records, models, strict=True), 1):
         fields = declared[model]
         try:
-            values, notes = _values(record, meanings[model], fields | _AROUND, folder)
+            values, notes = _values(record, meanings[model], fields | AROUND, folder)
             name = values.pop(FILE_NAME, None)
             stem = _chosen_stem(name, values, fields) if name else _usual_stem(number, values)
             if stems.setdefault(stem.lower(), record.line) != record.line:
@@ -89,7 +83,7 @@ def read_rows(
         except ValueError as fault:
             faults.append((record.line, f"{fault}."))
             continue
-        own = {each: values.pop(each) for each in _AROUND if each in values}
+        own = {each: values.pop(each) for each in AROUND if each in values}
         request = [defaults | values, own.get("model", options.get("model")), name]
         # The same picture in another place is another row.
         if options.get("destination") or "destination" in own:
@@ -133,47 +127,6 @@ def _declared(
             lines = (record.line for record, named in zip(records, models, strict=True) if named == model)
             refuse([(line, refusal.message) for line in lines])
     return declared
-
-
-def _assigned(
-    columns: Sequence[str], headings: list[str], declared: Mapping[str | None, Fields]
-) -> dict[str, str]:
-    """The field that --column gives to each heading."""
-    names = {name for fields in declared.values() for name in (*fields, *_AROUND, FILE_NAME)} - {"model"}
-    assigned = {}
-    for column in columns:
-        title, _, name = column.partition("=")
-        name = (name or title).strip().lower()
-        matching = [heading for heading in headings if heading.strip().lower() == title.strip().lower()]
-        if not matching:
-            raise Mistake(f"--column is {column!r}, but no column has the heading {title!r}.")
-        if name not in names:
-            raise Mistake(f"--column is {column!r}, but the fields are {', '.join(sorted(names))}.")
-        assigned.update(dict.fromkeys(matching, name))
-    return assigned
-
-
-def _meanings(
-    headings: list[str], declared: Mapping[str | None, Fields], assigned: Mapping[str, str]
-) -> dict[str | None, Meanings]:
-    """Work out the headings for each model. One that only another of the models knows is left out."""
-    known: dict[str | None, Meanings] = {}
-    for model, fields in declared.items():
-        names = {heading: assigned.get(heading) or recognise(heading, fields) for heading in headings}
-        usable = (*fields, *_AROUND, FILE_NAME)
-        known[model] = {heading: name for heading, name in names.items() if name in usable}
-    own = [heading for heading in headings if not any(heading in names for names in known.values())]
-    unknown = [heading for heading in own if heading.strip()]
-    for heading, fields in itertools.product(unknown, declared.values()):
-        if name := probably_meant(heading, fields):
-            raise Mistake(f"The column {heading!r} is not a field. Did you mean {name}? If not, rename it.")
-    if unknown:
-        say(
-            "Not fields of this model, so only copied to the manifest and the jobs' metadata: "
-            f"{', '.join(map(repr, unknown))}. "
-            "--column takes one for a field."
-        )
-    return {model: {**dict.fromkeys(own), **names} for model, names in known.items()}
 
 
 def _values(record: Record, meanings: Meanings, fields: Fields, folder: Path) -> tuple[Json, Json]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from inkmill.cli.batch.columns import recognise
 from inkmill.cli.model_flags import Fields
-from inkmill.cli.remote import Mistake, say
+from inkmill.cli.remote import Mistake
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"
@@ -56,19 +56,20 @@ def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
     else:
         lines = enumerate(text.split("\n"), 1)
         records = [Record(number, [("prompt", line.strip())]) for number, line in lines if line.strip()]
-        _notice_flags(text)
+        _refuse_flags(text)
     if not records:
         raise Mistake(f"{path.name} has no rows.")
     return records
 
 
-def _notice_flags(text: str) -> None:
-    """Other tools' prompt files have lines of `--prompt "a kite" --steps 20`, which here are only prompts."""
+def _refuse_flags(text: str) -> None:
+    """Other tools' prompt files have lines of `--prompt "a kite" --steps 20`, which would be drawn."""
     if flag := re.search(r"(?<!\S)--[a-z][a-z_-]+(?![^\s=])", text):
         line = text.count("\n", 0, flag.start()) + 1
-        say(
-            f"Line {line} holds {flag[0]}, but each whole line is taken as a prompt, flags and all. "
-            "To set a field for each row, use a CSV with a column for it."
+        raise Mistake(
+            f"Line {line} holds {flag[0]}, but each whole line would be a prompt, flags and all. "
+            "To set a field for each row, use a CSV with a column for it. "
+            'If those words are meant, add a first line that says "prompt".'
         )
 
 
@@ -103,16 +104,25 @@ def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:
     candidates = []
     for separator in declared[1] if declared else _SEPARATORS:
         with suppress(Mistake):
+            widths = _widths(text, separator)
             for place, (line, cells) in enumerate(itertools.islice(_split(text, separator), _HEADER_WITHIN)):
                 names = [recognise(cell, fields) for cell in cells]
                 known = len(set(names) - {None})
                 # In a list of prompts, a line such as "prompt, polite service" is no header.
-                plausible = expected or known > 1 or (place == 0 and separator == "\t")
+                heads_a_grid = len(cells) > 1 and len(widths) > 1 and set(widths) == {len(cells)}
+                plausible = expected or known > 1 or (place == 0 and (separator == "\t" or heads_a_grid))
                 if "prompt" in names and plausible:
                     candidates.append(
                         Header(separator if len(cells) > 1 else _NO_SEPARATOR, line, cells, known)
                     )
     return max(candidates, key=lambda it: (it.known, it.separator != _NO_SEPARATOR, -it.line), default=None)
+
+
+def _widths(text: str, separator: str) -> list[int]:
+    """How many cells each of the first records has. It is empty if they cannot be split so."""
+    with suppress(Mistake):
+        return [len(cells) for _, cells in itertools.islice(_split(text, separator), _HEADER_WITHIN)]
+    return []
 
 
 def _from_sheet(text: str, header: Header) -> Iterator[Record]:

@@ -40,18 +40,19 @@ def test_a_picture_is_made_and_then_edited(service, tmp_path):
 
 
 def test_it_stands_in_a_pipe(service, tmp_path):
-    def through(data):
+    def through(data, *flags):
         words = ("generate", "-", "-o", "-", *QUICK_FLAGS, "--url", service.url, "--api-key", service.key)
-        command = (sys.executable, "-m", "inkmill.cli", *words)
+        command = (sys.executable, "-m", "inkmill.cli", *words, *flags)
         return subprocess.run(command, input=data, capture_output=True, cwd=tmp_path, check=False)
 
     made = through("café\r\n".encode("utf-16"))
     [job] = newest(service)
     assert (job["input"]["prompt"], made.stdout) == ("café", service.download(job))
-    assert (b"as cp1252, as in 'un caf" in through(b"un caf\xe9").stderr, list(tmp_path.iterdir())) == (
-        True,
-        [],
-    )
+    refused = through(b"un caf\xe9")
+    assert (refused.returncode, b"--encoding cp1252" in refused.stderr) == (2, True)
+    assert newest(service)[0]["id"] == job["id"]
+    through(b"un caf\xe9", "--encoding", "cp1252")
+    assert (newest(service)[0]["input"]["prompt"], list(tmp_path.iterdir())) == ("un café", [])
 
 
 @pytest.mark.parametrize("words", [("generate", "a kite"), ("batch", "a.csv"), ("jobs", "show", "job_1")])

@@ -35,7 +35,8 @@ SHEETS = {
     "old Mac lines.csv": CLEAN.replace("\n", "\r").encode(),
     "Excel's Unicode text.txt": separated("\t").replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no mark.csv": CLEAN.encode("utf-16-be"),
-    "Windows-1252.csv": EUROPEAN.encode("cp1252"),
+    "UTF-32.csv": CLEAN.encode("utf-32"),
+    "DOS end mark.csv": f"{CLEAN}\x1a".encode(),
     "title.csv": f"Prompt;;;\nSpring campaign, 2nd draft\n;;;\n{EUROPEAN}".encode(),
     "headings.csv": CLEAN.replace("prompt,width,seed,true_cfg_", " PROMPT ,Width, Seed,True CFG ").encode(),
     "empty rows and columns.csv": ("\n,,,\n" + CLEAN.replace("2.5\n", "2.5,,\n\n , ,\n") + ",,,\n").encode(),
@@ -82,34 +83,77 @@ def test_commas_and_quotes_in_a_prompt_stay_in_it(check, name, text, prompts):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
+        ("un café; très chaud", "cp1252"),
         ("кот", "cp1251"),
-        ("красный круг", "cp1251"),
         ("赤い丸と青い四角", "cp932"),
         ("빨간 원", "cp949"),
         ("红色的圆", "gb18030"),
-        ("un café", "cp1252"),
+        ("żółte koło", "cp1250"),
+        ("κόκκινος κύκλος", "cp1253"),
+        ("un café", "mac_roman"),
     ],
 )
-def test_a_short_sheet_in_a_common_code_page_is_read_with_a_notice(service, tmp_path, text, encoding):
-    (tmp_path / "a.csv").write_bytes(f"prompt,seed\r\n{text},1\r\n".encode(encoding))
-    outcome = inkmill(service, "batch", tmp_path / "a.csv", "--check")
-    assert json.loads(outcome.out)[0]["input"]["prompt"] == text
-    assert f"Reading a.csv as {encoding}, as in '{text},1'" in outcome.err
+def test_a_code_page_is_refused_with_its_line_and_both_cures_until_it_is_named(check, text, encoding):
+    sheet = f"prompt,seed\r\nplain,1\r\n{text},22\r\n".encode(encoding)
+    refusal = check("a.csv", sheet)
+    assert refusal.code == 2
+    for words in ("Line 3 of a.csv", ",22'", "--encoding cp1252", '"CSV UTF-8"'):
+        assert words in refusal.err
+    assert check("a.csv", sheet, "--encoding", encoding)[1] == {"prompt": text, "seed": 22}
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("żółte koło", "cp1250"), ("un café", "mac_roman")])
-def test_a_rarer_encoding_gets_a_notice_and_can_be_named(service, check, tmp_path, text, encoding):
-    assert check("a.csv", f"prompt\n{text}\n".encode(encoding), "--encoding", encoding) == [{"prompt": text}]
-    assert "If that is wrong, use --encoding" in inkmill(service, "batch", tmp_path / "a.csv", "--check").err
+@pytest.mark.parametrize(
+    ("data", "flags", "words"),
+    [
+        (b"\xef\xbb\xbfprompt\ra\rcaf\xe9\r", (), "Line 3 of a.csv is not Unicode text: 'caf\ufffd'"),
+        ("prompt\nab".encode("utf-16")[:-1], (), "Line 2 of a.csv is not Unicode"),
+        ("кот".encode("utf-16-le"), (), "Line 1 of a.csv is not Unicode"),
+        (b"prompt\n\x81\n", ("--encoding", "cp1252"), "Line 2 of a.csv is not cp1252"),
+        (b"prompt\na\n", ("--encoding", "hex"), "which is unknown"),
+    ],
+)
+def test_text_that_cannot_be_decoded_is_refused(check, data, flags, words):
+    assert words in check("a.csv", data, *flags).err
 
 
 def test_prompts_that_begin_like_a_picture_file_are_text(check):
     assert check("a.txt", "BMW près du lac\n") == [{"prompt": "BMW près du lac"}]
 
 
-def test_flags_in_a_line_of_prompts_get_a_notice(service, tmp_path):
-    (tmp_path / "a.txt").write_text('a kite -- red\n--prompt "a boat" --steps 20\n')
-    assert "Line 2 holds --prompt" in inkmill(service, "batch", tmp_path / "a.txt", "--check").err
+def test_flags_in_a_list_of_prompts_are_refused_unless_a_header_says_they_are_words(check):
+    lines = "a kite -- red\na boat, small --steps 20\n"
+    assert "Line 2 holds --steps" in check("a.txt", lines).err
+    assert [row["prompt"] for row in check("a.txt", f"prompt\n{lines}")] == lines.splitlines()
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "a.png",
+        "in\\A 17.JPG",
+        "a.heic | b.heic",
+        "https://shop.example/a.webp?w=9",
+        "https://shop.example/17",
+    ],
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_column_of_pictures_that_nothing_reads_is_refused(check, name, cell):
+    refusal = check(name, f"SKU,Photo,prompt\nA16,,red\nA17,{cell},blue\n")
+    assert (refusal.code, "line 3" in refusal.err, "--column Photo=images" in refusal.err) == (2, True, True)
+
+
+def test_each_cure_for_a_column_of_pictures_works(check, tmp_path):
+    (tmp_path / "a.png").write_bytes(saved(SCENE))
+    sheet = "SKU,Photo,prompt,Page\nA17,a.png,red,https://shop.example/17\n"
+    edit = {"prompt": "red", "images": [str(tmp_path / "a.png")]}
+    assert check("a.csv", sheet, "--column", "Photo=images") == [edit]
+    assert check("a.csv", sheet, "--column", "Photo=image") == [edit]
+    assert check("a.csv", sheet, "--column", "Photo=filename") == [{"prompt": "red", "output_format": "png"}]
+    assert check("a.csv", sheet, "--column", "Photo=note") == [{"prompt": "red"}]
+
+
+def test_a_column_of_the_users_own_is_not_taken_for_a_newer_field(check):
+    assert check("a.csv", "prompt,shift,Strength\nred,night,high\n") == [{"prompt": "red"}]
 
 
 def test_a_column_is_taken_for_a_field_when_the_user_says_so(check):
