@@ -22,7 +22,7 @@ _SIZES = {
 _DEFAULTS = {
     "aspect_ratio": ("match_input_image", "custom"),
     "image_size": ("auto", "optimize_for_quality", "optimize_for_speed"),
-    "negative_prompt": ("",),  # On our own route this turns guidance on.
+    "negative_prompt": ("",),
 }
 # Links of our own. They are read from the store, since the API may be unable to fetch its own address.
 _FILE_URL = re.compile(rf"https?://\S{{1,300}}{PREFIX}/files/(file_\w+)")

@@ -107,8 +107,11 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
     def open_architecture(self, source: str, revision: str | None) -> QwenImageEditArchitecture:
         self._revision = revision
         self._is_located = False
-        folder = Path(source).expanduser()
-        architecture = QwenImageEditArchitecture(Checkpoint(source, folder))
+        checkpoint = Checkpoint(source, Path(source).expanduser())
+        if not source.startswith(_UNDATED):  # Only a fine-tune may have defaults or a schedule of its own.
+            with suppress(SetupError):  # It may be a name that only the upstream knows.
+                checkpoint = Checkpoint.locate(source, revision)
+        architecture = QwenImageEditArchitecture(checkpoint)
         if architecture.is_undated:
             architecture.references = range(1, 2)
         with suppress(SetupError):  # A worker that loads it says what is wrong.

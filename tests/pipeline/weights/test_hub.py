@@ -150,3 +150,14 @@ def test_a_worker_refuses_a_broken_tokenizer_before_it_downloads_weights(
         server.shutdown()
     assert "The tokenizer in" in worker.log
     assert [name for _, name in fetched if name.endswith(".safetensors")] == []
+
+
+def test_an_edit_model_on_the_hub_gives_the_api_its_defaults(cluster, qwen_image_edit, tmp_path, monkeypatch):
+    server = serve({COMMITS["main"]: qwen_image_edit}, [])
+    monkeypatch.setattr(os, "environ", asking(server, tmp_path))
+    cluster.settings |= {"model": "maker/model", "family": "qwen-image-edit"}
+    with server:
+        cluster.start_api()
+        server.shutdown()
+    fields = cluster.http.get("/v1/models").json()["data"][0]["input_schema"]["properties"]
+    assert fields["num_inference_steps"]["default"] == 4
