@@ -3,7 +3,7 @@
 import asyncio
 import mimetypes
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
@@ -18,7 +18,7 @@ from inkmill.api.views import Moment, as_response
 from inkmill.infra.errors import BadRequest, Forbidden, NotFound
 from inkmill.infra.store import LINK_ROUTE
 from inkmill.infra.store.folder import FolderStore
-from inkmill.infra.uploads import Upload
+from inkmill.infra.uploads import USUAL_PURPOSE, Upload
 from inkmill.pipeline.pictures.inline import check_size
 from inkmill.pipeline.validation import shown
 
@@ -41,6 +41,10 @@ class FileView(BaseModel):
     bytes: int
     sha256: str
     created_at: Moment
+    object: Literal["file"] = Field(description="This field and those after it are for OpenAI's clients.")
+    filename: str
+    purpose: str
+    status: Literal["processed"]
 
 
 @router.post(
@@ -52,22 +56,43 @@ class FileView(BaseModel):
 async def upload_file(request: Request) -> Response:
     """It is kept as long as a job is, from its last use."""
     caller = await authenticate(request)
-    upload = await keep_upload(request, caller, "file")
-    return as_response(FileView(**dict(upload), created_at=upload.created), 201)
+    upload = await keep_upload(request, caller, "file", beside=("purpose",))
+    return as_response(_view(upload), 201)
+
+
+@router.get("/v1/files/{file_id}", response_model=FileView)
+async def describe_file(request: Request, file_id: str) -> Response:
+    return as_response(_view(await find_upload(request, await authenticate(request), file_id)))
+
+
+def _view(upload: Upload) -> FileView:
+    return FileView(
+        **dict(upload), created_at=upload.created, object="file", filename=upload.name, status="processed"
+    )
+
+
+async def find_upload(request: Request, caller: Caller, file_id: str) -> Upload:
+    upload = await service_of(request).uploads.get(caller.owner, file_id)
+    if upload is None:
+        raise NotFound(f"There is no file {shown(file_id)}. It may have expired.", code="file_not_found")
+    return upload
 
 
 async def keep_upload(request: Request, caller: Caller, param: str, beside: Collection[str] = ()) -> Upload:
-    """Store the form's part named `param` as the caller's file. Parts named in `beside` are ignored."""
+    """Store the form's part named `param` as the caller's file. It may also have those in `beside`."""
     service = service_of(request)
     service.pairing.refuse_if_mismatched()
     room = service.settings.max_body_bytes  # A file with no filename counts as a text part.
     async with request.form(max_files=8, max_fields=8, max_part_size=room) as form:
         names = [name for name, _ in form.multi_items() if name not in beside]
+        if any(name.startswith("expires_after") for name in names):
+            message = "expires_after cannot be set here. Leave it out, and delete the file when it is done."
+            raise BadRequest(message, param="expires_after")
         data = await file_in(form[param]) if names == [param] else None
         if data is None:
             message = f"Send a multipart form with one file named `{param}`, as `curl -F {param}=@a.png`."
             raise BadRequest(message, param=param)
-        part = form[param]
+        part, purpose = form[param], str(form.get("purpose") or USUAL_PURPOSE)
     if not data:
         raise BadRequest(f"{param} is empty.", param=param)
     check_size(len(data), param, service.settings.max_image_bytes)
@@ -78,6 +103,7 @@ async def keep_upload(request: Request, caller: Caller, param: str, beside: Coll
         data,
         name=(name or "")[:_LONGEST_NAME],
         content_type=(content_type or "application/octet-stream")[:_LONGEST_NAME],
+        purpose=purpose[:_LONGEST_NAME],
         per_minute=caller.quota.per_minute,
     )
 
@@ -86,10 +112,8 @@ async def keep_upload(request: Request, caller: Caller, param: str, beside: Coll
 async def delete_file(request: Request, file_id: str) -> Response:
     """Jobs that were submitted with it keep their own copies."""
     caller = await authenticate(request)
-    uploads = service_of(request).uploads
-    if await uploads.get(caller.owner, file_id) is None:
-        raise NotFound(f"There is no file {shown(file_id)}. It may have expired.", code="file_not_found")
-    await uploads.erase(caller.owner, file_id)
+    await find_upload(request, caller, file_id)
+    await service_of(request).uploads.erase(caller.owner, file_id)
     return Response(status_code=204)
 
 

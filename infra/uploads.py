@@ -13,6 +13,7 @@ from inkmill.infra.keyspace import Key
 from inkmill.infra.store import Store, StoreAway, layout
 
 _ID_PATTERN = re.compile(r"file_[0-9a-f]{28}")
+USUAL_PURPOSE = "user_data"
 
 
 class Upload(Record):
@@ -22,6 +23,7 @@ class Upload(Record):
     bytes: int
     sha256: str
     created: float
+    purpose: str = USUAL_PURPOSE  # OpenAI's clients state one, and read it back
 
 
 class Uploads:
@@ -32,7 +34,14 @@ class Uploads:
         self._store = store
 
     async def add(
-        self, owner: str, data: bytes, *, name: str, content_type: str, per_minute: int | None = None
+        self,
+        owner: str,
+        data: bytes,
+        *,
+        name: str,
+        content_type: str,
+        purpose: str = USUAL_PURPOSE,
+        per_minute: int | None = None,
     ) -> Upload:
         upload = Upload(
             id=f"file_{secrets.token_hex(14)}",
@@ -41,6 +50,7 @@ class Uploads:
             bytes=len(data),
             sha256=(await asyncio.to_thread(hashlib.sha256, data)).hexdigest(),
             created=time.time(),
+            purpose=purpose,
         )
         outcome, wait_seconds = await self._database.script(
             "save_upload", owner=owner, id=upload.id, record=upload.model_dump_json(), per_minute=per_minute

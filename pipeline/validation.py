@@ -14,7 +14,7 @@ from inkmill.pipeline.errors import InputError
 Declared = TypeVar("Declared", bound=BaseModel)
 _SHOWN_CHARACTERS = 60
 
-# What Replicate, fal and OpenAI call our fields.
+# What Replicate, fal, OpenAI, vLLM-Omni and the models' makers call our fields.
 OTHER_NAMES = {
     "num_outputs": "n",
     "num_images": "n",
@@ -32,6 +32,13 @@ OTHER_NAMES = {
     "output_compression": "output_quality",
     "steps": "num_inference_steps",
     "text": "prompt",
+    "speaker": "voice",
+    "instruct": "instructions",
+    "style_instruction": "instructions",
+    "reference_audio": "ref_audio",
+    "reference_text": "ref_text",
+    "num_outputs_per_prompt": "n",
+    "mask_image": "mask",
 }
 
 

@@ -1,6 +1,7 @@
 """/v1/chat/completions: pictures as vLLM-Omni serves them, and text as OpenAI does."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 import pydantic_core
@@ -9,9 +10,10 @@ from pydantic import BaseModel, Field, JsonValue
 
 from inkmill.api.auth import authenticate
 from inkmill.api.openai.call import Call, succeeded
-from inkmill.api.openai.forms import Fields, read_body
+from inkmill.api.openai.choice import candidates, first_able
+from inkmill.api.openai.forms import Body, Fields, read_body
 from inkmill.api.openai.messages import Message, markdown, read_messages
-from inkmill.api.openai.translation import REFERENCES, Served, choose_model, flatten, take, translate
+from inkmill.api.openai.translation import REFERENCES, Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.api.streaming import NOTHING, Events, EventStream, event
 from inkmill.infra.errors import BadRequest, ServiceError
@@ -50,7 +52,7 @@ async def create_chat_completion(request: Request) -> Response:
     if not writes:
         urls = await _data_urls(call, job)
         parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-        if _wants_markdown(request, chat):
+        if chat.content_format == "markdown":
             message["content"] = markdown(urls)
             message["images"] = [{**part, "index": index} for index, part in enumerate(parts)]
         else:
@@ -66,24 +68,32 @@ async def _start(request: Request) -> tuple[Call, Chat, bool]:
     caller, body = await authenticate(request), await read_body(request)
     fields = flatten(body)
     chat = take(Chat, fields)
-    model = choose_model(service_of(request), fields, _KINDS, preferring=chat.modalities or ())
-    kind = _kind(model, chat, fields)
-    usable = model.usable - ({"images"} if fields.keys() & REFERENCES else set())
-    said, warnings = read_messages(chat.messages, usable, kind)
-    translation = translate(model, kind, fields | said, body, _SPELLINGS)
-    translation.warnings.extend(
-        f"{name} was ignored: the messages give it." for name in said if name in fields
-    )
-    translation.warnings.extend(warnings)
+    chat.content_format = chat.content_format or _readable_format(request.headers)
+    service = service_of(request)
+    models = candidates(service, fields, _KINDS)
+    models = [model for model in models if set(model.makes) & set(chat.modalities or _KINDS)] or models
+    translation = first_able(service, models, partial(_translate, chat, fields, body))
     chat.messages.clear()  # the wait may be long, and they hold the caller's files
-    return await Call.start(request, caller, translation), chat, kind == "text"
+    return await Call.start(request, caller, translation), chat, translation.input.get("output") == "text"
 
 
-def _wants_markdown(request: Request, chat: Chat) -> bool:
-    if chat.content_format:
-        return chat.content_format == "markdown"
-    user_agent = request.headers.get("user-agent", "")
-    return any(name in user_agent for name in _TEXT_ONLY_CLIENTS)
+def _translate(chat: Chat, fields: Fields, body: Body, model: Served) -> Translation:
+    kind = _kind(model, chat, fields)
+    said, warnings = read_messages(chat.messages, model.usable, kind, bool(fields.keys() & REFERENCES))
+    for name in said.keys() & fields.keys():
+        raise BadRequest(f"{name} is given twice, since the messages give it. Leave it out.", param=name)
+    translation = translate(model, kind, fields | said, body, _SPELLINGS)
+    translation.warnings.extend(warnings)
+    return translation
+
+
+def _readable_format(headers: Mapping[str, str]) -> Literal["parts", "markdown"]:
+    # LiteLLM's provider `openai` borrows OpenAI's client, with its User-Agent. Its only marks are that it
+    # asks for the raw response, and states its timeout as a float.
+    is_litellm = "x-stainless-raw-response" in headers and "." in headers.get("x-stainless-read-timeout", "")
+    if is_litellm or any(name in headers.get("user-agent", "") for name in _TEXT_ONLY_CLIENTS):
+        return "markdown"
+    return "parts"
 
 
 def _kind(model: Served, chat: Chat, fields: Fields) -> str:

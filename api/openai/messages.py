@@ -42,9 +42,12 @@ def markdown(urls: Sequence[str]) -> str:
 
 
 def read_messages(
-    messages: Sequence[Message], usable: Collection[str], kind: str
+    messages: Sequence[Message], usable: Collection[str], kind: str, has_references: bool
 ) -> tuple[Fields, list[str]]:
-    """Return the fields for a job that makes `kind`, and warnings about the messages that were ignored."""
+    """Return the fields for a job that makes `kind`, and warnings about the messages that were ignored.
+
+    `has_references` says that the request names pictures outside its messages.
+    """
     last = max((place for place, message in enumerate(messages) if message.role == "user"), default=None)
     if last is None:
         raise BadRequest('messages has none with the role "user".', param="messages")
@@ -63,14 +66,20 @@ def read_messages(
                 history.append({"role": message.role, "content": text})
         else:
             unused.append(place)
+    if unused and kind == "text":
+        param = f"messages[{unused[0]}]"
+        role = shown(messages[unused[0]].role)
+        raise BadRequest(f"{param} has the role {role}, which this model cannot read there.", param=param)
     warnings = _ignored(unused, len(messages))
-    if (
-        kind == "image"
-        and "images" in usable
-        and not images
-        and (earlier := _latest_pictures(messages[:last]))
-    ):
+    is_follow_up = kind == "image" and not images and not has_references
+    if is_follow_up and (earlier := _latest_pictures(messages[:last])):
         place, images = earlier
+        if "images" not in usable:
+            raise BadRequest(
+                f"messages[{place}] holds a picture, but this model cannot edit. "
+                "Name one that can, or begin a new conversation to draw from nothing.",
+                param=f"messages[{place}]",
+            )
         warnings = [
             f"This edits the picture in messages[{place}], and uses no earlier words. "
             "To draw from nothing, begin a new conversation."
@@ -111,4 +120,6 @@ def _read(message: Message, place: int, images: list[JsonValue]) -> str:
 
 
 def _picture_in(part: dict[str, JsonValue]) -> JsonValue:
+    if isinstance(file := part.get("file"), dict):
+        return file.get("file_data") or file
     return part.get("image_url") or part.get("image")

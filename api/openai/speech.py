@@ -3,6 +3,7 @@
 import base64
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -11,8 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from inkmill.api.auth import authenticate
 from inkmill.api.openai.call import Call, succeeded
+from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import read_body
-from inkmill.api.openai.translation import choose_model, flatten, take, translate
+from inkmill.api.openai.translation import flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.api.streaming import NOTHING, UNBUFFERED, Events, EventStream, event, while_connected
 from inkmill.api.views import warnings_of
@@ -44,9 +46,11 @@ async def create_speech(request: Request) -> Response:
     reply = take(Reply, fields)
     if isinstance(voice := fields.get("voice"), dict) and voice.keys() == {"id"}:
         fields["voice"] = voice["id"]
-    model = choose_model(service_of(request), fields, ["audio"])
-    call = await Call.start(request, caller, translate(model, "audio", fields, body, _SPELLINGS))
-    del body, fields  # the wait may be long, and they hold the caller's reference audio
+    service = service_of(request)
+    models = candidates(service, fields, ["audio"])
+    translating = partial(translate, kind="audio", fields=fields, body=body, more_names=_SPELLINGS)
+    call = await Call.start(request, caller, first_able(service, models, translating))
+    del body, fields, translating  # the wait may be long, and they hold the caller's reference audio
     if reply.stream_format == "sse" or (reply.stream and not reply.stream_format):
         return EventStream(_events(call))
     if reply.stream_format == "audio" or reply.stream is None:

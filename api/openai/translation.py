@@ -1,20 +1,21 @@
 """Translates OpenAI's and vLLM-Omni's fields into a job's, following the model's declaration."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, JsonValue
 
 from inkmill.api.bodies import parse_json
 from inkmill.api.intake import JobRequest
 from inkmill.api.openai.forms import Body, Fields
+from inkmill.api.openai.unknown_fields import check_unknown
 from inkmill.api.service import Service
 from inkmill.infra.errors import BadRequest
 from inkmill.infra.text import Undecodable, read_text
-from inkmill.pipeline.validation import likely_fields, shown, validate
+from inkmill.pipeline.validation import OTHER_NAMES, shown, validate
 
 Own = TypeVar("Own", bound=BaseModel)
 
@@ -22,16 +23,10 @@ _OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image", "tts-1", "gpt-4o-mini-
 _AROUND_INPUT = JobRequest.model_fields.keys() - {"model", "input"}
 REFERENCES = ("image", "images", "url", "reference_image")
 # Other servers' names for our fields. One is translated unless the model declares that very name.
-_OTHER_NAMES = {
-    "guidance_scale": "true_cfg_scale",
-    "num_outputs_per_prompt": "n",
-    "mask_image": "mask",
-    "output_compression": "output_quality",
-}
+_OTHER_NAMES = {theirs: ours for theirs, ours in OTHER_NAMES.items() if ours != "images"}
 _NO_MORE_NAMES: Mapping[str, str] = {}
 _AUTO_MEANS_DEFAULT = ("size", "background", "quality", "moderation", "style")
 _END_USER = ("user", "safety_identifier")
-_MAX_NAMED = 20
 _MAX_NESTED_VALUES = 10_000
 
 
@@ -43,6 +38,10 @@ class Translation:
     uploads: dict[str, bytes]
     warnings: list[str]
     spelt: dict[str, str]  # the caller's name for each field that has another in the job
+
+    @property
+    def input(self) -> Fields:
+        return cast(Fields, self.job["input"])
 
 
 @dataclass(frozen=True)
@@ -124,10 +123,14 @@ def translate(
     for theirs, ours in {**_OTHER_NAMES, **more_names}.items():
         if theirs in declared or ours not in declared:
             continue
-        if ours not in fields and (theirs in fields or declared[ours].is_required()):
+        if ours not in fields and (theirs in fields or theirs in more_names):
             spelt[ours] = theirs
-        if (value := fields.pop(theirs, None)) is not None and fields.setdefault(ours, value) != value:
-            warnings.append(f"{theirs} was ignored, because {ours} was given too.")
+        value = fields.pop(theirs, None)
+        if value is None or fields.setdefault(ours, value) == value:
+            continue
+        if theirs != "guidance_scale":  # vLLM-Omni's examples send both, and diffusers ignores this one.
+            raise BadRequest(f"{theirs} and {ours} are one field, but differ. Give one.", param=theirs)
+        warnings.append(f"{theirs} was ignored, because {ours} was given too.")
     for each in _AUTO_MEANS_DEFAULT:
         if fields.get(each) in ("auto", ""):
             del fields[each]
@@ -147,22 +150,23 @@ def translate(
     if who and isinstance(metadata := job.get("metadata", {}), dict):
         job["metadata"] = who | metadata
     job["input"] = {each: value for each, value in fields.items() if each in declared}
-    warnings += _ignored([each for each in fields if each not in declared], declared)
+    warnings += check_unknown(fields, declared, kind)
     return Translation(job, body.uploads, warnings, spelt)
 
 
 def _links(value: JsonValue, param: str) -> list[str]:
-    """Read a link, `{image_url: link}`, `{image_url: {url: link}}`, or a list of any of those."""
+    """Read a link, `{image_url: link}`, `{image_url: {url: link}}`, `{file_id: ID}`, or a list of them."""
     value = _parsed(value, param)
     links = []
     for index, item in enumerate(value if isinstance(value, list) else [value]):
         link = item
         while isinstance(link, dict):
-            link = link.get("image_url", link.get("url"))
+            upload = link.get("file_id")
+            link = f"file:{upload}" if upload else link.get("image_url", link.get("url"))
         if not isinstance(link, str):
             place = f"{param}[{index}]" if isinstance(value, list) else param
-            fault = "a file_id, and this server keeps no files" if "file_id" in str(item) else shown(item)
-            raise BadRequest(f"{place} is {fault}. Send a file, or an image_url.", param=place)
+            message = f"{place} is {shown(item)}. Send a file, an image_url or a file_id."
+            raise BadRequest(message, param=place)
         links.append(link)
     return links
 
@@ -199,15 +203,3 @@ def _kinds(declaration: type[BaseModel]) -> tuple[set[str], set[str]]:
             if option.get("type") in ("array", "object") or "$ref" in option:
                 structures.add(name)
     return files, structures
-
-
-def _ignored(names: list[str], declared: Collection[str]) -> list[str]:
-    warnings = []
-    for name in names[:_MAX_NAMED]:
-        # OpenAI's `quality` is a level of effort, and not the compression that `output_quality` sets.
-        close = [] if name == "quality" else likely_fields(name[:60], declared)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        warnings.append(f"{shown(name)} was ignored: this model has no such field.{hint}")
-    if len(names) > _MAX_NAMED:
-        warnings.append(f"{len(names) - _MAX_NAMED:,} more unknown fields were ignored.")
-    return warnings

@@ -3,13 +3,11 @@
 from fastapi import Request, Response
 
 from inkmill.api.auth import Caller, authenticate
-from inkmill.api.files import delete_file, keep_upload
+from inkmill.api.files import delete_file, find_upload, keep_upload
 from inkmill.api.replicate.routing import PREFIX, new_router
 from inkmill.api.service import service_of
 from inkmill.api.views import rfc3339
-from inkmill.infra.errors import NotFound
 from inkmill.infra.uploads import Upload
-from inkmill.pipeline.validation import shown
 
 router = new_router()
 
@@ -31,10 +29,7 @@ async def list_replicate_files(request: Request) -> dict[str, object]:
 @router.get("/files/{file_id}")
 async def get_replicate_file(request: Request, file_id: str) -> dict[str, object]:
     caller = await authenticate(request)
-    upload = await service_of(request).uploads.get(caller.owner, file_id)
-    if upload is None:
-        raise NotFound(f"There is no file {shown(file_id)}. It may have expired.", code="file_not_found")
-    return _view(caller, upload)
+    return _view(caller, await find_upload(request, caller, file_id))
 
 
 @router.delete("/files/{file_id}")

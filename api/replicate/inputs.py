@@ -28,11 +28,10 @@ _DEFAULTS = {
 _FILE_URL = re.compile(rf"https?://\S{{1,300}}{PREFIX}/files/(file_\w+)")
 _OUTPUT_URL = re.compile(rf"https?://\S{{1,300}}{PREFIX}/predictions/(job_\w+)/output/([0-9]+)\.\S+")
 _PICTURES = [theirs for theirs, ours in OTHER_NAMES.items() if ours == "images"]
-_RENAMED = {theirs: ours for theirs, ours in OTHER_NAMES.items() if ours != "images"}
 
 
 def translate_input(model: Served, given: Fields) -> Translation:
-    """Unknown fields are ignored with a warning, as Replicate ignores them."""
+    """Replicate drops an unknown field. Here only a harmless one is dropped, and any other is refused."""
     declared = model.declaration.model_fields
     fields = {
         name: _with_references(value)
@@ -49,7 +48,7 @@ def translate_input(model: Served, given: Fields) -> Translation:
     if pictures:
         fields["images"] = pictures
     kind = next((kind for kind in model.makes if kind == fields.get("output")), model.makes[0])
-    return translate(model, kind, fields, Body(fields), _RENAMED)
+    return translate(model, kind, fields, Body(fields))
 
 
 def _with_references(value: JsonValue) -> JsonValue:

@@ -22,7 +22,7 @@ def test_a_key_is_printed_alone_stored_hashed_limited_and_revoked_at_once(keys, 
     key = printed.out.removesuffix("\n")
     assert (code, key.isidentifier()) == (0, True)
     assert key[-48:] not in str(service.redis.client.hgetall("inkmill:keys")) + keys("list")[1].out
-    [row] = [row for row in json.loads(keys("list", "--json")[1].out) if row["label"] == "the shop"]
+    [row] = [row for row in json.loads(keys("list", "--json")[1].out) if row["id"] in key]
     assert (row["max_waiting"], row["per_minute"], row["max_priority"]) == (7, None, "normal")
 
     with service.client(key) as http:

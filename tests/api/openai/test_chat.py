@@ -60,6 +60,8 @@ def test_a_follow_up_edits_the_conversations_latest_picture(service, sdk, conten
     [
         ({"messages": [{"role": "system", "content": "Draw."}]}, "messages"),
         ({"messages": user([{"type": "input_audio", "input_audio": {}}])}, "messages[0].content[0]"),
+        ({"messages": user("a"), "tool_choice": "required"}, "tool_choice"),
+        ({"messages": user("a"), "extra_body": {"prompt": "b"}}, "prompt"),
         ({"messages": user(7)}, "messages[0].content"),
         ({"messages": user("Describe it."), "modalities": ["text"]}, "modalities"),
     ],
@@ -109,3 +111,22 @@ def test_a_model_that_can_do_both_draws_unless_only_text_is_asked_for(ask):
     assert answer.choices[0].message.reasoning_content.strip() == answer.revised_prompt
     worded = ask(messages=messages, modalities=None, max_tokens=4, extra_body={"output": "text"})
     assert isinstance(worded.choices[0].message.content, str)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"stop": ["."]}, "stop"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": [*user("a"), {"role": "assistant", "content": "It is"}]}, "messages[1]"),
+    ],
+)
+def test_what_would_change_an_answer_in_words_is_refused(ask, fields, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ask(**{"messages": user("a")} | fields)
+    assert refusal.value.param == param
+
+
+def test_openais_own_client_gets_parts_when_it_asks_for_the_raw_response(sdk):
+    raw = sdk.chat.completions.with_raw_response.create(model="sandbox", messages=user("a"), extra_body=QUICK)
+    assert raw.parse().choices[0].message.content[0]["type"] == "image_url"

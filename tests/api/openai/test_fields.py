@@ -51,3 +51,36 @@ def test_a_form_keeps_its_prompt_as_text_and_what_was_left_blank_means_the_defau
     answer = service.http.post("/v1/images/edits", data=QUICK | blank | {"prompt": prompt}, files=files)
     job = service.get(answer.json()["job_id"])
     assert (job["input"]["prompt"], job["input"]["mask"], job["warnings"]) == (prompt, None, [])
+
+
+def test_a_file_from_files_create_is_a_reference_in_an_edit_and_in_a_chat(service, sdk):
+    file = sdk.files.create(file=("scene.png", PHOTO), purpose="vision")
+    assert (file.object, file.filename, file.purpose, file.bytes) == (
+        "file",
+        "scene.png",
+        "vision",
+        len(PHOTO),
+    )
+    assert sdk.files.wait_for_processing(file.id).id == file.id
+    expected = native(service, prompt="blue", images=[data_url(PHOTO)])
+    edit = sdk.images.edit(images=[{"file_id": file.id}], prompt="blue", extra_body=QUICK)
+    parts = [{"type": "file", "file": {"file_id": file.id}}, {"type": "text", "text": "blue"}]
+    messages = [{"role": "user", "content": parts}]
+    chat = sdk.chat.completions.create(model="sandbox", messages=messages, extra_body=QUICK)
+    assert picture(edit.data[0]) == service.download(chat.job_id) == expected
+    sdk.files.delete(file.id)
+    with pytest.raises(openai.NotFoundError):
+        sdk.files.retrieve(file.id)
+    with pytest.raises(openai.BadRequestError, match="expires_after"):
+        sdk.files.create(
+            file=PHOTO, purpose="vision", expires_after={"anchor": "created_at", "seconds": 3600}
+        )
+
+
+def test_a_prompt_in_a_file_must_be_unicode(service):
+    def post(encoding):
+        files = {"image": PHOTO, "prompt": ("prompt.txt", "un café".encode(encoding))}
+        return service.http.post("/v1/images/edits", data=QUICK, files=files).json()
+
+    assert service.get(post("utf-16")["job_id"])["input"]["prompt"] == "un café"
+    assert "Line 1 of prompt is not Unicode" in post("cp1252")["error"]["message"]

@@ -57,15 +57,12 @@ def test_only_the_form_that_was_asked_for_comes_back(sdk):
     assert Image.open(io.BytesIO(httpx.get(answer.data[0].url).content)).format == "JPEG"
 
 
-def test_fields_that_the_model_lacks_only_warn(service, sdk):
-    extra = QUICK | {"steps": 9, "priority": "high"}
+def test_harmless_fields_that_the_model_lacks_only_warn(service, sdk):
+    extra = QUICK | {"priority": "high"}
     answer = sdk.images.generate(
         prompt="auto", size="auto", quality="hd", moderation="auto", user="u1", extra_body=extra
     )
-    assert sorted(answer.warnings) == [
-        '"quality" was ignored: this model has no such field.',
-        '"steps" was ignored: this model has no such field. Did you mean num_inference_steps?',
-    ]
+    assert answer.warnings == ['"quality" was ignored: this model has no such field.']
     job = service.get(answer.job_id)
     assert (job["input"]["prompt"], job["priority"], job["metadata"]) == ("auto", "high", {"user": "u1"})
 
@@ -170,7 +167,11 @@ async def test_the_async_client_generates_and_streams_an_edit(service, expected_
         ({"size": "big"}, "size", 'size is "big"'),
         ({"model": "flux"}, "model", "sandbox"),
         ({"response_format": "file"}, "response_format", "b64_json"),
-        ({"images": [{"file_id": "file-1"}]}, "images[0]", "keeps no files"),
+        ({"images": [{"file_id": "file-1"}]}, "images[0]", "no such file"),
+        ({"extra_body": {"lora_weights": "ink"}}, "lora_weights", "Did you mean loras?"),
+        ({"extra_body": {"negativ_prompt": "blur"}}, "negativ_prompt", "Did you mean negative_prompt?"),
+        ({"style": "anime"}, "style", "no such field"),
+        ({"extra_body": {"steps": 3, "num_inference_steps": 2}}, "steps", "differ"),
         ({"image": [saved(SCENE), b"%PDF-1.7"]}, "images[1]", "images[1] is a PDF"),
         ({"images": []}, "image", "image is required"),
     ],

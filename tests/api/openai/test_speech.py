@@ -107,7 +107,7 @@ def test_events_carry_the_audio_and_stream_false_gives_the_finished_file(puppet,
             return answer.result().content
 
     assert spoken(extra_body={"stream": False}) == WHOLE
-    lines = spoken(stream_format="sse", speed=2).splitlines()
+    lines = spoken(stream_format="sse", speed=1).splitlines()
     *deltas, done = (json.loads(line[6:]) for line in lines if line.startswith(b"data: "))
     assert b"".join(base64.b64decode(delta["audio"]) for delta in deltas) in (
         WHOLE,
@@ -130,6 +130,8 @@ def test_a_failure_before_any_audio_has_its_status(puppet, speech):
         ({"response_format": "aac"}, "response_format"),
         ({"input": None}, "input"),
         ({"voice": "alloy"}, "voice"),
+        ({"speed": 2}, "speed"),
+        ({"extra_body": {"speaker": "low"}}, "speaker"),
         ({"stream_format": "morse"}, "stream_format"),
         ({"extra_body": {"output": "text"}}, "output"),
     ],

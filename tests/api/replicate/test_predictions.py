@@ -11,6 +11,7 @@ from replicate.exceptions import ModelError, ReplicateError
 
 from harness.cluster import QUICK
 from harness.waiting import until
+from tests.api.openai.test_images import data_url
 from tests.pipeline.pictures.forms import SCENE, saved
 
 MODEL = "someone/Sandbox"
@@ -63,6 +64,38 @@ def test_the_usual_field_names_of_replicate_and_fal_are_taken(client, given, mea
     prediction = client.predictions.create(model=MODEL, input={"prompt": "a kite", **given})
     prediction.cancel()
     assert {name: prediction.input[name] for name in meant} == meant
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ({"lora_weights": "someone/ink", "lora_scale": 0.8}, "lora_weights"),
+        ({"prompt_strength": 0.3, "image": data_url(saved(SCENE))}, "prompt_strength"),
+        ({"strength": 0.3, "image": data_url(saved(SCENE))}, "strength"),
+        ({"enhance_prompt": True}, "enhance_prompt"),
+        ({"megapixels": "0.25"}, "megapixels"),
+        ({"speaker": "eric"}, "speaker"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_field_that_would_change_the_result_is_refused(client, given, name):
+    with pytest.raises(ReplicateError, match=f"{name} is ") as refusal:
+        client.predictions.create(model=MODEL, input=QUICK | given)
+    assert refusal.value.status == 422
+
+
+def test_the_defaults_that_replicates_examples_spell_out_change_nothing(service, client):
+    usual = {"go_fast": True, "strength": 0.9, "lora_scale": 1, "lora_weights": "", "enhance_prompt": False}
+    [file] = client.run(MODEL, input=QUICK | usual | {"seed": 7})
+    assert file.read() == service.download(service.finish(service.submit(seed=7)))
+
+
+def test_a_speaker_is_the_voice(puppet):
+    prediction = connect(puppet).predictions.create(
+        model="a/narrator", input={"text": "a", "speaker": "high"}
+    )
+    prediction.cancel()
+    assert prediction.input["voice"] == "high"
 
 
 @pytest.mark.parametrize(

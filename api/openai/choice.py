@@ -1,0 +1,51 @@
+"""Chooses the model for a request on one of OpenAI's routes."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from inkmill.api.openai.forms import Fields
+from inkmill.api.openai.translation import Served, Translation
+from inkmill.api.service import Service
+from inkmill.infra.errors import BadRequest
+from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.validation import shown
+
+_OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image", "tts-1", "gpt-4o-mini-tts")
+
+
+def candidates(service: Service, fields: Fields, kinds: Sequence[str]) -> list[Served]:
+    """Take `model` out of `fields`. No name, or one of OpenAI's, means any that makes one of `kinds`."""
+    name = fields.pop("model", None)
+    if not isinstance(name, str | None):
+        raise BadRequest(f"model is {shown(name)}, but should be a model's name.", param="model")
+    served = [Served(each, model.input_type) for each, model in service.models.items()]
+    able = [model for model in served if set(kinds) & set(model.makes)]
+    found = able or served
+    if name and (name in service.models or not name.lower().startswith(_OPENAI_MODELS)):
+        found = [Served(name, service.model(name)[1].input_type)]
+    if found[0] not in able:
+        offer = f"Use {', '.join(model.name for model in able)}." if able else "No model on this server does."
+        message = f"model is {shown(found[0].name)}, which makes no {' or '.join(kinds)}. {offer}"
+        raise BadRequest(message, param="model", code="wrong_model")
+    return found
+
+
+def first_able(
+    service: Service, models: Sequence[Served], translate: Callable[[Served], Translation]
+) -> Translation:
+    """Translate the request for the first model that accepts it.
+
+    If none does, it is translated for the one that lacks the fewest of its fields, whose refusal says most.
+    """
+    if len(models) == 1:
+        return translate(models[0])
+    refused = []
+    for model in models:
+        with suppress(BadRequest, InputError):
+            translation = translate(model)
+            refused.append((len(translation.input.keys() - model.usable), translation))
+            service.models[model.name].links(translation.input)
+            return translation
+    if not refused:
+        return translate(models[0])
+    return min(refused, key=lambda pair: pair[0])[1]
