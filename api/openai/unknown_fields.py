@@ -8,9 +8,9 @@ from inkmill.api.openai.forms import Fields
 from inkmill.infra.errors import BadRequest
 from inkmill.pipeline.validation import likely_fields, shown
 
-# How another host schedules, stores or screens a request. Here the operator decides those.
+# How another host schedules, delivers, stores or screens a request. Here the operator decides those.
 _ABOUT_THE_HOST = {
-    *("go_fast", "acceleration", "sync_mode", "vae_use_slicing", "vae_use_tiling"),
+    *("go_fast", "acceleration", "sync_mode", "partial_images", "vae_use_slicing", "vae_use_tiling"),
     *("store", "service_tier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("moderation", "disable_safety_checker", "enable_safety_checker"),
     *("safety_tolerance", "safety_filter_level"),
