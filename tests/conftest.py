@@ -24,9 +24,23 @@ LONG_FILES = (
     "tests/training/",
     "tests/worker/",
 )
+# `bin/test -m quick` runs these: the queue, the API with a real worker, the engine and the docs.
+QUICK_FILES = (
+    "tests/api/test_jobs.py",
+    "tests/infra/test_queue.py",
+    "tests/pipeline/diffusion/test_engine.py",
+    "tests/pipeline/pictures/test_write.py",
+    "tests/test_docs.py",
+    "tests/worker/test_scheduler.py",
+)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(QUICK_FILES):
+            item.add_marker(pytest.mark.quick)
+
     def place(item):
         return [not item.nodeid.startswith(start) for start in LONG_FILES]
 
