@@ -98,3 +98,11 @@ class NativeModel(Model, Protocol):
 
     def load(self, options: EngineOptions) -> Engine:
         """Import torch and put the weights on the device. Raises SetupError."""
+
+
+@runtime_checkable
+class CalibratedModel(Protocol):
+    """A native model whose plans depend on which weights its workers have."""
+
+    def note_weights(self) -> None:
+        """Tell the APIs which weights this worker has loaded. It may block."""

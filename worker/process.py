@@ -27,9 +27,8 @@ from inkmill.infra.outages import persist, repeat
 from inkmill.infra.queue import JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import StoreAway, open_store
-from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.engine import EngineOptions, Provenance
-from inkmill.pipeline.family import Model, NativeModel
+from inkmill.pipeline.family import CalibratedModel, Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel
 from inkmill.worker.attempt import Services
 from inkmill.worker.backend import Backend
@@ -155,7 +154,7 @@ class Worker:
             return ForwardingBackend(self._model, leases, self._settings)
         bound_kernel_caches()
         engine = await asyncio.to_thread(cast(NativeModel, self._model).load, self._options)
-        if isinstance(self._model, PictureModel):
+        if isinstance(self._model, CalibratedModel):
             await persist(partial(asyncio.to_thread, self._model.note_weights))
         return NativeBackend(engine, leases, self._settings.hang_seconds)
 
