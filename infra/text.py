@@ -20,14 +20,15 @@ def read_text(data: bytes, name: str, encoding: str | None = None) -> str:
     except UnicodeDecodeError as fault:
         before = fault.object[: fault.start].decode(codec, "replace")
         after = fault.object[fault.start :][: 4 * _SHOWN_AROUND].decode(codec, "replace")
-        raise _undecodable(name, encoding, before, after) from None
+        raise _undecodable(name, f"is not {encoding or 'Unicode'} text", before, after) from None
     text = text.removeprefix("\ufeff").rstrip("\x1a\0")  # DOS ends a file with this mark.
     if binary := _BINARY.search(text):
-        raise _undecodable(name, encoding, text[: binary.start()], text[binary.start() :])
+        before, after = text[: binary.start()], text[binary.start() :]
+        raise _undecodable(name, "holds a control character, as misread or damaged text does", before, after)
     return text
 
 
-def _undecodable(name: str, encoding: str | None, before: str, after: str) -> Undecodable:
+def _undecodable(name: str, fault: str, before: str, after: str) -> Undecodable:
     lines = _LINE_BREAK.split(before)
     sample = lines[-1][-_SHOWN_AROUND:] + _LINE_BREAK.split(after[:_SHOWN_AROUND])[0]
-    return Undecodable(f"Line {len(lines)} of {name} is not {encoding or 'Unicode'} text: {sample!r}.")
+    return Undecodable(f"Line {len(lines)} of {name} {fault}: {sample!r}.")

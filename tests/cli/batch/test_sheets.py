@@ -107,7 +107,7 @@ def test_a_code_page_is_refused_with_its_line_and_both_cures_until_it_is_named(c
     [
         (b"\xef\xbb\xbfprompt\ra\rcaf\xe9\r", (), "Line 3 of a.csv is not Unicode text: 'caf\ufffd'"),
         ("prompt\nab".encode("utf-16")[:-1], (), "Line 2 of a.csv is not Unicode"),
-        ("кот".encode("utf-16-le"), (), "Line 1 of a.csv is not Unicode"),
+        ("кот".encode("utf-16-le"), (), "Line 1 of a.csv holds a control character"),
         (b"prompt\n\x81\n", ("--encoding", "cp1252"), "Line 2 of a.csv is not cp1252"),
         (b"prompt\na\n", ("--encoding", "hex"), "which is unknown"),
     ],
