@@ -65,6 +65,8 @@ async def _answer(request: Request, kind: str) -> Response:
     fields = flatten(body)
     reply = take(Reply, fields)
     model = choose_model(service_of(request), fields, ["image"])
+    if "mask_mode" in model.usable and fields.keys() & {"mask", "mask_image"}:
+        fields.setdefault("mask_mode", "prefer_clear")  # In OpenAI's protocol, transparency marks the edit.
     translation = translate(model, "image", fields, body, needs_image=kind == "image_edit")
     if reply.partial_images and not reply.stream:
         translation.warnings.append("partial_images has no effect without stream.")

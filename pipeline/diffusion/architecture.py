@@ -90,14 +90,16 @@ class Architecture(ABC):
         """What the model is told, when it should draw `prompt`."""
         return prompt
 
-    def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
-        """The output's size if none is asked for, and the field that it follows from.
+    def shaping_reference(self, request: Request) -> int:
+        """The index of the reference that gives an edit its shape."""
+        return 0
 
-        An edit lands shifted unless it has its reference's grid.
-        """
+    def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
+        """The size that diffusers draws if none is asked for, and the field that it follows from."""
         if not references:
             return Size(request.resolution, request.resolution), "resolution"
-        return references[0], "images[0]"
+        index = self.shaping_reference(request)
+        return references[index], f"images[{index}]"
 
     def published_steps(self, request: Request, size: Size, count: int) -> Sequence[int] | None:
         """The `count` best steps to compute, if someone has published them for exactly this kind of job."""

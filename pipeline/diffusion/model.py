@@ -18,14 +18,14 @@ from inkmill.pipeline.diffusion.computed_steps import check_steps, choose_steps
 from inkmill.pipeline.diffusion.cost import price
 from inkmill.pipeline.diffusion.lora_library import LoraLibrary
 from inkmill.pipeline.diffusion.request import WRITING_FIELDS, Request
-from inkmill.pipeline.diffusion.sizing import asked_size, planned_size
+from inkmill.pipeline.diffusion.sizing import asked_size, drawn_size, reference_size, with_sizes
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.family import Attachment, Limits, LoraStore, Plan
 from inkmill.pipeline.pictures import masks
-from inkmill.pipeline.pictures.mask_reading import plain_reading
 from inkmill.pipeline.pictures.read import Picture, read_picture
-from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size, fit
+from inkmill.pipeline.pictures.seeds import with_reference_seeds
+from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size
 from inkmill.pipeline.validation import shown, validate
 from inkmill.pipeline.weights.digests import file_digests
 
@@ -81,7 +81,7 @@ class PictureModel(DeclaredModel[Request]):
         if not architecture.alpha:
             unavailable.append("background")
         if not max(architecture.references):
-            unavailable += ["images", "mask", "mask_mode"]
+            unavailable += ["images", "mask", "mask_mode", "draw_size", "reference_seeds"]
         return bounds | dict.fromkeys(unavailable, _UNAVAILABLE)
 
     def features(self) -> dict[str, JsonValue]:
@@ -91,14 +91,14 @@ class PictureModel(DeclaredModel[Request]):
         advice.refuse_contradictions(request, self.architecture)
         self._check_writing(request)
         if None not in asked_size(request) or not request.images:
-            planned_size(self.architecture, request, [], self.limits)
+            with_sizes(self.architecture, request, [], self.limits)
 
     def steps(self, request: Request) -> int:
         return len(request.sigmas or self.architecture.sample_sigmas or ()) or request.num_inference_steps
 
     def cost(self, request: Request, references: Sequence[Size] = ()) -> float:
         """One output's cost, at the request's final size and steps. It has its share of the job's setup."""
-        size = Size(request.width or 0, request.height or 0).ceiled(self.architecture.size_multiple)
+        size = drawn_size(self.architecture, request)
         return price(self.architecture, request, size, references).total(request.n) / request.n
 
     def plan(self, request: Mapping[str, JsonValue], attachments: Sequence[Attachment]) -> Plan:
@@ -118,20 +118,15 @@ class PictureModel(DeclaredModel[Request]):
             seeds.append(picture.seed if file.seed is None else file.seed)
             if index == 0 and parsed.mask is not None:
                 parsed = self._with_mask_read(parsed, attachments[-1], picture.image, warnings)
-        references = [fit(shape, parsed.resolution, architecture.least_reference_pixels) for shape in shapes]
-        size = planned_size(architecture, parsed, references, self.limits)
+        sized = with_sizes(architecture, with_reference_seeds(parsed, seeds), shapes, self.limits)
+        references = [reference_size(architecture, sized, index, shape) for index, shape in enumerate(shapes)]
         if parsed.mask is not None and architecture.takes_mask_hint:
             references.append(references[0])
         self._check_prompts(parsed, references)
-        warnings += advice.warn(parsed, architecture, size, steps)
-        warnings += [
-            f"input.images[{index}] was made with the seed and size of this edit, which tends to return a "
-            "haloed copy of it. Use another seed."
-            for index, (seed, shape) in enumerate(zip(seeds, shapes, strict=True))
-            if shape == size and seed is not None and seed in _seeds(parsed)
-        ]
+        warnings += advice.warn(parsed, architecture, sized, shapes, steps)
 
-        final = parsed.model_copy(update={"num_inference_steps": steps, **size._asdict()})
+        final = sized.model_copy(update={"num_inference_steps": steps})
+        size = drawn_size(architecture, final)
         computed = choose_steps(architecture, final, size, self.calibrations, warnings)
         final = final.model_copy(update={"steps_computed": computed})
         filled = final.model_dump(exclude={"size", "aspect_ratio"})
@@ -220,11 +215,9 @@ class PictureModel(DeclaredModel[Request]):
     def _with_mask_read(
         self, request: Request, file: Attachment, picture: Image.Image, warnings: list[str]
     ) -> Request:
-        """Check the mask. A reading that an older worker would not take is written into `mask_mode`."""
+        """Check the mask, and write its reading into `mask_mode`."""
         image = self._read(file, masks.PARAM, warnings).image
         reading = masks.read_mask(image, picture, request.mask_mode, warnings).reading
-        if reading == plain_reading(image):
-            return request
         return request.model_copy(update={"mask_mode": reading})
 
     def _check_writing(self, request: Request) -> None:
@@ -258,7 +251,3 @@ class PictureModel(DeclaredModel[Request]):
                 architecture.tokenize_chat(turns, references, len(request.images))
         except SetupError:  # This process cannot get the tokenizer. The worker checks in any case.
             return
-
-
-def _seeds(request: Request) -> range:
-    return range(0) if request.seed is None else range(request.seed, request.seed + request.n)

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from inkmill.pipeline.diffusion.task import Recipe
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
-from inkmill.pipeline.pictures.write import cropped, on_white, write_picture
+from inkmill.pipeline.pictures.write import cropped, on_white, resized, write_picture
 
 
 def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8]) -> Artifact:
@@ -18,7 +18,9 @@ def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8
     if recipe.inpainting:
         pixels = np.asarray(recipe.inpainting.paste(Image.fromarray(pixels)))
     elif request.exact_size and request.width and request.height:
-        pixels = np.asarray(cropped(Image.fromarray(pixels), (request.width, request.height)))
+        # A crop would shift an edit against its reference, which was stretched to the same grid.
+        to_size = resized if request.draw_size else cropped
+        pixels = np.asarray(to_size(Image.fromarray(pixels), (request.width, request.height)))
     if request.background == "opaque":
         pixels = np.asarray(on_white(Image.fromarray(pixels)).convert("RGBA"))
     artifact = write_picture(

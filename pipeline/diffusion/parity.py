@@ -30,6 +30,7 @@ def cases(architecture: Architecture, steps: int) -> dict[str, dict[str, Any]]:
     plain: dict[str, Any] = {
         "prompt": "a red kite over the sea",
         "seed": 7,
+        "exact_size": False,
         "resolution": side,
         "num_inference_steps": steps,
     }
@@ -78,6 +79,7 @@ class Diffusers:
         import torch
 
         arguments = dict(request)
+        arguments.pop("exact_size", None)  # diffusers has only the other way.
         # diffusers guides only with a negative prompt, whatever the scale.
         scale = arguments.setdefault("true_cfg_scale", self._model.architecture.defaults.true_cfg_scale)
         if scale > 1:

@@ -18,11 +18,13 @@ from inkmill.pipeline.diffusion.cost import price
 from inkmill.pipeline.diffusion.denoiser import Denoiser
 from inkmill.pipeline.diffusion.lora import Adapters
 from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.sizing import drawn_size, reference_size
 from inkmill.pipeline.diffusion.task import Canvas, ImageSample, ImageTask, Recipe, Reference
 from inkmill.pipeline.networks.qwen_vl.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting, read_mask
 from inkmill.pipeline.pictures.read import reread_picture
-from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size, fit
+from inkmill.pipeline.pictures.seeds import noise_seed
+from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
 
 # Drawing a picture's noise takes 10 ms, in which the device can already read the prompt.
 _NOISE_THREADS = ThreadPoolExecutor(4, "noise")
@@ -42,7 +44,7 @@ class Preparer:
         if request.width is None or request.height is None or request.seed is None:
             raise ValueError("This input is not a plan's: it leaves its size or its seed open.")
         architecture = self.architecture
-        size = Size(request.width, request.height).ceiled(architecture.size_multiple)
+        size = drawn_size(architecture, request)
         references, inpainting = self._references(request, files)
         sizes = [reference.size for reference in references]
         writing = None
@@ -59,7 +61,7 @@ class Preparer:
         if inpainting and not architecture.takes_mask_hint:
             recipe.canvas = self._canvas(inpainting, size)
         self._tokenize(recipe, request.prompt)
-        samples = [self._sample(recipe, index, request.seed + index) for index in indexes]
+        samples = [self._sample(recipe, index, request.seed + index, files) for index in indexes]
         return ImageTask(
             recipe=recipe, samples=samples, cost=costs.total(len(samples)), lora_digests=lora_digests
         )
@@ -91,15 +93,16 @@ class Preparer:
         ]
         recipe.rows = self.denoiser.rows(recipe)
 
-    def _sample(self, recipe: Recipe, index: int, seed: int) -> ImageSample:
+    def _sample(self, recipe: Recipe, index: int, seed: int, files: Sequence[bytes]) -> ImageSample:
         if recipe.request.output == "text":
             steps = recipe.request.max_tokens
             drawn = None
         else:
             vae = self.denoiser.vae
             steps = len(recipe.timesteps)
+            source = noise_seed(recipe.request, seed, files)
             drawn = _NOISE_THREADS.submit(
-                sampler.noise, seed, vae.config.z_dim, recipe.size, self.denoiser.dtype, vae.patch
+                sampler.noise, source, vae.config.z_dim, recipe.size, self.denoiser.dtype, vae.patch
             )
         return ImageSample(recipe=recipe, index=index, seed=seed, steps=steps, drawn=drawn)
 
@@ -111,7 +114,7 @@ class Preparer:
         inpainting = None
         for index, data in enumerate(files[: len(request.images)]):
             image = reread_picture(data, f"input.images[{index}]")
-            size = fit(Size(*image.size), request.resolution, self.architecture.least_reference_pixels)
+            size = reference_size(self.architecture, request, index, Size(*image.size))
             references.append(self._reference(image, size))
             if request.mask is not None and index == 0:
                 mask = read_mask(reread_picture(files[-1], "input.mask"), image, request.mask_mode, [])

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from inkmill.pipeline.declared import ADDED, LONG_TEXT, Declaration, ImageLink, Turn
 from inkmill.pipeline.pictures.fields import ImageRequest
-from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, Size, parse_ratio
+from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, Size, parse_ratio, parse_size
 
 MAX_RESOLUTION = 2048
 BLANK_PROMPT = " "  # The makers' negative prompt, for a guided job that gives none.
@@ -29,9 +29,10 @@ class Request(ImageRequest):
         description="Where the first reference may change: white, or alpha 0. The output keeps its size.",
         json_schema_extra={"x-mask-of": "images"},
     )
-    mask_mode: Literal["auto", "white", "clear", "painted"] = Field(
+    mask_mode: Literal["auto", "white", "clear", "painted", "prefer_clear"] = Field(
         "auto",
-        description="Which of the mask's pixels mark the change: the bright, the transparent or the opaque.",
+        description="Which of the mask's pixels mark the change: the bright, the transparent or the opaque. "
+        "`auto` refuses a mask with two readings, and `prefer_clear` takes the transparent pixels of one.",
         json_schema_extra=ADDED,
     )
     aspect_ratio: str | None = Field(
@@ -43,6 +44,12 @@ class Request(ImageRequest):
         1024,
         le=MAX_RESOLUTION,
         description="The side of the square whose area the references, and a default size, are scaled to.",
+    )
+    draw_size: str | None = Field(
+        None,
+        description="For an edit that keeps its reference's shape: the WxH at which the model sees that "
+        "reference and draws. The result is scaled to `width` and `height`.",
+        json_schema_extra=ADDED,
     )
     negative_prompt: str | None = Field(
         None,
@@ -128,6 +135,11 @@ class Request(ImageRequest):
     def _ratio_is_two_numbers(cls, value: str) -> str:
         parse_ratio(value)
         return value
+
+    @field_validator("draw_size")
+    @classmethod
+    def _size_is_two_numbers(cls, value: str) -> str:
+        return str(parse_size(value))
 
     @field_validator("sigmas")
     @classmethod

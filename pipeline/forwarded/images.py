@@ -16,8 +16,9 @@ from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.upstream import Reply, cut_short, from_base64, unusable
 from inkmill.pipeline.pictures.fields import ImageRequest, idle_output_fields
 from inkmill.pipeline.pictures.read import read_picture, reread_picture
+from inkmill.pipeline.pictures.seeds import noise_seed, with_reference_seeds
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, read_size
-from inkmill.pipeline.pictures.write import cropped, on_white, write_picture
+from inkmill.pipeline.pictures.write import cropped, on_white, resized, write_picture
 
 __all__ = ["ImageModel", "ImageRequest"]
 
@@ -75,6 +76,7 @@ class ImageModel(ForwardedModel[Request]):
 
     def complete(self, request: Request, files: Sequence[bytes], warnings: list[str]) -> Request:
         shapes = []
+        seeds = []
         limits = self.limits
         for index, data in enumerate(files):
             picture = read_picture(
@@ -84,11 +86,12 @@ class ImageModel(ForwardedModel[Request]):
                 max_pixels=limits.max_image_pixels,
             )
             shapes.append(picture.image.size)
+            seeds.append(picture.seed)
             warnings += picture.warnings
         size = _asked_size(request)
-        warnings += idle_output_fields(request, sized=size is not None)
+        warnings += idle_output_fields(request)
         sized = request.model_copy(update={"size": None, **(size._asdict() if size else {})})
-        return self.advise(sized, shapes, warnings)
+        return self.advise(with_reference_seeds(sized, seeds), shapes, warnings)
 
     def capabilities(self, forwarding: bool) -> frozenset[str]:
         return super().capabilities(forwarding) | {_WIDER_BOUNDS}
@@ -111,16 +114,22 @@ class ImageModel(ForwardedModel[Request]):
         """Convert to upright sRGB PNGs, because an upstream may not read HEIC, EXIF or colour profiles."""
         return [self._plain_png(data, f"input.images[{index}]") for index, data in enumerate(files)]
 
-    async def draw(self, request: Request, errand: Errand, more: Mapping[str, JsonValue]) -> Artifact:
-        """Ask for one picture, as an edit if there are references. `more` holds the family's own fields."""
+    async def draw(
+        self, request: Request, errand: Errand, more: Mapping[str, JsonValue], draw_size: str | None = None
+    ) -> Artifact:
+        """Ask for one picture, as an edit if there are references. `more` holds the family's own fields.
+
+        With a `draw_size`, the picture is drawn at that size and scaled to the one that was asked for.
+        """
         size = _asked_size(request)
         if size and request.exact_size:
             size = size.ceiled()
+        drawn = draw_size or (size and str(size))
         fields: dict[str, JsonValue] = {
             "prompt": request.prompt or " ",  # A server takes an empty field for a missing one.
-            "size": str(size) if size else None,
+            "size": drawn,
             "num_inference_steps": request.num_inference_steps,
-            "seed": errand.seed,
+            "seed": noise_seed(request, errand.seed, errand.files),
             "response_format": "b64_json",
         }
         uploads = [("image", (f"{index}.png", data, "image/png")) for index, data in enumerate(errand.files)]
@@ -129,7 +138,7 @@ class ImageModel(ForwardedModel[Request]):
             pictures, reasoning = await _read_reply(reply, errand)
         if not pictures or not pictures[0].b64_json:
             raise unusable("holds no picture as b64_json")
-        artifact = await asyncio.to_thread(self._file, pictures[0].b64_json, request, errand)
+        artifact = await asyncio.to_thread(self._file, pictures[0].b64_json, request, errand, bool(draw_size))
         details = {"reasoning": reasoning, "revised_prompt": pictures[0].revised_prompt}
         return replace(artifact, details={name: text for name, text in details.items() if text})
 
@@ -141,7 +150,7 @@ class ImageModel(ForwardedModel[Request]):
         image.save(file, "PNG", compress_level=1)
         return file.getvalue()
 
-    def _file(self, encoded: str, request: Request, errand: Errand) -> Artifact:
+    def _file(self, encoded: str, request: Request, errand: Errand, is_scaled: bool) -> Artifact:
         """Decode the upstream's picture and write it anew, to check it and mark it as AI-generated."""
         data = from_base64(encoded)
         try:
@@ -151,7 +160,7 @@ class ImageModel(ForwardedModel[Request]):
         image = picture.image
         size = _asked_size(request)
         if size and request.exact_size:
-            image = cropped(image, size)
+            image = resized(image, size) if is_scaled else cropped(image, size)
         return write_picture(
             np.asarray(image),
             request.output_format,

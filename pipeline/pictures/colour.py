@@ -5,26 +5,39 @@ import io
 import numpy as np
 from PIL import Image, ImageCms, TiffImagePlugin
 
+from inkmill.pipeline.pictures.coded_colour import Codes, UnknownColours, from_codes
+
 _DEEP_GREY = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
-_WIDE_PRIMARIES = (9, 11, 12)  # H.273's codes for BT.2020, DCI-P3 and Display P3
+_UNSIGNED, _SIGNED = 1, 2  # Values of TIFF's tag SampleFormat.
+_STRAY_SHARE = 0.05  # This share of a deep picture may lie beyond black and white.
 
 
-def to_srgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
-    """The RGBA pixels that a colour-managed viewer shows, and what had to be assumed on the way."""
+def to_srgb(image: Image.Image, codes: Codes | None) -> tuple[Image.Image, list[str]]:
+    """The RGBA pixels that a viewer shows, and what had to be assumed on the way. Raises UnknownColours."""
+    _refuse_signed_samples(image)
     info = image.info
     if image.mode in _DEEP_GREY:
         image = _eight_bit(image)
     if image.mode == "LAB":
         return _convert(image, ImageCms.ImageCmsProfile(ImageCms.createProfile("LAB"))).convert("RGBA"), []
     plain = image.convert("RGBA")
+    if codes:
+        return from_codes(plain, codes), []
     if not info.get("icc_profile"):
-        if info.get("nclx_profile", {}).get("color_primaries") in _WIDE_PRIMARIES:
-            return plain, ["is wide-gamut or HDR with no ICC profile, so its colours were taken as sRGB"]
         return _apply_gamma(plain, None if "srgb" in info else info.get("gamma")), []
     try:
         return _apply_profile(image, plain, info["icc_profile"]), []
     except (ImageCms.PyCMSError, OSError, TypeError, ValueError):
         return plain, ["has a colour profile that cannot be used, so its colours were taken as sRGB"]
+
+
+def _refuse_signed_samples(image: Image.Image) -> None:
+    """Programs disagree on whether their 0 is black or grey. Those of 32 bits mostly hold 16 unsigned."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return
+    tags = image.tag_v2
+    if _SIGNED in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()) and tags[TiffImagePlugin.BITSPERSAMPLE] != (32,):
+        raise UnknownColours("has signed samples, which do not say what is black. Save it as a PNG")
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -34,8 +47,16 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     inverted = False
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         inverted = image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
-        if image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE) == (12,):
-            white = 4095.0
+        if image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (_UNSIGNED,))[0] == _UNSIGNED:
+            white = 2.0 ** image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] - 1
+            values = values.astype(np.uint32)  # Pillow holds 32 bits as signed.
+    is_beyond = ((values < -white / 255) | (values > white * 1.01)).mean() > _STRAY_SHARE
+    is_lost_in_black = image.mode == "I" and 0 < values.max() <= white / 255
+    if is_beyond or is_lost_in_black:
+        raise UnknownColours(
+            f"has samples from {np.nanmin(values):g} to {np.nanmax(values):g}, but in its format 0 is black "
+            f"and {white:,.0f} is white. Save it as a PNG"
+        )
     levels = np.nan_to_num(values.astype(np.float32) * np.float32(255 / white) + 0.5).clip(0, 255)
     grey = Image.fromarray(255 - levels.astype(np.uint8) if inverted else levels.astype(np.uint8))
     if "transparency" in image.info:

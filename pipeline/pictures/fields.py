@@ -17,7 +17,7 @@ class ImageRequest(Declaration):
     images: list[ImageLink] = Field(
         [], description="Reference images: data URLs, base64, http(s) URLs, `job:ID` or `job:ID/INDEX`."
     )
-    width: int | None = Field(None, ge=LEAST_SIDE, description="The model may round it down to its grid.")
+    width: int | None = Field(None, ge=LEAST_SIDE, description="The output's width, in pixels.")
     height: int | None = Field(None, ge=LEAST_SIDE, description="Like `width`.")
     size: str | None = Field(
         None,
@@ -37,17 +37,22 @@ class ImageRequest(Declaration):
         None, ge=1, le=100, description="For JPEG and WebP. By default it is 95.", json_schema_extra=ADDED
     )
     exact_size: bool = Field(
-        False,
-        description="Draw on the next larger grid, and crop to exactly the size that was asked for.",
+        True,
+        description="With false, sizes are rounded down to the model's grid, and an edit keeps the size that "
+        "it was drawn at.",
+        json_schema_extra=ADDED,
+    )
+    reference_seeds: list[int] | None = Field(
+        None,
+        max_length=100,
+        description="The seeds that made the references. An output with one of them gets other noise. By "
+        "default they are read from the files.",
         json_schema_extra=ADDED,
     )
 
 
-def idle_output_fields(request: ImageRequest, sized: bool) -> list[str]:
-    """Warn of each output field that has no effect. `sized` says whether a size was asked for."""
-    warnings = []
-    if request.output_format == "png":
-        warnings += idle(request, ["output_quality"], "on a PNG, which is lossless")
-    if not sized:
-        warnings += idle(request, ["exact_size"], "unless a size is given")
-    return warnings
+def idle_output_fields(request: ImageRequest) -> list[str]:
+    """Warn of each output field that has no effect."""
+    if request.output_format != "png":
+        return []
+    return idle(request, ["output_quality"], "on a PNG, which is lossless")

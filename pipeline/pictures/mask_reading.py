@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 Reading = Literal["white", "clear", "painted"]
-MaskMode = Literal["auto", Reading]
+MaskMode = Literal["auto", Reading, "prefer_clear"]
 Colours = NDArray[np.int16]  # a row of red, green and blue for each pixel
 Region = NDArray[np.bool_]
 
@@ -19,6 +19,7 @@ MEANINGS: dict[Reading, str] = {
 _SAMPLE_PIXELS = 2**16  # A region's colours are judged on about this many of its pixels.
 _NOISE = 24  # Lossy compression may move a colour by this many levels.
 _MOST = 0.8  # This share counts as all of a region, which leaves room for soft edges.
+_PHOTO_SHARE = 0.1  # A mask has no more mid-tones than this in common with its picture.
 _STRAY_SHARE = 0.0005  # Clear pixels that cover no more of a mask than this may be an accident.
 
 
@@ -26,28 +27,24 @@ def marked_by(mask: Image.Image, reading: Reading) -> Region:
     """The pixels of an RGBA mask that may change."""
     alpha = np.asarray(mask.getchannel("A"))
     if reading == "clear":
-        return alpha < 128
+        lowest = min(int(alpha.min()), 255 - 2 * _NOISE)  # An eraser may be translucent.
+        return alpha <= (lowest + 255) // 2
     painted: Region = alpha > alpha.max() // 2  # A brush may be translucent.
     if reading == "painted":
         return painted
     return painted & (np.asarray(mask.convert("L")) >= 128)
 
 
-def plain_reading(mask: Image.Image) -> Reading:
-    """How the first release reads a mask: as OpenAI does if any pixel is clear, and otherwise as `white`."""
-    return "clear" if marked_by(mask, "clear").any() else "white"
-
-
 def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[Reading]:
-    """The reading to take, followed by any other that would make sense too. Both images are RGBA."""
-    clear = marked_by(mask, "clear")
-    if not clear.any():
-        return ["white"]
-    if clear.all():
-        lowest, highest = mask.getchannel("A").getextrema()
-        return ["clear"] if lowest == highest else ["painted"]
-
+    """Each reading that makes sense, with `clear` first if it is one. Both images are RGBA."""
     picture = picture.resize(mask.size, Image.Resampling.NEAREST)
+    clear = marked_by(mask, "clear")
+    alpha = np.asarray(mask.getchannel("A"))
+    if alpha.min() >= 128 and (clear.all() or not clear.any()):
+        return [] if _is_the_photo(mask, picture) else ["white"]
+    if clear.all():
+        return ["clear"] if alpha.min() == alpha.max() else ["painted"]
+
     opaque = ~clear
     colours = _sample(mask, opaque)
     saturation = np.ptp(colours, axis=1)
@@ -57,14 +54,32 @@ def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[Reading]:
     is_one_colour = _alike(colours, np.median(colours, axis=0))
     is_copy = _alike(colours, _sample(picture, opaque))
     if clear.mean() < 0.5:
-        # OpenAI's masks are the picture or a black sheet, with a hole. Another colour may be a broad stroke.
-        may_be_strokes = is_one_colour and not is_copy and not _alike(colours, 0)
+        # OpenAI's masks are the picture or a black sheet, with a hole. Another colour may be a broad stroke,
+        # and so may black that does not surround the clear part.
+        may_be_strokes = is_one_colour and not is_copy
+        if _alike(colours, 0):
+            may_be_strokes = not _mostly(_rim(opaque))
         return ["clear", "painted"] if may_be_strokes else ["clear"]
     if is_copy:
         # This is a subject that was cut out, unless it is strokes in the colour of what lies beneath them.
         return ["clear", "painted"] if is_one_colour else ["clear"]
     is_vivid = _mostly(saturation > 4 * _NOISE)
     return ["painted"] if is_vivid else ["clear", "painted"]
+
+
+def _is_the_photo(mask: Image.Image, picture: Image.Image) -> bool:
+    """Whether an opaque mask is the picture itself, as after it was painted on or lost its alpha."""
+    everywhere = np.ones((mask.height, mask.width), bool)
+    colours = _sample(mask, everywhere)
+    is_midtone = (colours.max(axis=1) > 2 * _NOISE) & (colours.min(axis=1) < 255 - 2 * _NOISE)
+    if is_midtone.mean() <= _PHOTO_SHARE:
+        return False
+    is_copied = np.abs(colours - _sample(picture, everywhere)).max(axis=1) < _NOISE
+    return bool(is_copied[is_midtone].mean() > 0.5)
+
+
+def _rim(region: Region) -> Region:
+    return np.concatenate([region[0], region[-1], region[:, 0], region[:, -1]])
 
 
 def _has_own_light_and_dark(mask: Image.Image, picture: Image.Image, opaque: Region) -> bool:

@@ -1,15 +1,18 @@
 """Reads and applies masks. A model takes one only as a hint, so the original is pasted back around it."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.pictures.mask_reading import MEANINGS, MaskMode, Reading, marked_by, sensible_readings
+from inkmill.pipeline.pictures.write import resized
 
 PARAM = "input.mask"
 _FEATHER = 1 / 256  # An edit's soft edge is this share of the picture's shorter side.
+_DRIFT = 6  # A model may move a colour that it leaves alone by this many levels.
 _SHAPE_TOLERANCE = 0.02
 _SLIVER_PIXELS = 3  # A thin line keeps this width when its mask is scaled down.
 
@@ -34,7 +37,7 @@ def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings:
         if abs(mask.width * picture.height / (mask.height * picture.width) - 1) > _SHAPE_TOLERANCE:
             raise InputError(f"{sizes}, but they must have the same shape.", param=PARAM)
         warnings.append(f"{sizes}, so the mask was scaled.")
-    reading, *others = sensible_readings(mask, picture) if mode == "auto" else [mode]
+    reading = _choose_reading(mask, picture, mode)
     region = marked_by(mask, reading)
     if not region.any():
         raise InputError(
@@ -42,12 +45,26 @@ def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings:
             "Make it white, or alpha 0, where the edit goes, or set mask_mode.",
             param=PARAM,
         )
-    warnings += [
-        f"{PARAM} can be read in two ways. The edit goes to {MEANINGS[reading]}, {region.mean():.1%} of the "
-        f'picture. If you meant {MEANINGS[other]}, set mask_mode to "{other}".'
-        for other in others
-    ]
     return Mask(scale(Image.fromarray(region).convert("L"), picture.size), reading)
+
+
+def _choose_reading(mask: Image.Image, picture: Image.Image, mode: MaskMode) -> Reading:
+    if mode != "auto" and mode != "prefer_clear":
+        return mode
+    readings = sensible_readings(mask, picture)
+    if not readings:
+        raise InputError(
+            f"{PARAM} is an opaque copy of the first reference. Erase the part to change and save it as a "
+            'PNG, or send white on black. To change its bright pixels, set mask_mode to "white".',
+            param=PARAM,
+        )
+    if len(readings) > 1 and mode == "auto":
+        choices = " or ".join(
+            f'to "{each}" for {MEANINGS[each]} ({marked_by(mask, each).mean():.1%} of the picture)'
+            for each in readings
+        )
+        raise InputError(f"{PARAM} can be read in two ways. Set mask_mode {choices}.", param=PARAM)
+    return readings[0]
 
 
 def scale(marked: Image.Image, size: tuple[int, int]) -> Image.Image:
@@ -84,7 +101,11 @@ class Inpainting:
         return scale(self.marked, size).convert("RGBA")
 
     def paste(self, generated: Image.Image) -> Image.Image:
-        """Put the edit into the original. Its edge fades inwards, so no pixel outside the mask changes."""
+        """Put the edit into the original, so that no pixel outside the mask changes.
+
+        The edge fades inwards to hide a seam, but not where the edit changed the picture: that would leave
+        a ring of what it replaced.
+        """
         size = self.original.size
         blur = ImageFilter.GaussianBlur(max(0.5, min(size) * _FEATHER))
         blurred = self.marked.filter(blur)
@@ -92,8 +113,11 @@ class Inpainting:
         # A thin line is all edge, and feathering would leave little of its edit. So it gets the edit whole.
         cores = blurred.point(lambda value: 255 * (value >= 192))
         thin = cores.filter(blur).point(lambda value: 255 * (value == 0))
-        weight = ImageChops.darker(ImageChops.lighter(feathered, thin), self.marked)
         # Premultiplied, or the colour that lies under clear pixels would bleed into the edge.
-        new = generated.convert("RGBa").resize(size, Image.Resampling.LANCZOS)
-        blended = Image.composite(new, self.original.convert("RGBa"), weight).convert("RGBA")
+        new = resized(generated, size).convert("RGBa")
+        old = self.original.convert("RGBa")
+        difference = reduce(ImageChops.lighter, ImageChops.difference(new, old).split())
+        changed = difference.point(lambda levels: 255 * (levels - _DRIFT) // _DRIFT)
+        weight = ImageChops.darker(reduce(ImageChops.lighter, (feathered, thin, changed)), self.marked)
+        blended = Image.composite(new, old, weight).convert("RGBA")
         return Image.composite(blended, self.original, self.marked)

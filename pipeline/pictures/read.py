@@ -10,6 +10,7 @@ import pillow_heif
 from PIL import ExifTags, Image, PngImagePlugin
 
 from inkmill.pipeline.errors import InputError, InputTooLarge
+from inkmill.pipeline.pictures.coded_colour import UnknownColours, colour_codes
 from inkmill.pipeline.pictures.colour import to_srgb
 from inkmill.pipeline.pictures.damage import JPEG_END, unread_form, with_jpeg_end, would_be_garbled
 from inkmill.pipeline.pictures.inline import check_size
@@ -53,11 +54,13 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
             if would_be_garbled(file):
                 raise NotImplementedError(file.mode)
             remarks = _load_first_frame(file)
-            image, assumptions = to_srgb(file)
+            image, assumptions = to_srgb(file, colour_codes(file, data))
             turn = _turn(file)
             seed = _seed(file)
     except InputError:
         raise
+    except UnknownColours as fault:
+        raise InputError(f"{param} {fault}.", param=param, code="invalid_image") from None
     except Image.DecompressionBombError:
         raise InputTooLarge(
             f"{param} has more than the {max_pixels:,} pixels allowed.", param=param

@@ -12,6 +12,7 @@ TOKEN_PIXELS = 16  # One of a transformer's tokens covers a square with this sid
 LEAST_SIDE = 32
 REFERENCE_MULTIPLE = 32  # References and aspect ratios are fitted to multiples of this.
 MAX_ASPECT = 200  # The vision encoder takes no thinner picture.
+_SHAPE_TOLERANCE = 0.01  # Ratios that differ by no more than this share count as one.
 
 # The sizes that Qwen-Image-2.1 was trained at for a resolution of 2048. Their transposes are native too.
 _NATIVE_RESOLUTION = 2048
@@ -49,6 +50,14 @@ class Size(NamedTuple):
     def ceiled(self, multiple: int = REFERENCE_MULTIPLE) -> "Size":
         return Size(*(math.ceil(side / multiple) * multiple for side in self))
 
+    def scaled(self, factor: float) -> "Size":
+        return Size(*(round(side * factor) for side in self))
+
+    def has_shape_of(self, other: "Size") -> bool:
+        """Whether their ratios agree within 1%, or as nearly as whole pixels allow."""
+        error = self.width * other.height / (self.height * other.width) - 1
+        return abs(error) <= max(_SHAPE_TOLERANCE, 1 / min(self))
+
 
 def fit(shape: Size, resolution: int, least_pixels: int = 0) -> Size:
     """The size of this shape whose area is nearest to `resolution` squared, in multiples of 32."""
@@ -73,18 +82,35 @@ def size_for_ratio(ratio: Fraction, resolution: int) -> Size:
     return fit(Size(*shape), resolution)
 
 
+def with_ratio(size: Size, ratio: Fraction) -> Size:
+    """`size` if it has this ratio within 1%, and otherwise the most of it that has."""
+    if abs(size.width / size.height / ratio - 1) <= _SHAPE_TOLERANCE:
+        return size
+    shape = Size(*ratio.as_integer_ratio())
+    short_side = min(shape) * min(size.width / shape.width, size.height / shape.height)
+    # The long side follows from the short one, because rounding it does the ratio less harm.
+    return shape.scaled(max(LEAST_SIDE, round(short_side)) / min(shape))
+
+
+def parse_size(text: str) -> Size:
+    if not (match := _SIZE.fullmatch(text)):
+        raise ValueError('should be a width and a height, such as "1024x768"')
+    return Size(int(match[1]), int(match[2]))
+
+
 def read_size(size: str | None, width: int | None, height: int | None) -> tuple[int | None, int | None]:
     """The width and height that these three fields of an input give between them."""
     if size is None:
         return width, height
-    if not (match := _SIZE.fullmatch(size)):
-        message = f'input.size is {shown(size)}, but should be a width and a height, such as "1024x768".'
-        raise InputError(message, param="input.size")
-    for field, given, side in (("width", width, match[1]), ("height", height, match[2])):
-        if given not in (None, int(side)):
+    try:
+        parsed = parse_size(size)
+    except ValueError as error:
+        raise InputError(f"input.size is {shown(size)}, but {error}.", param="input.size") from None
+    for field, given, side in zip(Size._fields, (width, height), parsed, strict=True):
+        if given not in (None, side):
             message = f"input.size is {shown(size)}, but input.{field} is {given}. Give one or the other."
             raise InputError(message, param="input.size")
-    return int(match[1]), int(match[2])
+    return parsed
 
 
 def parse_ratio(text: str) -> Fraction:

@@ -1,6 +1,7 @@
 """Makes a job's files. The same pixels, model and seed always give the same bytes."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 from xml.sax.saxutils import escape
 
@@ -16,6 +17,8 @@ OutputFormat = Literal["png", "webp", "jpeg"]
 
 _PREVIEW_SIDE = 256
 _USUAL_QUALITY = 95
+_STRIP_ROWS = 128
+_SCALERS = ThreadPoolExecutor(16, "scale")
 # IPTC's term for media made by a generative model, which search engines and photo libraries read.
 _AI_GENERATED = "http://cv.iptc.org/newscodes/digitalsourcetype/trainedAlgorithmicMedia"
 # And its term for a picture of which such a model changed only a part.
@@ -81,6 +84,25 @@ def cropped(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     left = spare_width // 2
     top = spare_height // 2
     return image.crop((left, top, left + size[0], top + size[1]))
+
+
+def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """An RGBA picture at another size. A job waits for this, so threads share it, in fixed strips."""
+    if image.size == size:
+        return image
+    width, height = size
+    premultiplied = image.convert("RGBa")  # Otherwise the colour under clear pixels would bleed.
+
+    def strip(top: int) -> Image.Image:
+        bottom = min(height, top + _STRIP_ROWS)
+        source = (0, top * image.height / height, image.width, bottom * image.height / height)
+        return premultiplied.resize((width, bottom - top), Image.Resampling.LANCZOS, source).convert("RGBA")
+
+    whole = Image.new("RGBA", size)
+    tops = range(0, height, _STRIP_ROWS)
+    for top, part in zip(tops, _SCALERS.map(strip, tops), strict=True):
+        whole.paste(part, (0, top))
+    return whole
 
 
 def on_white(image: Image.Image) -> Image.Image:

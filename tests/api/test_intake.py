@@ -26,9 +26,10 @@ def test_every_way_of_naming_a_picture_gives_the_same_edit(service):
     assert labels == [links[0], *[f"sha256:{first['output'][1]['sha256']}"] * 2, url, moved]
 
 
-def test_an_edit_with_the_seed_that_made_its_reference_draws_a_warning(service):
+def test_an_edit_with_the_seed_that_made_its_reference_records_it(service):
     first = service.finish(service.submit(seed=5))
-    assert "seed" in service.submit(images=[f"job:{first['id']}"], seed=5)["warnings"][0]
+    edit = service.submit(images=[f"job:{first['id']}"], seed=5)
+    assert (edit["input"]["reference_seeds"], edit["warnings"]) == ([5], [])
 
 
 def test_an_unusable_link_is_refused_at_the_post_with_its_place(service):

@@ -12,7 +12,9 @@ from harness.cluster import QUICK
 
 
 def test_a_posted_prompt_becomes_an_rgba_png_in_the_store(service):
-    response = service.post(width=100, seed=7, metadata={"order": "Ä17", "list": [], "big": 2**70})
+    response = service.post(
+        width=100, exact_size=False, seed=7, metadata={"order": "Ä17", "list": [], "big": 2**70}
+    )
     accepted = response.json()
     assert (response.status_code, response.headers["location"]) == (202, f"/v1/jobs/{accepted['id']}")
     assert (accepted["status"], accepted["output"], accepted["attempts"]) == ("queued", [], 0)
@@ -100,7 +102,7 @@ def test_the_list_is_newest_first_in_pages_and_can_be_filtered(service):
 
 def test_checking_a_request_plans_it_and_queues_nothing(service):
     with service.client(service.create_key()) as http:
-        plan = http.post("/v1/jobs/check", json={"input": QUICK | {"width": 100}}).json()
+        plan = http.post("/v1/jobs/check", json={"input": QUICK | {"width": 100, "exact_size": False}}).json()
         assert (plan["input"]["width"], len(plan["warnings"])) == (96, 1)
         assert http.post("/v1/jobs/check", json={"input": QUICK | {"n": 0}}).status_code == 400
         assert http.get("/v1/jobs").json() == {"data": [], "next": None}

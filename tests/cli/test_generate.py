@@ -35,7 +35,7 @@ def test_a_picture_is_made_and_then_edited(service, tmp_path):
     )
     edit = inkmill(service, "generate", "make it blue", "-o", tmp_path / "new/b.JPG", *flags)
     assert len(json.loads(edit.out)["input"]["images"]) == 2
-    assert "Warning: input.width 70 was floored" in edit.err
+    assert json.loads(edit.out)["output"][0]["width"] == 70
     assert [Image.open(tmp_path / "new" / name).format for name in ("b.JPG", "b-2.JPG")] == ["JPEG"] * 2
 
 

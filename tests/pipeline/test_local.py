@@ -51,4 +51,4 @@ def test_mistakes_are_named_and_changes_are_warned_of(sandbox):
     with pytest.raises(InputError, match=r"input\.images\[0\] cannot be read"):
         sandbox.pipeline.generate("a", images=["no such file.png"])
     with pytest.warns(UserWarning, match="input.width 70 was floored"):
-        sandbox.pipeline.generate("a", width=70, num_inference_steps=1)
+        sandbox.pipeline.generate("a", width=70, exact_size=False, num_inference_steps=1)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.denoiser import Denoiser
     from inkmill.pipeline.diffusion.parts import Parts
 
-_FORWARDED_FIELDS = {*ImageRequest.model_fields, "negative_prompt", "true_cfg_scale"}
+_FORWARDED_FIELDS = {*ImageRequest.model_fields, "draw_size", "negative_prompt", "true_cfg_scale"}
 _MOST_FORWARDED_GUIDANCE = 20  # vLLM-Omni's bound
 _UNDATED = "Qwen/Qwen-Image-Edit"  # The first edit model, which takes one reference.
 _UNDATED_PIPELINE = "QwenImageEditPipeline"
@@ -144,7 +144,7 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
 
     async def make(self, request: Request, errand: Errand) -> Artifact:
         guidance = true_guidance(request.true_cfg_scale, request.negative_prompt)
-        return await self.draw(request, errand, guidance)
+        return await self.draw(request, errand, guidance, request.draw_size)
 
     def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
         """The reference, but for the two departures that docs/checking.md lists."""

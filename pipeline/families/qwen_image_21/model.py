@@ -12,7 +12,6 @@ from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig, matrix_layouts
-from inkmill.pipeline.family import Limits
 from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor, Qwen3Config
 from inkmill.pipeline.networks.qwen_vl.template import Stretches, Template
 from inkmill.pipeline.networks.tokenizer import read_tokenizer
@@ -105,11 +104,9 @@ class QwenImage21Architecture(Architecture):
             described += "."
         return " ".join(filter(None, (_CLEAR_BEFORE, described, _CLEAR_AFTER)))
 
-    def default_size(self, request: Request, references: Sequence[Size], limits: Limits) -> tuple[Size, str]:
-        """The last reference's size, as in diffusers, but the first one's if there is a mask."""
-        if references and request.mask is None:
-            return references[-1], f"images[{len(references) - 1}]"
-        return super().default_size(request, references, limits)
+    def shaping_reference(self, request: Request) -> int:
+        """The last, as in diffusers, but the first if there is a mask."""
+        return len(request.images) - 1 if request.mask is None else 0
 
     def published_steps(self, request: Request, size: Size, count: int) -> Sequence[int] | None:
         is_base = (

@@ -17,10 +17,10 @@ def model(tmp_path_factory):
     return open_model(str(write_configuration(tmp_path_factory.mktemp("full"), Shape())), None, Limits())
 
 
-def plan(model, files=(), made_with=None, **request):
+def plan(model, files=(), **request):
     request = {"prompt": "kite", "images": ["file"] * len(files)} | request
     model.links(request)
-    return model.plan(request, [Attachment(data, "label", made_with) for data in files])
+    return model.plan(request, [Attachment(data, "label") for data in files])
 
 
 def size_of(planned):
@@ -50,29 +50,30 @@ def test_a_size_is_read_however_it_is_typed(model, size):
     assert size_of(plan(model, size=size)) == (1024, 768)
 
 
-def test_a_size_is_floored_before_it_is_judged(model):
-    assert size_of(plan(model, width=1000, height=1328)) == (992, 1312)
-    assert size_of(plan(model, width=4127, height=63)) == (4096, 32)
-    assert size_of(plan(model, size="2752x1536")) == (2752, 1536)
+def test_without_exact_size_a_size_is_floored_before_it_is_judged(model):
+    assert size_of(plan(model, width=1000, height=1328, exact_size=False)) == (992, 1312)
+    assert size_of(plan(model, width=4127, height=63, exact_size=False)) == (4096, 32)
+    assert size_of(plan(model, size="2752x1536", exact_size=False)) == (2752, 1536)
 
 
 def test_an_edit_takes_the_last_references_shape(model):
     files = [picture(0, 100, 100), picture(1, 514, 556)]
-    assert size_of(plan(model, files)) == (992, 1056)
-    assert size_of(plan(model, files, width=512)) == (512, 1056)
+    assert size_of(plan(model, files)) == (514, 556)
+    assert size_of(plan(model, files, exact_size=False)) == (992, 1056)
+    assert size_of(plan(model, files, width=512)) == (512, 554)
 
 
 @pytest.mark.parametrize(
     ("request_", "warning"),
     [
-        ({"width": 1000}, "width 1000 was floored to 992"),
-        ({"resolution": 1000}, "resolution 1000 gives 992x992"),
+        ({"width": 1000, "exact_size": False}, "width 1000 was floored to 992"),
+        ({"resolution": 1000, "exact_size": False}, "resolution 1000 gives 992x992"),
         ({"max_tokens": 9}, "max_tokens has no effect"),
         ({"output": "text", "width": 64}, 'width has no effect when output is "text"'),
         ({"shift": 3, "terminal_shift": True}, "terminal_shift has no effect"),
         ({"negative_prompt": "x"}, "negative_prompt has no effect"),
         ({"resolution": 512, "size": "64x64"}, "resolution has no effect"),
-        ({"files": [picture(0, 256, 256)], "resolution": 256, "seed": 4, "n": 2, "made_with": 5}, "haloed"),
+        ({"draw_size": "512x512"}, "draw_size has no effect"),
     ],
 )
 def test_nothing_is_changed_or_ignored_in_silence(model, request_, warning):
@@ -112,7 +113,7 @@ def test_a_distilled_checkpoint_keeps_its_own_schedule_and_says_so(turbo):
         ({"resolution": 255}, "resolution", "is 255.* 256"),
         ({"aspect_ratio": "16:0"}, "aspect_ratio", '"16:9"'),
         ({"aspect_ratio": "16:9", "width": 64}, "aspect_ratio", "one or the other"),
-        ({"aspect_ratio": "99:1"}, "aspect_ratio", "makes the output 10176x96"),
+        ({"aspect_ratio": "99:1"}, "aspect_ratio", "makes the output 9504x96"),
         ({"background": "transparent", "output_format": "jpeg"}, "background", "JPEG has no alpha"),
         ({"mask": "x"}, "mask", "there are no images"),
         ({"output": "text", "n": 2}, "n", "must be 1"),
@@ -120,7 +121,7 @@ def test_a_distilled_checkpoint_keeps_its_own_schedule_and_says_so(turbo):
         ({"loras": [{"name": "a"}]}, "loras[0].name", "offers none"),
         ({"output_format": "gif"}, "output_format", "'png', 'webp' or 'jpeg'"),
         ({"files": [picture(0, 402, 2)]}, "images[0]", "402x2.* 200 times"),
-        ({"files": [picture(0, 400, 8)]}, "images[0]", "makes the output 7232x160"),
+        ({"files": [picture(0, 400, 8)], "exact_size": False}, "images[0]", "makes the output 7232x160"),
     ],
 )
 def test_bad_input_is_refused_by_field_value_and_rule(model, request_, param, message):

@@ -9,7 +9,7 @@ import pytest
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.pictures.read import read_picture
 from inkmill.pipeline.pictures.write import write_picture
-from tests.pipeline.pictures.forms import ANIMATIONS, NAMES, SCENE, form, rgba, saved
+from tests.pipeline.pictures.forms import ANIMATIONS, NAMES, SCENE, form, png_by_hand, rgba, saved
 
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
 
@@ -67,9 +67,74 @@ def test_an_unusable_profile_gives_the_stored_colours_and_a_warning():
     assert "images[2] has a colour profile that cannot be used" in picture.warnings[0]
 
 
-def test_a_wide_gamut_heic_with_no_profile_gets_a_warning():
-    [warning] = read(saved(SCENE, "HEIF", color_primaries=9)).warnings
-    assert "wide-gamut" in warning
+def coded(kind, colour, primaries, transfer, full_range=1):
+    """A flat picture whose colour space is named only by its codes."""
+    pixels = np.full((16, 16, 3), colour, np.uint8)
+    if kind == "PNG":
+        chunk = b"cICP" + bytes([primaries, transfer, 0, full_range])
+        return png_by_hand(pixels.astype(np.uint16) * 257, 2, chunk)
+    data = saved(pixels, kind, quality=100, subsampling="4:4:4")
+    start = data.index(b"colrnclx") + 8
+    return data[:start] + struct.pack(">HH", primaries, transfer) + data[start + 4 :]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "HEIF", "AVIF"])
+@pytest.mark.parametrize(
+    ("stored", "primaries", "transfer", "shown"),
+    [
+        pytest.param((230, 40, 30), 1, 13, (230, 40, 30), id="sRGB"),
+        pytest.param((211, 61, 46), 12, 13, (230, 40, 30), id="Display P3"),
+        pytest.param((188, 77, 46), 9, 14, (230, 40, 30), id="BT.2020"),
+        pytest.param((130, 85, 64), 9, 16, (230, 40, 30), id="PQ"),
+        pytest.param((97, 97, 97), 9, 18, (118, 118, 118), id="HLG's middle grey"),
+        pytest.param((46, 46, 46), 1, 8, (118, 118, 118), id="linear"),
+    ],
+)
+def test_a_colour_space_that_is_named_by_a_code_is_converted(kind, stored, primaries, transfer, shown):
+    picture = read(coded(kind, stored, primaries, transfer))
+    np.testing.assert_allclose(picture.image.getpixel((8, 8)), (*shown, 255), atol=4)
+    assert picture.warnings == []
+
+
+def test_hdr_highlights_stay_apart_and_a_narrow_range_is_widened():
+    white, brighter, brightest = (
+        read(coded("PNG", level, 9, 16)).image.getpixel((0, 0))[0] for level in (148, 165, 255)
+    )
+    assert 240 < white < brighter < brightest == 255
+    assert read(coded("PNG", (16, 235, 16), 1, 13, 0)).image.getpixel((0, 0)) == (0, 255, 0, 255)
+
+
+def test_a_code_that_is_not_known_is_refused():
+    with pytest.raises(InputError, match=r"primaries 10, transfer 17.*Save it in sRGB"):
+        read(coded("PNG", 9, 10, 17))
+
+
+def grey_tiff(values, dtype):
+    samples = np.array(values, dtype)
+    sample_format = "uif".index(samples.dtype.kind) + 1
+    return tiff(8 * samples.itemsize, 1, sample_format=sample_format)[:300] + samples.tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "step"), [("<u4", 0x01010101), ("<u2", 257), ("<i4", 257)])
+def test_deep_grey_is_read_over_its_whole_range(dtype, step):
+    levels = [0, 64, 200, 255]
+    picture = read(grey_tiff([level * step for level in levels], dtype))
+    assert list(picture.image.getchannel("G").tobytes()) == levels
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "cause"),
+    [
+        ([-32768, 0, 9000, 32767], "<i2", "signed samples"),
+        ([-128, 0, 9, 127], "i1", "signed samples"),
+        ([0, 64, 200, 65535], "<u4", "from 0 to 65535"),
+        ([0, 64, 200, 255], "<i4", "from 0 to 255"),
+        ([0, 64, 200, 255], "<f4", "from 0 to 255"),
+    ],
+)
+def test_grey_whose_black_and_white_are_unknown_is_refused(values, dtype, cause):
+    with pytest.raises(InputError, match=f"{cause}.*Save it as a PNG"):
+        read(grey_tiff(values, dtype))
 
 
 @pytest.mark.parametrize("name", ["PNG", "JPEG", "WebP", "GIF", "BMP", "TIFF", "AVIF", "HEIC"])
