@@ -20,6 +20,7 @@ _SAMPLE_PIXELS = 2**16  # A region's colours are judged on about this many of it
 _NOISE = 24  # Lossy compression may move a colour by this many levels.
 _MOST = 0.8  # This share counts as all of a region, which leaves room for soft edges.
 _PHOTO_SHARE = 0.1  # A mask has no more mid-tones than this in common with its picture.
+_SMALL_HOLE = 0.1  # Nobody paints all of a picture but so small a share.
 _STRAY_SHARE = 0.0005  # Clear pixels that cover no more of a mask than this may be an accident.
 
 
@@ -54,11 +55,11 @@ def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[Reading]:
     is_one_colour = _alike(colours, np.median(colours, axis=0))
     is_copy = _alike(colours, _sample(picture, opaque))
     if clear.mean() < 0.5:
-        # OpenAI's masks are the picture or a black sheet, with a hole. Another colour may be a broad stroke,
-        # and so may black that does not surround the clear part.
-        may_be_strokes = is_one_colour and not is_copy
-        if _alike(colours, 0):
-            may_be_strokes = not _mostly(_rim(opaque))
+        # OpenAI's masks are the picture or a sheet, mostly black, with a hole. Any other patch of one colour
+        # may be a broad stroke.
+        is_black = _alike(colours, 0)
+        is_sheet = _mostly(_rim(opaque)) and (is_black or clear.mean() < _SMALL_HOLE)
+        may_be_strokes = is_one_colour and not is_sheet and (is_black or not is_copy)
         return ["clear", "painted"] if may_be_strokes else ["clear"]
     if is_copy:
         # This is a subject that was cut out, unless it is strokes in the colour of what lies beneath them.

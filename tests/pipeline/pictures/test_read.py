@@ -92,7 +92,8 @@ def coded(kind, colour, primaries, transfer, full_range=1):
 )
 def test_a_colour_space_that_is_named_by_a_code_is_converted(kind, stored, primaries, transfer, shown):
     picture = read(coded(kind, stored, primaries, transfer))
-    np.testing.assert_allclose(picture.image.getpixel((8, 8)), (*shown, 255), atol=4)
+    levels = 3 if kind == "PNG" else 7  # The others round to YUV, and one level of PQ is five of sRGB.
+    np.testing.assert_allclose(picture.image.getpixel((8, 8)), (*shown, 255), atol=levels)
     assert picture.warnings == []
 
 
