@@ -63,7 +63,13 @@ PLAN: list[tuple[dict[str, Any] | None, list[Part]]] = [
     *((_SMALL_CARD | {"family": family, "offload": True}, [two.small_card]) for family in FAMILIES[1:]),
     (
         None,
-        [kernels.attention, accuracy.eight_bit_errors, served.served_two_stream, served.served_short_edit],
+        [
+            kernels.attention,
+            accuracy.eight_bit_errors,
+            served.served_exact_size,
+            served.served_two_stream,
+            served.served_short_edit,
+        ],
     ),
 ]
 

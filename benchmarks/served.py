@@ -128,6 +128,30 @@ def served_int8(report: Report, bench: Bench) -> None:
     report.add("ms beyond the steps in that job", 1000 * (total - stepping), at_most=80, steps_s=stepping)
 
 
+def served_exact_size(report: Report, *_: object) -> None:
+    with random_service(FAMILIES[0]) as client:
+        exact_size_costs(report, client)
+
+
+def exact_size_costs(report: Report, client: Any, pairs: int = 5) -> None:
+    """What cropping or scaling adds to a job that draws on the same grid, as a share of a plain job."""
+    usual_time(client, 1)
+    plain = usual_time(client)
+    cases: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+        "a picture of 1000x1000": ({"size": "1000x1000"}, {"size": "1024x1024"}),
+        "an edit of 1080x1350": ({"images": [picture(0, 1080, 1350)]}, {}),
+        "an edit of 4.5 megapixels": ({"images": [picture(0, 2448, 1836)]}, {}),
+    }
+    for name, (exact, changes) in cases.items():
+        on_grid = exact | changes | {"exact_size": False}
+        usual_time(client, 1, **exact)  # The worker then has the reference in its cache, for both.
+        added = statistics.median(
+            usual_time(client, 1, **exact) - usual_time(client, 1, **on_grid) for _ in range(pairs)
+        )
+        share = added / plain
+        report.add(f"exact size, share added by {name}", share, at_most=0.03, added_s=added, plain_s=plain)
+
+
 def served_two_stream(report: Report, *_: object) -> None:
     with random_service("qwen-image") as client:
         for name, scale in {"unguided": 1, "guided": 4}.items():

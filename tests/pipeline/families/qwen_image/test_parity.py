@@ -69,7 +69,13 @@ def test_a_lora_on_every_layer_and_its_own_sigmas_draw_what_diffusers_draws(
         {f"transformer.{key}": each.float() for key, each in factors.items()}, tmp_path / "all.safetensors"
     )
     bench = Bench(qwen_image_edit, tmp_path, device="cpu")
-    request = {"prompt": "a kite", "seed": 3, "resolution": 64, "exact_size": False, "sigmas": [1.0, 0.75, 0.5, 0.25]}
+    request = {
+        "prompt": "a kite",
+        "seed": 3,
+        "resolution": 64,
+        "exact_size": False,
+        "sigmas": [1.0, 0.75, 0.5, 0.25],
+    }
     files = [picture(0, 80, 60)]
     without = bench.draw(files, **request)
     ours = bench.draw(files, **request, loras=[{"name": "all"}])
