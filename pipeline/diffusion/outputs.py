@@ -15,12 +15,13 @@ from inkmill.pipeline.pictures.write import cropped, on_white, resized, write_pi
 
 def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8]) -> Artifact:
     request = recipe.request
+    size = (request.width or 0, request.height or 0)
     if recipe.inpainting:
         pixels = np.asarray(recipe.inpainting.paste(Image.fromarray(pixels)))
-    elif request.exact_size and request.width and request.height:
-        # A crop would shift an edit against its reference, which was stretched to the same grid.
-        to_size = resized if request.draw_size else cropped
-        pixels = np.asarray(to_size(Image.fromarray(pixels), (request.width, request.height)))
+    elif request.draw_size:  # A crop would shift the edit, whose reference was stretched to this grid.
+        pixels = resized(pixels, size)
+    elif request.exact_size and size != recipe.size:
+        pixels = np.asarray(cropped(Image.fromarray(pixels), size))
     if request.background == "opaque":
         pixels = np.asarray(on_white(Image.fromarray(pixels)).convert("RGBA"))
     artifact = write_picture(

@@ -90,7 +90,14 @@ def _exact_edit_size(architecture: Architecture, request: Request, shape: Size, 
         return shape.scaled(width / shape.width)
     if height is not None:
         return shape.scaled(height / shape.height)
-    return _within(shape, limits)
+    size = _within(shape, limits)
+    if request.mask is None and not size.has_shape_of(shape):
+        raise InputError(
+            f"The reference is {shape}, which is too thin for an output with sides from {LEAST_SIDE} to "
+            f"{limits.max_side}. Give a size.",
+            param=f"input.images[{architecture.shaping_reference(request)}]",
+        )
+    return size
 
 
 def _shared_grid(
@@ -129,7 +136,7 @@ def _given_grid(architecture: Architecture, request: Request, limits: Limits) ->
 
 
 def _within(size: Size, limits: Limits) -> Size:
-    """The nearest size of this shape that the limits allow."""
+    """The nearest size that the limits allow. It keeps this shape, unless that is too thin for them."""
     growth = max(1, LEAST_SIDE / min(size))
     factor = min(growth, limits.max_side / max(size), math.sqrt(limits.max_output_pixels / size.pixels))
     scaled = size.scaled(factor)

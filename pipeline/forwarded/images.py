@@ -157,12 +157,14 @@ class ImageModel(ForwardedModel[Request]):
             picture = read_picture(data, "it", max_bytes=len(data), max_pixels=self.limits.max_image_pixels)
         except InputError as error:
             raise unusable(f"holds no usable picture: {str(error).partition('. ')[0].rstrip('.')}") from None
-        image = picture.image
+        pixels = np.asarray(picture.image)
         size = _asked_size(request)
-        if size and request.exact_size:
-            image = resized(image, size) if is_scaled else cropped(image, size)
+        if size and is_scaled:
+            pixels = resized(pixels, size)
+        elif size and request.exact_size:
+            pixels = np.asarray(cropped(picture.image, size))
         return write_picture(
-            np.asarray(image),
+            pixels,
             request.output_format,
             model=errand.model_name,
             seed=errand.seed,

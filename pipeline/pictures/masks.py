@@ -114,7 +114,7 @@ class Inpainting:
         cores = blurred.point(lambda value: 255 * (value >= 192))
         thin = cores.filter(blur).point(lambda value: 255 * (value == 0))
         # Premultiplied, or the colour that lies under clear pixels would bleed into the edge.
-        new = resized(generated, size).convert("RGBa")
+        new = Image.fromarray(resized(np.asarray(generated), size)).convert("RGBa")
         old = self.original.convert("RGBa")
         difference = reduce(ImageChops.lighter, ImageChops.difference(new, old).split())
         changed = difference.point(lambda levels: 255 * (levels - _DRIFT) // _DRIFT)

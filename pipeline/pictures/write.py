@@ -86,23 +86,23 @@ def cropped(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image.crop((left, top, left + size[0], top + size[1]))
 
 
-def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """An RGBA picture at another size. A job waits for this, so threads share it, in fixed strips."""
+def resized(pixels: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:
+    """RGBA `pixels` at another size. A job waits for this, so threads share it, in fixed strips."""
+    image = Image.fromarray(pixels)
     if image.size == size:
-        return image
+        return pixels
     width, height = size
     premultiplied = image.convert("RGBa")  # Otherwise the colour under clear pixels would bleed.
+    result = np.empty((height, width, 4), np.uint8)
 
-    def strip(top: int) -> Image.Image:
+    def fill(top: int) -> None:
         bottom = min(height, top + _STRIP_ROWS)
         source = (0, top * image.height / height, image.width, bottom * image.height / height)
-        return premultiplied.resize((width, bottom - top), Image.Resampling.LANCZOS, source).convert("RGBA")
+        strip = premultiplied.resize((width, bottom - top), Image.Resampling.LANCZOS, source)
+        result[top:bottom] = np.asarray(strip.convert("RGBA"))
 
-    whole = Image.new("RGBA", size)
-    tops = range(0, height, _STRIP_ROWS)
-    for top, part in zip(tops, _SCALERS.map(strip, tops), strict=True):
-        whole.paste(part, (0, top))
-    return whole
+    list(_SCALERS.map(fill, range(0, height, _STRIP_ROWS)))
+    return result
 
 
 def on_white(image: Image.Image) -> Image.Image:

@@ -103,11 +103,11 @@ def test_a_sound_file_in_a_rare_form_is_refused_with_its_remedy(service, name):
     assert (error["param"], error["message"].endswith("Save it as a PNG.")) == ("input.images[0]", True)
 
 
-def test_editing_an_uploaded_file_with_the_seed_that_made_it_gets_a_warning(service):
+def test_editing_an_uploaded_file_with_the_seed_that_made_it_gets_other_noise(service):
     made = inline(service.download(service.finish(service.submit(seed=41, output_format="jpeg"))))
-    for seed, count in ((41, 1), (42, 0)):
+    for seed, repeated in ((41, [41]), (42, None)):
         job = service.finish(service.submit(**EDIT, seed=seed, images=[made]))
-        assert sum("Use another seed" in warning for warning in job["warnings"]) == count
+        assert job["input"].get("reference_seeds") == repeated
 
 
 def test_a_seed_of_minus_one_draws_a_seed(service):

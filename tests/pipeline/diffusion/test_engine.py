@@ -140,7 +140,7 @@ def test_one_step_draws_a_picture(bench):
 @pytest.mark.parametrize("shape", [(514, 556), (1, 1), (3, 590), (1000, 31)])
 @pytest.mark.parametrize("resolution", [48, 100])
 def test_an_edit_with_no_size_has_its_references_grid(bench, shape, resolution):
-    task = bench.start([picture(0, *shape)], resolution=resolution, num_inference_steps=1)
+    task = bench.start([picture(0, *shape)], resolution=resolution, num_inference_steps=1, exact_size=False)
     (reference,) = task.recipe.references
     assert reference.size.pixels >= 48 * 48
     assert Image.open(io.BytesIO(bench.finish(task)[0])).size == reference.size

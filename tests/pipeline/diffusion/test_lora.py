@@ -17,7 +17,7 @@ from inkmill.pipeline.diffusion.parity import Diffusers
 from inkmill.pipeline.errors import InputError
 
 RANK, ALPHA = 4, 8.0
-REQUEST = {"prompt": "a kite", "seed": 3, "resolution": 96, "num_inference_steps": 3}
+REQUEST = {"prompt": "a kite", "seed": 3, "resolution": 96, "exact_size": False, "num_inference_steps": 3}
 REFERENCE = picture(0, 64, 64)
 
 

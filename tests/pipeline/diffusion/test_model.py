@@ -120,6 +120,7 @@ def test_a_distilled_checkpoint_keeps_its_own_schedule_and_says_so(turbo):
         ({"loras": [{"name": "a", "scal": 1}]}, "loras[0].scal", "Did you mean scale"),
         ({"loras": [{"name": "a"}]}, "loras[0].name", "offers none"),
         ({"output_format": "gif"}, "output_format", "'png', 'webp' or 'jpeg'"),
+        ({"files": [picture(0, 400, 2)]}, "images[0]", "400x2, which is too thin"),
         ({"files": [picture(0, 402, 2)]}, "images[0]", "402x2.* 200 times"),
         ({"files": [picture(0, 400, 8)], "exact_size": False}, "images[0]", "makes the output 7232x160"),
     ],

@@ -37,8 +37,17 @@ def test_an_edit_gets_upright_references_in_order_and_a_megapixel_in_the_first_o
     assert call.pictures[1].getpixel((0, 0)) == (255, 255, 255)
     wanted = {"size": "512x2048", "num_inference_steps": 40, "true_cfg_scale": 4, "negative_prompt": " "}
     assert wanted.items() <= call.fields.items()
-    assert opened(front, job).format == "JPEG"
+    assert (opened(front, job).format, opened(front, job).size) == ("JPEG", (32, 128))
     assert all(label.startswith("sha256:") for label in job["input"]["images"])
+
+
+@pytest.mark.parametrize("model", ["edit", "hunyuan"])
+def test_the_upstream_is_not_sent_the_seed_that_made_the_reference(front, omni, model):
+    first = front.finish(submit(front, model, prompt="first", images=[picture()], seed=5))
+    prompt = f"again, with {model}"
+    edit = front.finish(submit(front, model, prompt=prompt, images=[f"job:{first['id']}"], seed=5))
+    [call] = omni.heard(prompt)
+    assert int(call.fields["seed"]) != edit["output"][0]["seed"] == 5
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from inkmill.pipeline.pictures.write import write_picture, write_preview
+from inkmill.pipeline.pictures.write import resized, write_picture, write_preview
 from tests.pipeline.pictures.forms import ALPHA, GREY, SCENE, decoded, rgba
 
 
@@ -58,3 +58,10 @@ def test_a_picture_that_is_compressed_in_pieces_reads_back_whole():
     large = np.random.default_rng(0).integers(0, 4, (700, 600, 4), dtype=np.uint8)
     image = Image.open(io.BytesIO(write_picture(large, "png", model="", seed=0).data))
     assert np.array_equal(np.asarray(image), large)
+
+
+@pytest.mark.parametrize("size", [(333, 700), (90, 150)])
+def test_a_picture_that_is_scaled_in_strips_has_no_seams(size):
+    pixels = rgba(np.random.default_rng(0).integers(64, 192, (300, 200, 3), np.uint8))
+    whole = Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS)
+    np.testing.assert_allclose(resized(pixels, size), whole, atol=2)

@@ -18,10 +18,6 @@ from tests.pipeline.diffusion.test_engine import spy
 from tests.pipeline.diffusion.test_masks import mask
 
 A, B, C = (picture(seed, 80, 60) for seed in range(3))
-RELEASED_FIELDS = {
-    *("prompt", "images", "width", "height", "size", "n", "num_inference_steps", "seed", "output_format"),
-    *("negative_prompt", "true_cfg_scale"),
-}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
@@ -169,10 +165,16 @@ def test_a_checkpoint_names_its_family_and_another_family_refuses_it(qwen_image,
 def test_an_edit_needs_no_checkpoint_and_waits_for_a_native_worker_only_if_it_must():
     model = find_family("qwen-image-edit")("a name on the upstream", None, Limits(), None)
     usual = plan(model, [picture(0, 100, 50), B], negative_prompt="")
-    assert (usual.input.keys() <= RELEASED_FIELDS, usual.needs) == (True, set())
-    assert (usual.input["width"], usual.input["height"], usual.steps) == (1440, 736, 40)
+    assert usual.needs <= model.capabilities(forwarding=True)
+    assert (usual.input["width"], usual.input["height"], usual.input["draw_size"]) == (100, 50, "1440x736")
+    assert usual.steps == 40
     assert plan(model, [A], output_format="webp", output_quality=50).needs <= model.capabilities(True)
-    for field in ({"mask": "file"}, {"resolution": 512}, {"shift": 3}, {"true_cfg_scale": 30}):
+    for field in (
+        {"mask": "file", "mask_mode": "white"},
+        {"resolution": 512},
+        {"shift": 3},
+        {"true_cfg_scale": 30},
+    ):
         needs = plan(model, [A], **field).needs
         assert needs <= model.capabilities(forwarding=False)
         assert not needs <= model.capabilities(forwarding=True)
