@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import time
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,8 +15,9 @@ from pydantic import BaseModel, Field
 
 from inkmill.api.auth import authenticate
 from inkmill.api.openai.call import Call, succeeded
-from inkmill.api.openai.forms import read_body
-from inkmill.api.openai.translation import choose_model, flatten, take, translate
+from inkmill.api.openai.choice import candidates, first_able
+from inkmill.api.openai.forms import Body, Fields, read_body
+from inkmill.api.openai.translation import Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.api.streaming import NOTHING, Events, EventStream, event
 from inkmill.infra.job import Job, Output, Preview
@@ -64,10 +66,9 @@ async def _answer(request: Request, kind: str) -> Response:
     body = await read_body(request)
     fields = flatten(body)
     reply = take(Reply, fields)
-    model = choose_model(service_of(request), fields, ["image"])
-    if "mask_mode" in model.usable and fields.keys() & {"mask", "mask_image"}:
-        fields.setdefault("mask_mode", "prefer_clear")  # In OpenAI's protocol, transparency marks the edit.
-    translation = translate(model, "image", fields, body, needs_image=kind == "image_edit")
+    service = service_of(request)
+    models = candidates(service, fields, ["image"])
+    translation = first_able(service, models, partial(_translate, fields, body, kind))
     if reply.partial_images and not reply.stream:
         translation.warnings.append("partial_images has no effect without stream.")
     call = await Call.start(request, caller, translation)
@@ -81,6 +82,12 @@ async def _answer(request: Request, kind: str) -> Response:
     if (background := job.order.input.get("background")) in ("transparent", "opaque"):
         answer["background"] = background
     return Response(pydantic_core.to_json(answer), media_type="application/json")
+
+
+def _translate(fields: Fields, body: Body, kind: str, model: Served) -> Translation:
+    if "mask_mode" in model.usable and fields.keys() & {"mask", "mask_image"}:
+        fields = {"mask_mode": "prefer_clear", **fields}  # In OpenAI's protocol, transparency marks the edit.
+    return translate(model, "image", fields, body, needs_image=kind == "image_edit")
 
 
 async def _events(call: Call, kind: str, reply: Reply) -> Events:

@@ -1,6 +1,6 @@
 """Translates OpenAI's and vLLM-Omni's fields into a job's, following the model's declaration."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -12,14 +12,12 @@ from inkmill.api.bodies import parse_json
 from inkmill.api.intake import JobRequest
 from inkmill.api.openai.forms import Body, Fields
 from inkmill.api.openai.unknown_fields import check_unknown
-from inkmill.api.service import Service
 from inkmill.infra.errors import BadRequest
 from inkmill.infra.text import Undecodable, read_text
 from inkmill.pipeline.validation import OTHER_NAMES, shown, validate
 
 Own = TypeVar("Own", bound=BaseModel)
 
-_OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image", "tts-1", "gpt-4o-mini-tts")
 _AROUND_INPUT = JobRequest.model_fields.keys() - {"model", "input"}
 REFERENCES = ("image", "images", "url", "reference_image")
 # Other servers' names for our fields. One is translated unless the model declares that very name.
@@ -79,26 +77,6 @@ def flatten(body: Body) -> Fields:
     if not isinstance(nested, dict):
         raise BadRequest(f"extra_body is {shown(nested)}, but should be an object.", param="extra_body")
     return {name: value for part in (nested, fields) for name, value in part.items() if value is not None}
-
-
-def choose_model(
-    service: Service, fields: Fields, kinds: Sequence[str], *, preferring: Sequence[str] = ()
-) -> Served:
-    """Takes `model` out of `fields`. No name, or one of OpenAI's, means the first that suits `kinds`."""
-    name = fields.pop("model", None)
-    if not isinstance(name, str | None):
-        raise BadRequest(f"model is {shown(name)}, but should be a model's name.", param="model")
-    served = [Served(each, model.input_type) for each, model in service.models.items()]
-    able = [model for model in served if set(kinds) & set(model.makes)]
-    if name and (name in service.models or not name.lower().startswith(_OPENAI_MODELS)):
-        chosen = Served(name, service.model(name)[1].input_type)
-    else:
-        chosen = max(able or served, key=lambda model: bool(set(preferring) & set(model.makes)))
-    if chosen not in able:
-        offer = f"Use {', '.join(model.name for model in able)}." if able else "No model on this server does."
-        message = f"model is {shown(chosen.name)}, which makes no {' or '.join(kinds)}. {offer}"
-        raise BadRequest(message, param="model", code="wrong_model")
-    return chosen
 
 
 def translate(

@@ -33,6 +33,8 @@ def several(tmp_path_factory):
     ("route", "body", "model"),
     [
         ("images/generations", {"prompt": "a"}, "draw"),
+        ("images/edits", {"prompt": "a", "image": PHOTO}, "edit"),
+        ("images/edits", {"prompt": "a", "image": PHOTO, "model": "gpt-image-1"}, "edit"),
         ("chat/completions", {"messages": [WORDS]}, "draw"),
         ("chat/completions", {"messages": [PICTURE]}, "edit"),
         ("chat/completions", {"messages": [WORDS, DRAWN, WORDS]}, "edit"),
