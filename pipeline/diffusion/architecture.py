@@ -11,7 +11,7 @@ from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits
-from inkmill.pipeline.networks.qwen_vl.template import Stretches
+from inkmill.pipeline.networks.language.template import Stretches
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, TOKEN_PIXELS, Size
 from inkmill.pipeline.weights.layouts import Layout
 

@@ -13,10 +13,10 @@ from inkmill.pipeline.diffusion.parts import Parts
 from inkmill.pipeline.diffusion.task import Recipe, Reference
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import padded_rows
+from inkmill.pipeline.networks.language.model import VisionFeatures
+from inkmill.pipeline.networks.language.writer import Writer
 from inkmill.pipeline.networks.matrices import MatrixLoader
 from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
-from inkmill.pipeline.networks.qwen_vl.vision import VisionFeatures
-from inkmill.pipeline.networks.qwen_vl.writer import Writer
 from inkmill.pipeline.networks.vae.autoencoder import Vae
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.pictures.write import on_white

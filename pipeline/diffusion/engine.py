@@ -133,9 +133,7 @@ class DiffusionEngine(Engine):
             results, nearly_done = self._draw(drawing)
             ended = Moment(device)
             # A writer waits for its last token, and meanwhile the device has the pass just queued.
-            for recipe in dict.fromkeys(sample.recipe for sample in batch if not sample.tokens):
-                with self._charged(recipe):
-                    self._write(self._started[recipe])
+            self._write(list(dict.fromkeys(sample.recipe for sample in batch if not sample.tokens)))
             (nearly_done or began).wait()
         total = sum(sample.recipe.costs.step for sample in drawing)
         for sample, progress in zip(drawing, results, strict=True):
@@ -143,18 +141,23 @@ class DiffusionEngine(Engine):
             sample.step, sample.latents, sample.velocity, sample.history = progress
             sample.recipe.meter.charge(began, ended, sample.recipe.costs.step / total)
 
-    def _write(self, task: ImageTask) -> None:
-        """Write one token. When a rewrite ends, the task turns to its images."""
-        recipe = task.recipe
-        writing = recipe.writing
-        assert writing
-        assert self.denoiser.writer
-        self.denoiser.writer.advance(writing)
-        if recipe.request.output == "text":
-            task.samples[0].step = task.samples[0].steps if writing.ended else len(writing.ids)
-        elif writing.ended:
-            self.preparer.revise(task)
-            self._condition(recipe)
+    def _write(self, recipes: Sequence[Recipe]) -> None:
+        """Write one token of each. When a rewrite ends, its task turns to its images."""
+        writings = {recipe: recipe.writing for recipe in recipes if recipe.writing}
+        if not writings or not self.denoiser.writer:
+            return
+        began = Moment(self.denoiser.device)
+        self.denoiser.writer.advance(list(writings.values()))
+        ended = Moment(self.denoiser.device)
+        for recipe, writing in writings.items():
+            recipe.meter.charge(began, ended, 1 / len(writings))
+            task = self._started[recipe]
+            if recipe.request.output == "text":
+                task.samples[0].step = task.samples[0].steps if writing.ended else len(writing.ids)
+            elif writing.ended:
+                with self._charged(recipe):
+                    self.preparer.revise(task)
+                    self._condition(recipe)
 
     def _draw(self, batch: Sequence[ImageSample]) -> tuple[list[_Progress], Moment | None]:
         if not batch:

@@ -9,7 +9,7 @@ from pydantic import JsonValue
 
 from inkmill.pipeline.diffusion.task import Recipe
 from inkmill.pipeline.engine import Artifact
-from inkmill.pipeline.networks.qwen_vl.writer import Writing
+from inkmill.pipeline.networks.language.writer import Writing
 from inkmill.pipeline.pictures.write import cropped, on_white, resized, write_picture
 
 

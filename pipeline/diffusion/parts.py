@@ -13,6 +13,10 @@ from inkmill.pipeline.kernels.formats import KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.select import Modes
 from inkmill.pipeline.kernels.self_check import check_kernels
+from inkmill.pipeline.kernels.speech_select import decode_kernels
+from inkmill.pipeline.networks.language.model import LanguageModel
+from inkmill.pipeline.networks.language.template import Template
+from inkmill.pipeline.networks.language.writer import Writer
 from inkmill.pipeline.networks.matrices import MatrixLoader
 from inkmill.pipeline.networks.qwen_vl.config import EncoderConfig, ImageProcessor
 from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
@@ -70,3 +74,8 @@ class Parts:
             self.weights("text_encoder"), self.device, kernels, self.modes.encoder_format, self.kept
         )
         return Encoder(config, processor, loader, self.options.offload, writes)
+
+    def writer(self, model: LanguageModel, template: Template) -> Writer:
+        choice = "plain" if model.kernels.name == "plain" else self.options.kernels
+        kernels = decode_kernels([model.config.head_dim], choice, self.device, self.modes.dtype)
+        return Writer(model, template, kernels)

@@ -20,7 +20,7 @@ from inkmill.pipeline.diffusion.lora import Adapters
 from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.diffusion.sizing import drawn_size, reference_size
 from inkmill.pipeline.diffusion.task import Canvas, ImageSample, ImageTask, Recipe, Reference
-from inkmill.pipeline.networks.qwen_vl.writer import Writing
+from inkmill.pipeline.networks.language.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting, read_mask
 from inkmill.pipeline.pictures.read import reread_picture
 from inkmill.pipeline.pictures.seeds import noise_seed

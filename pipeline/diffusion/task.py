@@ -12,8 +12,8 @@ from inkmill.pipeline.diffusion.cost import Costs
 from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import Sample, Task
 from inkmill.pipeline.kernels.operands import Adapter
-from inkmill.pipeline.networks.qwen_vl.template import Stretches
-from inkmill.pipeline.networks.qwen_vl.writer import Writing
+from inkmill.pipeline.networks.language.template import Stretches
+from inkmill.pipeline.networks.language.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.timeline import Meter
@@ -149,7 +149,7 @@ class ImageTask(Task):
         self.recipe.canvas = None
         self.recipe.unmasked = None
         if self.writing:
-            self.writing.next = None
+            self.writing.pending = None
         for sample in self.samples:
             sample.drawn = None
             sample.latents = torch.empty(0)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.timeline import upload
+
 Activation = Literal["none", "silu", "gelu", "swiglu"]
 
 
@@ -59,7 +61,7 @@ class Places:
 
     @classmethod
     def of(cls, caches: Sequence[Tensor], positions: Sequence[int]) -> "Places":
-        return cls(caches, positions, torch.tensor(cls.rows(caches, positions), device=caches[0].device))
+        return cls(caches, positions, upload(torch.tensor(cls.rows(caches, positions)), caches[0].device))
 
 
 class SpeechKernels:

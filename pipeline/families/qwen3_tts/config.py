@@ -7,45 +7,26 @@ from typing import Literal
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.networks.language.config import DecoderConfig
 
 Kind = Literal["CustomVoice", "VoiceDesign", "Base"]
 _KINDS: dict[str, Kind] = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 
-class StackConfig(BaseModel):
-    """A stack of transformer layers."""
+class StackConfig(DecoderConfig):
+    """What the talker, its code predictor and the vocoder have in common."""
+
+    query_key_norm = True
 
     hidden_size: PositiveInt = 1024
     intermediate_size: PositiveInt = 3072
-    num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt = 16
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt | None = None
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 10_000
-    hidden_act: Literal["silu"] = "silu"
-    attention_bias: Literal[False] = False
-    use_sliding_window: Literal[False] = False
-
-    @property
-    def head(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def cache_row(self) -> tuple[int, int, int, int]:
-        """The shape of one position's keys and values."""
-        return self.num_hidden_layers, 2, self.num_key_value_heads, self.head
-
-    @property
-    def parameters(self) -> int:
-        attention = 2 * self.head * (self.num_attention_heads + self.num_key_value_heads)
-        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.intermediate_size)
 
 
 class PredictorConfig(StackConfig):
     num_hidden_layers: PositiveInt = 5
     num_key_value_heads: PositiveInt = 8
-    head_dim: PositiveInt | None = 128
+    head_dim: PositiveInt = 128
     vocab_size: PositiveInt = 2048
 
 
@@ -66,9 +47,9 @@ class TalkerConfig(StackConfig):
     codec_nothink_id: int
     codec_think_bos_id: int
     codec_think_eos_id: int
-    codec_language_id: dict[str, int] = {}
-    spk_id: dict[str, int] = {}
-    spk_is_dialect: dict[str, str | Literal[False]] = {}
+    codec_language_id: dict[str, int] = Field(default_factory=dict)
+    spk_id: dict[str, int] = Field(default_factory=dict)
+    spk_is_dialect: dict[str, str | Literal[False]] = Field(default_factory=dict)
 
 
 class SpeakerConfig(BaseModel):
@@ -106,6 +87,9 @@ class ModelConfig(BaseModel):
 
 
 class VocoderConfig(StackConfig):
+    query_key_norm = False
+    layer_scale = True
+
     num_hidden_layers: PositiveInt = 8
     num_key_value_heads: PositiveInt = 16
     rms_norm_eps: PositiveFloat = 1e-5
@@ -115,8 +99,8 @@ class VocoderConfig(StackConfig):
     num_quantizers: PositiveInt = 16
     latent_dim: PositiveInt = 1024
     decoder_dim: PositiveInt = 1536
-    upsampling_ratios: list[int] = [2, 2]
-    upsample_rates: list[int] = [8, 5, 4, 3]
+    upsampling_ratios: tuple[int, ...] = (2, 2)
+    upsample_rates: tuple[int, ...] = (8, 5, 4, 3)
 
     @property
     def frame_samples(self) -> int:

@@ -1,9 +1,9 @@
 """Makes the next frame of many streams at once, in one CUDA graph where the kernels allow it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +14,9 @@ from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Sampling, Talker
 from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
+from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.speech import Places, SpeechKernels
 from inkmill.pipeline.timeline import Moment, download
-
-Result = TypeVar("Result")
 
 _GRAPH_SIZES = (MAX_BATCH, 24, 16, 12, 8, 4, 2, 1)  # the largest first, so that the others fit in its memory
 PROMPT_ROWS = 128  # that one replay reads
@@ -55,12 +54,6 @@ class Spoken(NamedTuple):
     state: Tensor
 
 
-class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: tuple[Tensor, Tensor, Tensor]
-    outputs: tuple[Tensor, Tensor]
-
-
 class FrameMaker:
     """Runs both stages for a batch. A graph's inputs hold all that differs between streams."""
 
@@ -72,8 +65,8 @@ class FrameMaker:
         self._groups = config.talker.num_code_groups
         self._width = config.talker.hidden_size
         self._vocabulary = config.talker.vocab_size
-        self._recordings: dict[int, _Recording] = {}
-        self._reading: tuple[torch.cuda.CUDAGraph, Tensor, Places] | None = None
+        self._graphs: dict[int, Graph[tuple[Tensor, Tensor]]] = {}
+        self._prefill: Graph[Tensor] | None = None
         blank = torch.zeros(1, self._width, dtype=talker.dtype, device=talker.device)
         # It fills a graph's spare rows, and never moves on.
         self._filler = self.open(
@@ -117,12 +110,12 @@ class FrameMaker:
         pool = torch.cuda.graph_pool_handle()
         rows = self._filler.text.new_zeros(1, PROMPT_ROWS, self._width)
         places = Places.of([self._filler.talker_cache], [0])
-        self._reading = (_record(partial(self.talker.stack, rows, places), pool)[0], rows, places)
+        self._prefill = Graph(partial(self.talker.stack, rows, places), (places.table, rows), pool)
         for size in _GRAPH_SIZES:
             streams = [self._filler] * size
-            inputs = self._upload(streams)
-            graph, outputs = _record(partial(self._forward, streams, *inputs), pool)
-            self._recordings[size] = _Recording(graph, inputs, outputs)
+            states, dials, tables = self._upload(streams)
+            forward = partial(self._forward, streams, states, dials, tables)
+            self._graphs[size] = Graph(forward, (dials, tables, states), pool)
 
     def __call__(self, streams: Sequence[Stream]) -> list[Spoken]:
         """Each stream's next frame. No stream moves on until its caller gives it the new state.
@@ -153,25 +146,21 @@ class FrameMaker:
         """Put the keys and values of a prompt's rows into a new cache."""
         for start in range(0, len(rows), PROMPT_ROWS):
             piece = rows[None, start : start + PROMPT_ROWS]
-            if not self._reading:
+            if not self._prefill:
                 self.talker.stack(piece, Places.of([cache], [start]))
                 continue
             # The rows past the end are zeros. No row attends to them, and frames overwrite their keys.
-            graph, recorded_rows, places = self._reading
-            recorded_rows.zero_()[:, : piece.shape[1]] = piece
-            places.table.copy_(torch.tensor(Places.rows([cache], [start])), non_blocking=True)
-            graph.replay()
+            self._prefill.inputs[-1].zero_()[:, : piece.shape[1]] = piece
+            self._prefill(torch.tensor(Places.rows([cache], [start])))
 
     def _run(self, streams: Sequence[Stream]) -> None:
         count = len(streams)
-        if self._recordings:
-            size = min(size for size in self._recordings if size >= count)
-            graph, (states, dials, tables), (results, new_states) = self._recordings[size]
-            pieces, host_dials, host_tables = self._gather([*streams, *[self._filler] * (size - count)])
-            dials.copy_(host_dials.pin_memory(), non_blocking=True)
-            tables.copy_(host_tables.pin_memory(), non_blocking=True)
-            torch.cat(pieces, out=states)
-            graph.replay()
+        if self._graphs:
+            size = min(size for size in self._graphs if size >= count)
+            graph = self._graphs[size]
+            pieces, dials, tables = self._gather([*streams, *[self._filler] * (size - count)])
+            torch.cat(pieces, out=graph.inputs[-1])
+            results, new_states = graph(dials.pin_memory(), tables.pin_memory())
         else:
             results, new_states = self._forward(streams, *self._upload(streams))
         kept = new_states[:count].clone().unbind()
@@ -213,13 +202,6 @@ class FrameMaker:
         said = said.scatter(1, codes[:, :1], 1)
         results = torch.cat([codes.float(), health, samples], dim=1)
         return results, torch.cat([self.talker.codebooks(codes), said, history], dim=1)
-
-
-def _record(forward: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
-    forward()  # Nothing can be compiled during a recording.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-        return graph, forward()
 
 
 def _moved_on(stream: Stream) -> Stream:

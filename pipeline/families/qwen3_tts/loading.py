@@ -16,13 +16,14 @@ from inkmill.pipeline.families.qwen3_tts.engine import SpeechEngine
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
 from inkmill.pipeline.families.qwen3_tts.mimi import MimiEncoder
 from inkmill.pipeline.families.qwen3_tts.speaker import SpeakerEncoder
-from inkmill.pipeline.families.qwen3_tts.stack import Stack
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Talker
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
+from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.kernels.speech import Places, SpeechKernels
-from inkmill.pipeline.kernels.speech_check import disagreements
+from inkmill.pipeline.kernels.speech import Places
+from inkmill.pipeline.kernels.speech_select import decode_kernels
+from inkmill.pipeline.networks.language.streams import StreamDecoder
 from inkmill.pipeline.operations import free_bytes
 from inkmill.pipeline.timeline import Moment
 from inkmill.pipeline.weights.files import index_files, weight_files
@@ -68,8 +69,8 @@ def assemble(
     device = find_device(options.device)
     precision = _precision(options, device)
     dtype = _DTYPES[precision]
-    heads = [stack.head for stack in (config.talker, config.talker.code_predictor_config, config.vocoder)]
-    kernels = _kernels(heads, options.kernels, device, dtype)
+    heads = [stack.head_dim for stack in (config.talker, config.talker.code_predictor_config, config.vocoder)]
+    kernels = decode_kernels(heads, options.kernels, device, dtype)
 
     def build(network: Callable[[Weights], Network], folder: str, prefix: str, dtype: torch.dtype) -> Network:
         weights = open_weights(folder, prefix, dtype)
@@ -83,9 +84,11 @@ def assemble(
     cloner = None
     if config.model.kind == "Base":
         speaker = config.model.speaker_encoder_config
+        codes = config.vocoder.num_quantizers
+        mimi = partial(MimiEncoder, config.codec.encoder_config, prefix="encoder.", codes=codes)
         cloner = Cloner(
             build(lambda weights: SpeakerEncoder(speaker, weights), "", "speaker_encoder.", torch.float32),
-            build(lambda weights: MimiEncoder(config.codec, weights), _CODEC, "encoder.", torch.float32),
+            build(mimi, _CODEC, "encoder.", torch.float32),
             frames,
         )
 
@@ -111,17 +114,14 @@ def try_layer(options: EngineOptions) -> tuple[str, float]:
     """For `inkmill doctor`: the name of the kernels, now proved, and their seconds for a talker's layer."""
     device = find_device(options.device)
     dtype = _DTYPES[_precision(options, device)]
-    kernels = _kernels([_TRIAL_STACK.head], options.kernels, device, dtype)
-    stack = Stack(_TRIAL_STACK, BlankWeights(device, dtype), "", kernels, window=2048, ring=2048)
+    kernels = decode_kernels([_TRIAL_STACK.head_dim], options.kernels, device, dtype)
+    stack = StreamDecoder(_TRIAL_STACK, BlankWeights(device, dtype), "", kernels, window=2048, ring=2048)
     x = torch.ones(1, 1, _TRIAL_STACK.hidden_size, device=device, dtype=dtype)
     places = Places.of([stack.new_cache(1)], [0])
     run: Callable[[], object] = partial(stack, x, places)
     run()
     if kernels.batches:  # As a worker does, so that the host's launches are not what is timed.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        run = graph.replay
+        run = Graph(run)
         run()
     began = Moment(device)
     run()
@@ -141,30 +141,3 @@ def _precision(options: EngineOptions, device: torch.device) -> str:
     if options.precision == "bf16":
         raise SetupError("--precision bf16 needs a GPU of compute capability 8.0 or more. Use fp32.")
     return "fp32"
-
-
-def _kernels(heads: list[int], choice: str | None, device: torch.device, dtype: torch.dtype) -> SpeechKernels:
-    """The operator's kernels, or else the fastest. A fast set is first proved against the plain one."""
-    usable = ["plain"]
-    if device.type == "cuda" and dtype == torch.bfloat16 and all(head.bit_count() == 1 for head in heads):
-        usable.insert(0, "fused")
-        if torch.cuda.get_device_capability(device) == (9, 0):
-            usable.insert(0, "hopper")
-    choice = choice or usable[0]
-    if choice not in usable:
-        raise SetupError(
-            f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
-        )
-    if choice == "plain":
-        return SpeechKernels()
-    kind: type[SpeechKernels]
-    if choice == "hopper":
-        from inkmill.pipeline.kernels.hopper_speech import HopperSpeechKernels as kind
-    else:
-        from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels as kind
-    kernels = kind()
-    if wrong := disagreements(kernels, device, dtype):
-        raise SetupError(
-            f"The {choice} kernels give wrong results on this GPU ({', '.join(wrong)}). Use --kernels plain."
-        )
-    return kernels

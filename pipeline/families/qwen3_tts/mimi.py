@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.families.qwen3_tts.config import CodecConfig, MimiConfig
+from inkmill.pipeline.families.qwen3_tts.config import MimiConfig
 from inkmill.pipeline.kernels.speech import rotary_frequencies, turn
 from inkmill.pipeline.weights.stored import Weights
 
@@ -93,11 +93,13 @@ class _Quantizer:
 
 
 class MimiEncoder:
-    """`weights` are in fp32, since rounding would often make another codebook entry the nearest."""
+    """`weights` are in fp32, since rounding would often make another codebook entry the nearest.
 
-    def __init__(self, codec: CodecConfig, weights: Weights) -> None:
-        config = codec.encoder_config
-        at = "encoder.encoder.layers"
+    Their names begin with `prefix`, and a frame gets the first `codes` of its codes.
+    """
+
+    def __init__(self, config: MimiConfig, weights: Weights, prefix: str, codes: int) -> None:
+        at = f"{prefix}encoder.layers"
         width = config.num_filters
         self._first = _Conv(weights, f"{at}.0", (width, 1, config.kernel_size))
         self._stages = []
@@ -120,20 +122,22 @@ class MimiEncoder:
             width *= 2
         self._last = _Conv(weights, f"{at}.{index + 1}", (config.hidden_size, width, config.last_kernel_size))
         self._layers = [
-            _Layer(config, weights, f"encoder.encoder_transformer.layers.{number}")
+            _Layer(config, weights, f"{prefix}encoder_transformer.layers.{number}")
             for number in range(config.num_hidden_layers)
         ]
         self._halve = weights.take(
-            "encoder.downsample.conv.weight", config.hidden_size, config.hidden_size, 4
+            f"{prefix}downsample.conv.weight", config.hidden_size, config.hidden_size, 4
         )
         semantic = config.num_semantic_quantizers
         stored = config.num_quantizers - semantic
-        used = codec.decoder_config.num_quantizers - semantic
+        used = codes - semantic
         self._quantizers = [
             _Quantizer(
-                config, weights, "encoder.quantizer.semantic_residual_vector_quantizer", semantic, semantic
+                config, weights, f"{prefix}quantizer.semantic_residual_vector_quantizer", semantic, semantic
             ),
-            _Quantizer(config, weights, "encoder.quantizer.acoustic_residual_vector_quantizer", stored, used),
+            _Quantizer(
+                config, weights, f"{prefix}quantizer.acoustic_residual_vector_quantizer", stored, used
+            ),
         ]
 
     def __call__(self, samples: Tensor) -> Tensor:

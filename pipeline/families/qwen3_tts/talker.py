@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
-from inkmill.pipeline.families.qwen3_tts.stack import Codebooks, Stack, take_linear
 from inkmill.pipeline.kernels.speech import Linear, Places, SpeechKernels
+from inkmill.pipeline.networks.language.streams import StreamDecoder
 from inkmill.pipeline.weights.stored import Weights
 
 MAX_BATCH = 32
@@ -36,7 +37,7 @@ class Talker:
         width = config.hidden_size
         text_width = config.text_hidden_size
         positions = config.max_position_embeddings
-        self.stack = Stack(config, weights, "talker.model", kernels, window=positions, ring=positions)
+        self.stack = StreamDecoder(config, weights, "talker.model", kernels, window=positions, ring=positions)
         self._head = self.stack.head(
             weights.take("talker.codec_head.weight", config.vocab_size, width), fp32=True
         )
@@ -51,7 +52,9 @@ class Talker:
         predictor = config.code_predictor_config
         groups = config.num_code_groups
         tables = [weights.take("talker.model.codec_embedding.weight", config.vocab_size, width)]
-        self._predictor = Stack(predictor, weights, f"{at}.model", kernels, window=groups, ring=groups)
+        self._predictor = StreamDecoder(
+            predictor, weights, f"{at}.model", kernels, window=groups, ring=groups
+        )
         self._predictor_heads = []
         for group in range(groups - 1):
             tables.append(

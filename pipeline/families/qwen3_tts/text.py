@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.families.qwen3_tts.config import ModelConfig
-from inkmill.pipeline.networks.tokenizer import read_tokenizer
+from inkmill.pipeline.networks.language.tokenizer import read_tokenizer
 
 _PART_FRAMES = 750  # a minute; the model loses its place in much longer texts
 _FRAMES_PER_LETTER = 0.85  # at 12.5 frames and about 15 letters a second

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
 from inkmill.pipeline.families.qwen3_tts.config import VocoderConfig
-from inkmill.pipeline.families.qwen3_tts.stack import Codebooks, Stack, take_linear
 from inkmill.pipeline.kernels.speech import Linear, Places, SpeechKernels
+from inkmill.pipeline.networks.language.streams import StreamDecoder
 from inkmill.pipeline.weights.stored import Weights
 
 MAX_FRAMES = 32  # in one call
@@ -124,7 +125,7 @@ class Vocoder:
         self._codebooks = _load_codebooks(config, weights)
         self._pre_conv = load.conv("decoder.pre_conv", config.codebook_dim, latent, 3)
         at = "decoder.pre_transformer"
-        self._stack = Stack(config, weights, at, kernels, config.sliding_window, self._ring)
+        self._stack = StreamDecoder(config, weights, at, kernels, config.sliding_window, self._ring)
         self._to_stack = take_linear(weights, f"{at}.input_proj", latent, width)
         back = take_linear(weights, f"{at}.output_proj", width, latent)
         self._from_stack = self._stack.head(back.weight, back.bias)

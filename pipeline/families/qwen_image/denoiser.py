@@ -22,8 +22,8 @@ from inkmill.pipeline.families.qwen_image.modulation import Table
 from inkmill.pipeline.families.qwen_image.transformer import Branch, Context, Transformer
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, padded_rows
-from inkmill.pipeline.networks.qwen_vl.encoder import Piece
-from inkmill.pipeline.networks.qwen_vl.template import Stretches
+from inkmill.pipeline.networks.language.model import Piece
+from inkmill.pipeline.networks.language.template import Stretches
 from inkmill.pipeline.networks.vae.wan import WanVae
 from inkmill.pipeline.pictures.sizes import Size, fit
 from inkmill.pipeline.pictures.write import on_white

@@ -18,8 +18,7 @@ from inkmill.pipeline.families.qwen_image_21.model import SYSTEM_PROMPT, QwenIma
 from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, Segment, joined
-from inkmill.pipeline.networks.qwen_vl.encoder import Piece, Reading
-from inkmill.pipeline.networks.qwen_vl.writer import Writer
+from inkmill.pipeline.networks.language.model import Piece, Prefix
 from inkmill.pipeline.networks.vae.rgba import RgbaVae
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.timeline import upload
@@ -38,12 +37,12 @@ class _Link:
 
     text: Segment  # with all the text before it, which saves attention a ragged tile for each
     image: Segment | None
-    reading: Reading | None
+    encoded: Prefix | None  # the encoder's own keys and values
     end_position: int
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.text, self.image, self.reading) if part)
+        return sum(part.nbytes for part in (self.text, self.image, self.encoded) if part)
 
 
 class QwenImage21Denoiser(Denoiser[Branch]):
@@ -58,7 +57,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         vae = RgbaVae(architecture.vae, parts.weights("vae"), self.transformer.kernels, parts.device)
         super().__init__(parts, self.transformer.loader, vae, architecture.transformer.width)
         if writes:
-            self.writer = Writer(self.encoder, architecture.template)
+            self.writer = parts.writer(self.encoder, architecture.template)
         self._system = architecture.template.turn("system", SYSTEM_PROMPT)
         self.encoder.record_graphs()
         if parts.records_graphs:
@@ -125,7 +124,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         model = self.transformer
         tokens = ids if chain else [*self._system, *ids]
         pieces: list[Piece] = [tokens, self.features(owner, reference)] if reference else [tokens]
-        states, reading = self.encoder.read(pieces, [link.reading for link in chain if link.reading])
+        states, encoded = self.encoder.read(pieces, [link.encoded for link in chain if link.encoded])
         embeddings = model.embed_text(states[len(tokens) - len(ids) : len(tokens)], adapter)
         position = chain[-1].end_position if chain else 0
         before = [link.text for link in chain[-1:]]
@@ -137,7 +136,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         grid = reference.size.grid
         lane = Lane(model.positions.image(position, grid), (text, *_images(chain)), False, adapter)
         image = model.prefill(model.embed_image(self.latents(owner, reference), adapter), lane)
-        return _Link(text, self._compressed(image), reading, position + max(grid))
+        return _Link(text, self._compressed(image), encoded, position + max(grid))
 
     def _compressed(self, image: Segment) -> Segment:
         compress = self.transformer.blocks.compress
@@ -156,12 +155,13 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         return int(prefix) + _slots(size) * (self._encoder_token_bytes + features)
 
     def _writing_bytes(self, recipe: Recipe) -> int:
-        """Each token's turn makes a new copy of the keys and values before it lets go of the old."""
+        """The prompt's keys and values exist twice, until they are in the text's own cache."""
         writing = recipe.writing
         if not writing:
             return 0
         slots = sum(_slots(reference.size) for reference in recipe.references)
-        return 2 * (slots + sum(map(len, writing.stretches)) + writing.max_tokens) * self._encoder_token_bytes
+        prompt = slots + sum(map(len, writing.prompt))
+        return (2 * prompt + writing.max_tokens) * self._encoder_token_bytes
 
     @property
     def _encoder_token_bytes(self) -> int:

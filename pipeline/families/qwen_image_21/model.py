@@ -12,9 +12,9 @@ from inkmill.pipeline.diffusion.request import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig, matrix_layouts
+from inkmill.pipeline.networks.language.template import Stretches, Template
+from inkmill.pipeline.networks.language.tokenizer import read_tokenizer
 from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor, Qwen3Config
-from inkmill.pipeline.networks.qwen_vl.template import Stretches, Template
-from inkmill.pipeline.networks.tokenizer import read_tokenizer
 from inkmill.pipeline.networks.vae.config import RgbaVaeConfig
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.weights.layouts import Layout

@@ -1,11 +1,12 @@
 """The dimensions of Qwen2.5-VL and Qwen3-VL. A missing key means what it does to transformers."""
 
 import math
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.networks.language.config import LanguageConfig
 from inkmill.pipeline.pictures.sizes import Size
 
 
@@ -13,8 +14,8 @@ class _File(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class LanguageConfig(_File):
-    """The language model. These defaults are Qwen3-VL's."""
+class Qwen3LanguageConfig(LanguageConfig):
+    query_key_norm = True
 
     vocab_size: PositiveInt = 151936
     hidden_size: PositiveInt = 4096
@@ -23,50 +24,27 @@ class LanguageConfig(_File):
     num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt = 32
     head_dim: PositiveInt = 128
-    rms_norm_eps: float = 1e-6
-    hidden_act: Literal["silu"] = "silu"
-    attention_bias: Literal[False] = False
-    use_sliding_window: Literal[False] = False
     rope_theta: float = 500_000
-    rope_type: Literal["default"] = "default"
     mrope_section: tuple[int, int, int] = (24, 20, 20)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _lift_the_rotary_settings(cls, values: Any) -> Any:
-        """Transformers 4 keeps them in `rope_scaling`, and transformers 5 in `rope_parameters`."""
-        if not isinstance(values, dict):
-            return values
-        return values | (values.get("rope_scaling") or {}) | (values.get("rope_parameters") or {})
-
     @property
-    def shared_heads(self) -> int:
-        """How many heads of queries share each head of keys and values."""
-        return self.num_attention_heads // self.num_key_value_heads
-
-    @property
-    def key_width(self) -> int:
-        return self.num_key_value_heads * self.head_dim
-
-    @property
-    def layer_parameters(self) -> int:
-        attention = 2 * self.head_dim * (self.num_attention_heads + self.num_key_value_heads)
-        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+    def frequency_axes(self) -> list[int]:
+        """The three axes take turns, until the rows' and the columns' sections are used up."""
+        turns = range(self.head_dim // 2)
+        return [turn % 3 if turn // 3 < self.mrope_section[turn % 3] else 0 for turn in turns]
 
 
 class Qwen25LanguageConfig(LanguageConfig):
+    qkv_bias = True
+
     vocab_size: PositiveInt = 152064
     rms_norm_eps: float = 1e-5
     rope_theta: float = 1_000_000
     mrope_section: tuple[int, int, int] = (16, 24, 24)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _heads_fill_the_width(cls, values: Any) -> Any:
-        try:
-            return values | {"head_dim": values["hidden_size"] // values["num_attention_heads"]}
-        except (KeyError, TypeError, ZeroDivisionError):
-            raise ValueError("it should have hidden_size and num_attention_heads") from None
+    @property
+    def frequency_axes(self) -> list[int]:
+        return [axis for axis, count in enumerate(self.mrope_section) for _ in range(count)]
 
 
 class _Tower(_File):
@@ -107,14 +85,16 @@ class Qwen25Tower(_Tower):
 
 
 class Qwen3Config(_File):
+    language_prefix: ClassVar[str] = "model.language_model"
+
     model_type: Literal["qwen3_vl"]
-    text_config: LanguageConfig
+    text_config: Qwen3LanguageConfig
     vision_config: Qwen3Tower = Qwen3Tower()
     tie_word_embeddings: bool = False
 
 
 class Qwen25Config(_File):
-    """It has biases on its queries, keys and values, where Qwen3-VL has norms."""
+    language_prefix: ClassVar[str] = "model"
 
     model_type: Literal["qwen2_5_vl"]
     text_config: Qwen25LanguageConfig

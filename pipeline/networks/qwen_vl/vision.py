@@ -2,32 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.networks.language.model import VisionFeatures
 from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor, Qwen3Tower, Qwen25Tower
 from inkmill.pipeline.weights.stored import Weights
 
 Layer = Callable[[Tensor], Tensor]
 _THETA = 10_000
 _EPS = 1e-6
-
-
-@dataclass(frozen=True)
-class VisionFeatures:
-    """What a tower makes of one picture, [slots, hidden] each."""
-
-    grid: tuple[int, int]  # its rows and columns of slots
-    embeddings: Tensor
-    deep: Sequence[Tensor] = ()  # Qwen3-VL adds these after each of the language model's first layers.
-
-    @property
-    def nbytes(self) -> int:
-        return self.embeddings.nbytes * (1 + len(self.deep))
 
 
 @dataclass(frozen=True)

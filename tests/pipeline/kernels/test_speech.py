@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from inkmill.pipeline.kernels.speech import SpeechKernels
-from inkmill.pipeline.kernels.speech_check import disagreements
+from inkmill.pipeline.kernels.speech_select import disagreements
 from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels
 
 GPU = torch.cuda.is_available()

@@ -17,8 +17,8 @@ from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.networks.matrices import MatrixLoader
 from inkmill.pipeline.networks.qwen_vl.config import (
     ImageProcessor,
-    LanguageConfig,
     Qwen3Config,
+    Qwen3LanguageConfig,
     Qwen3Tower,
     Qwen25LanguageConfig,
     Qwen25Tower,
@@ -82,7 +82,7 @@ def test_no_length_has_a_stride_of_its_own_to_compile_for(checkpoint, monkeypatc
 
 
 def test_a_missing_key_means_what_it_does_to_transformers():
-    assert LanguageConfig() == LanguageConfig.model_validate(Qwen3VLConfig().text_config.to_dict())
+    assert Qwen3LanguageConfig() == Qwen3LanguageConfig.model_validate(Qwen3VLConfig().text_config.to_dict())
     assert Qwen3Tower() == Qwen3Tower.model_validate(Qwen3VLConfig().vision_config.to_dict())
     assert Qwen25Tower() == Qwen25Tower.model_validate(Qwen2_5_VLConfig().vision_config.to_dict())
     theirs = Qwen2_5_VLConfig().text_config.to_dict()

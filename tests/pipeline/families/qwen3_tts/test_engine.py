@@ -79,7 +79,7 @@ def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(tmp_pa
     size["talker"] = tiny | {"text_hidden_size": 8, "text_vocab_size": 400}
     size["vocoder"] = vocoder | {"upsample_rates": [3], "upsampling_ratios": [2]}
     engine = load(make_checkpoint(tmp_path / "tiny", "custom_voice", size))
-    monkeypatch.setattr(loading, "_kernels", lambda *_: FusedSpeechKernels())
+    monkeypatch.setattr(loading, "decode_kernels", lambda *_: FusedSpeechKernels())
     fused = load(tmp_path / "tiny")
     fused.frames.runs_ahead = False
     # The interpreter is slow, so it is given streams that the plain kernels have begun.

@@ -1,4 +1,4 @@
-"""Tries speech's fast kernels against their plain twins, so that an untried card cannot speak wrongly."""
+"""Chooses the decode kernels, and tries them against their plain twins, so that no untried card errs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,9 +6,39 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.kernels.speech import Attention, Linear, Places, SpeechKernels, rotary_frequencies
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+
+def decode_kernels(
+    heads: list[int], choice: str | None, device: torch.device, dtype: torch.dtype
+) -> SpeechKernels:
+    """The operator's kernels, or else the fastest. A fast set is first proved against the plain one."""
+    usable = ["plain"]
+    if device.type == "cuda" and dtype == torch.bfloat16 and all(head.bit_count() == 1 for head in heads):
+        usable.insert(0, "fused")
+        if torch.cuda.get_device_capability(device) == (9, 0):
+            usable.insert(0, "hopper")
+    choice = choice or usable[0]
+    if choice not in usable:
+        raise SetupError(
+            f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
+        )
+    if choice == "plain":
+        return SpeechKernels()
+    kind: type[SpeechKernels]
+    if choice == "hopper":
+        from inkmill.pipeline.kernels.hopper_speech import HopperSpeechKernels as kind
+    else:
+        from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels as kind
+    kernels = kind()
+    if wrong := disagreements(kernels, device, dtype):
+        raise SetupError(
+            f"The {choice} kernels give wrong results on this GPU ({', '.join(wrong)}). Use --kernels plain."
+        )
+    return kernels
 
 
 def disagreements(fast: SpeechKernels, device: torch.device, dtype: torch.dtype) -> list[str]:

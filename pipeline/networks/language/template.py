@@ -7,7 +7,8 @@ from tokenizers import Tokenizer
 from inkmill.pipeline.errors import SetupError
 
 Stretches = list[tuple[int, ...]]  # The tokens before each picture, and then those after the last.
-_MARKS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+_TURN_MARKS = ("<|im_start|>", "<|im_end|>")
+_PICTURE_MARKS = ("<|vision_start|>", "<|vision_end|>")
 
 
 class Template:
@@ -17,12 +18,13 @@ class Template:
     string, by a tokenizer that knows no marks. So ordinary prompts keep their ids, and a typed mark is text.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, sees_pictures: bool = True) -> None:
         added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
-        missing = [mark for mark in _MARKS if mark not in added]
+        needed = _TURN_MARKS + _PICTURE_MARKS if sees_pictures else _TURN_MARKS
+        missing = [mark for mark in needed if mark not in added]
         if missing:
             raise SetupError(f"The model's tokenizer lacks {', '.join(missing)}.")
-        self._open, self._close, self._open_image, self._close_image = (added[mark] for mark in _MARKS)
+        self._open, self._close, *self._picture_marks = (added[mark] for mark in needed)
         self.stop_tokens = {self._close, added.get("<|endoftext|>", self._close)}
         self._with_marks = tokenizer
         self._without_marks = Tokenizer(tokenizer.model)
@@ -42,8 +44,9 @@ class Template:
         text = f"{role}\n"
         stretches = []
         for caption in captions:
-            stretches.append((*ids, *self._text(text + caption), self._open_image))
-            ids = [self._close_image]
+            before, after = self._picture_marks
+            stretches.append((*ids, *self._text(text + caption), before))
+            ids = [after]
             text = ""
         ending = (self._close, *self._text("\n"), self._open, *self._text("assistant\n"))
         return [*stretches, (*ids, *self._text(text + prompt), *ending)]

@@ -47,6 +47,17 @@ def test_greedy_text_is_what_transformers_generates(bench, checkpoint, pictures)
     assert (answer.details["finish_reason"], answer.details["prompt_tokens"]) == ("length", length)
 
 
+def test_texts_that_join_and_leave_a_batch_are_those_written_alone(bench):
+    jobs = [{"prompt": prompt, "max_tokens": 4 + 3 * len(prompt)} for prompt in ("a", "sky", "is", "blue")]
+    alone = [bench.draw(output="text", **job) for job in jobs]
+    tasks = []
+    for job in jobs:
+        tasks.append(bench.start(output="text", **job))
+        bench.engine.step([task.samples[0] for task in tasks])
+    assert bench.finish(*tasks) == alone
+    assert len(set(alone)) == len(jobs)
+
+
 def test_writing_ends_at_a_stop_token(bench, monkeypatch):
     task = bench.start(output="text", max_tokens=8)
     bench.finish(task)
@@ -79,7 +90,7 @@ def test_the_system_prompt_and_the_kind_of_rewrite_reach_the_model(bench):
         {"rewrite": "think"},
         {"rewrite": "think", "system_prompt": "Be brief."},
     ]
-    assert len({bench.task(**choice).writing.stretches[0] for choice in choices}) == 3
+    assert len({bench.task(**choice).writing.prompt[0] for choice in choices}) == 3
 
 
 @pytest.mark.parametrize(
