@@ -7,9 +7,10 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
-from inkmill.api import about, console, events, files, groups, jobs, keys, openai, outputs, replicate
-from inkmill.api.description import Description
-from inkmill.api.middleware import EXPECTED, RequestMiddleware, answer_error
+from inkmill.api import console, openai, replicate
+from inkmill.api.http.middleware import EXPECTED, RequestMiddleware, answer_error
+from inkmill.api.routes import events, files, groups, jobs, keys, models, outputs
+from inkmill.api.routes.openapi import Description
 from inkmill.api.service import Service
 from inkmill.api.views import ErrorView
 from inkmill.infra.settings.section import comma_separated
@@ -47,6 +48,6 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(openai.router)
     app.include_router(replicate.router)
     app.include_router(console.router)
-    app.include_router(about.router)
+    app.include_router(models.router)
     app.include_router(files.router)
     return app

@@ -15,14 +15,14 @@ import uvicorn
 
 from inkmill.api.addresses import AddressPolicy
 from inkmill.api.app import create_app
-from inkmill.api.auth import Authenticator
-from inkmill.api.connections import Connection
-from inkmill.api.discovery import Discovery, Opener
+from inkmill.api.chores.discovery import Discovery, Opener
+from inkmill.api.chores.pairing import CHECK_SECONDS
+from inkmill.api.chores.retention import Retention
+from inkmill.api.chores.webhooks import WebhookSender
+from inkmill.api.http.auth import Authenticator
+from inkmill.api.http.connections import Connection
 from inkmill.api.outbound import Outbound
-from inkmill.api.pairing import CHECK_SECONDS
-from inkmill.api.retention import Retention
 from inkmill.api.service import Service
-from inkmill.api.webhooks import WebhookSender
 from inkmill.infra.api_keys import Keyring, new_webhook_secret
 from inkmill.infra.database import Database
 from inkmill.infra.errors import Misconfigured

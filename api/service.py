@@ -12,15 +12,15 @@ from urllib.parse import quote
 from fastapi import Request
 from pydantic import JsonValue
 
-from inkmill.api.auth import Authenticator, Caller
 from inkmill.api.changes import Changes
-from inkmill.api.dependents import Dependents
-from inkmill.api.intake import Intake
-from inkmill.api.links import events_path
+from inkmill.api.chores.dependents import Dependents
+from inkmill.api.chores.pairing import Pairing
+from inkmill.api.http.auth import Authenticator, Caller
+from inkmill.api.http.links import events_path
 from inkmill.api.loras import open_loras
 from inkmill.api.outbound import Outbound
-from inkmill.api.pairing import Pairing
-from inkmill.api.submission import Submissions, fingerprint
+from inkmill.api.submit.request import Intake
+from inkmill.api.submit.submission import Submissions, fingerprint
 from inkmill.api.views import JobView, OutputView, PlanView, view_job
 from inkmill.infra.api_keys import Keyring
 from inkmill.infra.database import Database

@@ -13,11 +13,11 @@ from typing import Self
 
 from fastapi import Request
 
-from inkmill.api.auth import Caller
-from inkmill.api.jobs import read_idempotency_key
+from inkmill.api.http.auth import Caller
+from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.translation import Translation
+from inkmill.api.routes.jobs import read_idempotency_key
 from inkmill.api.service import Service, service_of
-from inkmill.api.streaming import while_connected
 from inkmill.infra.errors import BadRequest, Conflict, ServiceError, Unavailable
 from inkmill.infra.job import Job, Status
 from inkmill.pipeline.errors import InputError

@@ -8,14 +8,14 @@ import pydantic_core
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, JsonValue
 
-from inkmill.api.auth import authenticate
+from inkmill.api.http.auth import authenticate
+from inkmill.api.http.streaming import NOTHING, Events, EventStream, event
 from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import Body, Fields, read_body
 from inkmill.api.openai.messages import Message, markdown, read_messages
 from inkmill.api.openai.translation import REFERENCES, Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
-from inkmill.api.streaming import NOTHING, Events, EventStream, event
 from inkmill.infra.errors import BadRequest, ServiceError
 from inkmill.infra.job import Job
 from inkmill.pipeline.pictures.inline import data_url

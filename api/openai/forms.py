@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fastapi import Request
 from pydantic import JsonValue
 
-from inkmill.api.bodies import file_in, read_json
+from inkmill.api.http.bodies import file_in, read_json
 from inkmill.api.service import service_of
 from inkmill.infra.errors import BadRequest
 from inkmill.pipeline.validation import shown

@@ -13,13 +13,13 @@ from fastapi import APIRouter, Request, Response
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from inkmill.api.auth import authenticate
+from inkmill.api.http.auth import authenticate
+from inkmill.api.http.streaming import NOTHING, Events, EventStream, event
 from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import Body, Fields, read_body
 from inkmill.api.openai.translation import Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
-from inkmill.api.streaming import NOTHING, Events, EventStream, event
 from inkmill.infra.job import Job, Output, Preview
 from inkmill.pipeline.pictures.write import OutputFormat, write_picture
 

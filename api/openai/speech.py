@@ -10,13 +10,13 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
-from inkmill.api.auth import authenticate
+from inkmill.api.http.auth import authenticate
+from inkmill.api.http.streaming import NOTHING, UNBUFFERED, Events, EventStream, event, while_connected
 from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import read_body
 from inkmill.api.openai.translation import flatten, take, translate
 from inkmill.api.service import service_of
-from inkmill.api.streaming import NOTHING, UNBUFFERED, Events, EventStream, event, while_connected
 from inkmill.api.views import warnings_of
 from inkmill.infra.errors import ServiceError, Unavailable
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, JsonValue
 
-from inkmill.api.bodies import parse_json
-from inkmill.api.intake import JobRequest
+from inkmill.api.http.bodies import parse_json
 from inkmill.api.openai.forms import Body, Fields
 from inkmill.api.openai.unknown_fields import check_unknown
+from inkmill.api.submit.request import JobRequest
 from inkmill.infra.errors import BadRequest
 from inkmill.infra.text import Undecodable, read_text
 from inkmill.pipeline.validation import OTHER_NAMES, shown, validate

@@ -2,9 +2,9 @@
 
 from fastapi import Request, Response
 
-from inkmill.api.auth import Caller, authenticate
-from inkmill.api.files import delete_file, find_upload, keep_upload
+from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.replicate.routing import PREFIX, new_router
+from inkmill.api.routes.files import delete_file, find_upload, keep_upload
 from inkmill.api.service import service_of
 from inkmill.api.views import rfc3339
 from inkmill.infra.uploads import Upload

@@ -4,7 +4,7 @@ import hashlib
 
 from fastapi import Request
 
-from inkmill.api.auth import authenticate
+from inkmill.api.http.auth import authenticate
 from inkmill.api.replicate.routing import PREFIX, new_router
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import rfc3339

@@ -8,17 +8,17 @@ from fastapi import Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, JsonValue
 
-from inkmill.api.auth import Caller, authenticate
-from inkmill.api.bodies import read_json
-from inkmill.api.jobs import preferred_wait, read_idempotency_key
-from inkmill.api.links import ANY_SITE, link_holder
+from inkmill.api.http.auth import Caller, authenticate
+from inkmill.api.http.bodies import read_json
+from inkmill.api.http.links import ANY_SITE, link_holder
+from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.translation import Served
 from inkmill.api.replicate.inputs import translate_input
 from inkmill.api.replicate.models import find_model, find_version
 from inkmill.api.replicate.routing import PREFIX, new_router
 from inkmill.api.replicate.views import MARK, as_output, marked, output_path, view_prediction
+from inkmill.api.routes.jobs import preferred_wait, read_idempotency_key
 from inkmill.api.service import Service, service_of
-from inkmill.api.streaming import while_connected
 from inkmill.infra.errors import BadRequest, NotFound, Unavailable
 from inkmill.infra.job import Job
 from inkmill.pipeline.pictures.inline import data_url

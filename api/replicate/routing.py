@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 
-from inkmill.api.middleware import EXPECTED, as_service_error
+from inkmill.api.http.middleware import EXPECTED, as_service_error
 
 PREFIX = "/replicate/v1"
 

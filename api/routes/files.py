@@ -10,9 +10,9 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
 
-from inkmill.api.auth import Caller, authenticate
-from inkmill.api.bodies import file_in
-from inkmill.api.links import ANY_SITE
+from inkmill.api.http.auth import Caller, authenticate
+from inkmill.api.http.bodies import file_in
+from inkmill.api.http.links import ANY_SITE
 from inkmill.api.service import service_of
 from inkmill.api.views import Moment, as_response
 from inkmill.infra.errors import BadRequest, Forbidden, NotFound

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from inkmill.api.auth import authenticate
-from inkmill.api.jobs import LONGEST_WAIT_SECONDS
+from inkmill.api.http.auth import authenticate
+from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.call import Call
 from inkmill.api.openai.speech import AudioStream
+from inkmill.api.routes.jobs import LONGEST_WAIT_SECONDS
 from inkmill.api.service import service_of
-from inkmill.api.streaming import while_connected
 from inkmill.infra.errors import Conflict, NotFound
 from inkmill.infra.job import Status
 

@@ -2,7 +2,7 @@
 
 from fastapi import Request
 
-from inkmill.api.auth import Caller, base_url_of
+from inkmill.api.http.auth import Caller, base_url_of
 from inkmill.infra.api_keys import OPERATOR
 from inkmill.infra.errors import Forbidden
 from inkmill.infra.links import LinkSigner

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 
-from inkmill.api.intake import Intake, needs_of
+from inkmill.api.submit.request import Intake, needs_of
 from inkmill.infra.dependencies import Dependencies
 from inkmill.infra.errors import BadRequest, Unavailable
 from inkmill.infra.job import Failure, Job, Status

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from inkmill.api.body_budget import BodyBudget, RequestBody
-from inkmill.api.metrics import Answers
+from inkmill.api.http.body_budget import BodyBudget, RequestBody
+from inkmill.api.routes.metrics import Answers
 from inkmill.infra.errors import BadRequest, NotFound, ServiceError, TooLarge, Unavailable
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.validation import shown

@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
-from inkmill.api.auth import Caller, authenticate
-from inkmill.api.links import ANY_SITE, events_path, link_holder
+from inkmill.api.http.auth import Caller, authenticate
+from inkmill.api.http.links import ANY_SITE, events_path, link_holder
+from inkmill.api.http.streaming import NOTHING, Events, EventStream, event
 from inkmill.api.service import Service, service_of
-from inkmill.api.streaming import NOTHING, Events, EventStream, event
 from inkmill.api.views import ErrorView, ProgressView
 from inkmill.infra.job import Status
 from inkmill.pipeline.pictures.inline import data_url

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from harness.waiting import until
-from inkmill.api.body_budget import BodyBudget, RequestBody
+from inkmill.api.http.body_budget import BodyBudget, RequestBody
 from inkmill.infra.errors import Stalled, TooMany
 
 LARGEST = 1_000_000
@@ -51,7 +51,7 @@ async def test_large_bodies_are_read_only_while_there_is_room_and_no_owner_takes
 
 @pytest.mark.anyio
 async def test_neither_a_stalled_body_nor_the_wait_for_room_lasts_for_ever(monkeypatch):
-    monkeypatch.setattr("inkmill.api.body_budget._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("inkmill.api.http.body_budget._PATIENCE_SECONDS", 0.01)
     room = BodyBudget(LARGEST)
     errors = await asyncio.gather(*(Sender(room, "a").reading for _ in range(3)), return_exceptions=True)
     assert [type(error) for error in errors] == [Stalled, Stalled, TooMany]

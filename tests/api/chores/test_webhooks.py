@@ -9,7 +9,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from harness.receiver import Answer, Receiver
 from harness.waiting import until
-from inkmill.api.webhooks import backoff_seconds, retry_after_seconds
+from inkmill.api.chores.webhooks import backoff_seconds, retry_after_seconds
 
 
 def verifier(http):

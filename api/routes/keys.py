@@ -7,11 +7,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from inkmill.api.auth import authenticate
-from inkmill.api.bodies import json_body, read_json
-from inkmill.api.names import Label
-from inkmill.api.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
+from inkmill.api.http.auth import authenticate
+from inkmill.api.http.bodies import json_body, read_json
+from inkmill.api.routes.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
+from inkmill.api.submit.names import Label
 from inkmill.api.views import Moment, as_response
 from inkmill.infra.api_keys import OPERATOR, USUAL_QUOTA, ApiKey, Quota
 from inkmill.infra.errors import BadRequest, Conflict, Forbidden, NotFound

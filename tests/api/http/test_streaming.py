@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from inkmill.api.streaming import NOTHING, EventStream, event
+from inkmill.api.http.streaming import NOTHING, EventStream, event
 from inkmill.infra.errors import NotFound
 
 
@@ -16,7 +16,7 @@ async def test_a_stream_pings_only_through_a_long_silence_and_ends_with_its_erro
         yield NOTHING
         raise NotFound("Gone.")
 
-    monkeypatch.setattr("inkmill.api.streaming._PING_SECONDS", ping_seconds)
+    monkeypatch.setattr("inkmill.api.http.streaming._PING_SECONDS", ping_seconds)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(EventStream(events()))) as http:
         first, *middle, last, _ = (await http.get("http://test/")).text.split("\n\n")
     assert first == 'event: progress\ndata: {"prompt":"a\\nb\\u2028c"}'

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
-from inkmill.api.auth import Caller
-from inkmill.api.intake import Intake, JobRequest, needs_of
-from inkmill.api.names import destination_for, with_format_of
+from inkmill.api.http.auth import Caller
 from inkmill.api.outbound import parse_url
+from inkmill.api.submit.names import destination_for, with_format_of
+from inkmill.api.submit.request import Intake, JobRequest, needs_of
 from inkmill.infra.errors import Conflict, KeyRevoked, NotFound, TooMany, Unavailable
 from inkmill.infra.groups import Groups
 from inkmill.infra.job import Job, Need, Order, Priority, Source, Status, new_id

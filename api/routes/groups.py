@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from inkmill.api.auth import authenticate
-from inkmill.api.bodies import json_body, read_json
-from inkmill.api.queries import chosen_owner, refuse_unknown_parameters
+from inkmill.api.http.auth import authenticate
+from inkmill.api.http.bodies import json_body, read_json
+from inkmill.api.routes.queries import chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
-from inkmill.api.submission import receiver_of
+from inkmill.api.submit.submission import receiver_of
 from inkmill.api.views import GroupView, as_response, view_group
 from inkmill.infra.errors import Conflict, NotFound
 from inkmill.infra.groups import Group

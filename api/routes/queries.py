@@ -4,7 +4,7 @@ from difflib import get_close_matches
 
 from fastapi import Request
 
-from inkmill.api.auth import Caller
+from inkmill.api.http.auth import Caller
 from inkmill.api.service import service_of
 from inkmill.infra.api_keys import OPERATOR
 from inkmill.infra.errors import BadRequest, Forbidden

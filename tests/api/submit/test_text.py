@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from inkmill.client import Client, Text
-from tests.api.test_events import watching
+from tests.api.routes.test_events import watching
 
 ASK = {"prompt": "[slow] a kite?", "output": "text", "max_tokens": 14}
 UNSIZED = {"width": None, "height": None, "num_inference_steps": None}

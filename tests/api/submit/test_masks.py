@@ -8,7 +8,7 @@ from PIL import Image
 
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.pictures.masks import Inpainting, Mask, read_mask
-from tests.api.test_pictures import EDIT, inline
+from tests.api.submit.test_pictures import EDIT, inline
 from tests.pipeline.pictures.forms import decoded, saved
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (64, 64, 4), np.uint8) | np.uint8([0, 0, 0, 255])

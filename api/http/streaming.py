@@ -11,7 +11,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from inkmill.api.middleware import as_service_error
+from inkmill.api.http.middleware import as_service_error
 
 Result = TypeVar("Result")
 Events = AsyncGenerator[bytes, None]

@@ -8,8 +8,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from inkmill.api.auth import Caller, authenticate
-from inkmill.api.metrics import Health, exposition
+from inkmill.api.http.auth import Caller, authenticate
+from inkmill.api.routes.metrics import Health, exposition
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import FleetView, LoadView, ModelList, ModelView, as_response
 from inkmill.infra.errors import NotFound, Unavailable

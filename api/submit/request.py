@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue
 
-from inkmill.api.auth import Caller
-from inkmill.api.names import Destination, GroupName
+from inkmill.api.http.auth import Caller
 from inkmill.api.outbound import DownloadTooLarge, Outbound, OutboundError, UrlRefused, parse_url
+from inkmill.api.submit.names import Destination, GroupName
 from inkmill.infra.errors import BadRequest, Forbidden, TooLarge
 from inkmill.infra.job import ID_PATTERN, Need, Order, Priority, Source, Status
 from inkmill.infra.queue import JobQueue

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import pytest
 import uvicorn
 
-from inkmill.api.connections import MAX_HEADER_BYTES, Connection
+from inkmill.api.http.connections import MAX_HEADER_BYTES, Connection
 
 UPGRADE = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
 

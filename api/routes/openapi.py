@@ -10,10 +10,10 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, Field, create_model
 from pydantic.json_schema import models_json_schema
 
-from inkmill.api.events import ErrorEvent, PreviewEvent, ProgressEvent, TextEvent
-from inkmill.api.intake import JobRequest
 from inkmill.api.openai import replies
+from inkmill.api.routes.events import ErrorEvent, PreviewEvent, ProgressEvent, TextEvent
 from inkmill.api.service import Service
+from inkmill.api.submit.request import JobRequest
 from inkmill.api.views import GroupView, JobView, Moment
 
 Json = dict[str, Any]

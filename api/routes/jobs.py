@@ -7,12 +7,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from inkmill.api.auth import Caller, authenticate
-from inkmill.api.bodies import read_json
-from inkmill.api.names import GroupName
-from inkmill.api.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
+from inkmill.api.http.auth import Caller, authenticate
+from inkmill.api.http.bodies import read_json
+from inkmill.api.http.streaming import while_connected
+from inkmill.api.routes.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
-from inkmill.api.streaming import while_connected
+from inkmill.api.submit.names import GroupName
 from inkmill.api.views import JobPage, JobView, PlanView, as_response
 from inkmill.infra.errors import BadRequest, NotFound, Unavailable
 from inkmill.infra.job import Job, Status

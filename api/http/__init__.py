@@ -1,0 +1,1 @@
+"""What every route shares: callers, signed links, limits on bodies, and streams."""

@@ -1,0 +1,1 @@
+"""inkmill's own HTTP routes, a file for each resource."""
