@@ -23,16 +23,16 @@ from inkmill.api.http.auth import Authenticator
 from inkmill.api.http.connections import Connection
 from inkmill.api.outbound import Outbound
 from inkmill.api.service import Service
-from inkmill.infra.api_keys import Keyring, new_webhook_secret
-from inkmill.infra.database import Database
+from inkmill.infra.accounts.api_keys import Keyring, new_webhook_secret
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.keyspace import Key
-from inkmill.infra.links import LinkSigner
-from inkmill.infra.moderation import ModerationService
 from inkmill.infra.outages import repeat
+from inkmill.infra.queue.moderation import ModerationService
+from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import open_store
+from inkmill.infra.store.links import LinkSigner
 from inkmill.pipeline.family import Model
 
 log = logging.getLogger(__name__)

@@ -22,19 +22,19 @@ from inkmill.api.outbound import Outbound
 from inkmill.api.submit.request import Intake
 from inkmill.api.submit.submission import Submissions, fingerprint
 from inkmill.api.views import JobView, OutputView, PlanView, view_job
-from inkmill.infra.api_keys import Keyring
-from inkmill.infra.database import Database
-from inkmill.infra.dependencies import Dependencies
+from inkmill.infra.accounts.api_keys import Keyring
+from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.errors import BadRequest, Conflict, NotFound, Unavailable
-from inkmill.infra.fleet import Fleet
-from inkmill.infra.groups import Groups
-from inkmill.infra.job import ID_PATTERN, Job, Output, Preview, new_id
-from inkmill.infra.links import LinkSigner
 from inkmill.infra.outages import wait_for
-from inkmill.infra.queue import Application, JobQueue
+from inkmill.infra.queue.dependencies import Dependencies
+from inkmill.infra.queue.fleet import Fleet
+from inkmill.infra.queue.groups import Groups
+from inkmill.infra.queue.job import ID_PATTERN, Job, Output, Preview, new_id
+from inkmill.infra.queue.jobs import Application, JobQueue
+from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
-from inkmill.infra.uploads import Uploads
+from inkmill.infra.store.links import LinkSigner
 from inkmill.pipeline.family import Model
 from inkmill.pipeline.validation import shown
 

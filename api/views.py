@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from fastapi import Response
 from pydantic import BaseModel, Field, JsonValue, PlainSerializer
 
-from inkmill.infra.fleet import ModelCard, WorkerReport
-from inkmill.infra.groups import Group
-from inkmill.infra.job import Delivery, Failure, Job, Output, Priority, Run, Status
+from inkmill.infra.queue.fleet import ModelCard, WorkerReport
+from inkmill.infra.queue.groups import Group
+from inkmill.infra.queue.job import Delivery, Failure, Job, Output, Priority, Run, Status
 
 
 def rfc3339(seconds: float) -> str:

@@ -18,7 +18,7 @@ from benchmarks.report import Report
 from benchmarks.timing import gpu_and_torch
 from harness import speech_checkpoint
 from harness.speech_checkpoint import SENTENCE, random_engine, write_configuration, write_weights
-from inkmill.cli.private_service import private_service
+from inkmill.cli.up.private_service import private_service
 from inkmill.pipeline.kernels.speech import Places
 
 FRAMES = 125  # ten seconds

@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from inkmill.api.loras import open_loras
-from inkmill.infra.database import Database
-from inkmill.infra.embedded_redis import EmbeddedRedis
+from inkmill.cli.up.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
+from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import open_store

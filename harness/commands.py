@@ -8,7 +8,7 @@ import httpx
 
 from harness.cluster import QUICK
 from harness.waiting import until
-from inkmill.infra.processes import Child
+from inkmill.cli.up.processes import Child
 
 ROOT = Path(__file__).parents[1]
 INKMILL = Path(sys.executable).with_name("inkmill")

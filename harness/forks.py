@@ -7,7 +7,7 @@ import signal
 import sys
 
 from harness.release import released_code
-from inkmill.infra.processes import Tether
+from inkmill.cli.up.processes import Tether
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["harness.preload"])

@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from inkmill.infra.conda import conda_program
+from inkmill.cli.up.conda import conda_program
 
 _PACKAGES = (
     "ai@7.1.5",

@@ -14,9 +14,9 @@ from harness.cluster import Cluster
 from harness.commands import ROOT, connect, running
 from harness.waiting import until
 from inkmill.api.process import serve
-from inkmill.infra.database import Database
-from inkmill.infra.job import Failure, Output, Priority, Run
-from inkmill.infra.leases import Leases
+from inkmill.infra.queue.job import Failure, Output, Priority, Run
+from inkmill.infra.queue.leases import Leases
+from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import open_store
 from inkmill.infra.store.layout import output_key

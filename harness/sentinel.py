@@ -6,7 +6,7 @@ import redis
 
 from harness.servers import RedisServer
 from harness.waiting import until
-from inkmill.infra.embedded_redis import redis_program
+from inkmill.cli.up.embedded_redis import redis_program
 
 NAME = "inkmill"
 

@@ -12,9 +12,9 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from harness.ports import free_port
 from harness.waiting import until
-from inkmill.infra.conda import conda_program
-from inkmill.infra.embedded_redis import DURABLE, redis_program
-from inkmill.infra.processes import Child
+from inkmill.cli.up.conda import conda_program
+from inkmill.cli.up.embedded_redis import DURABLE, redis_program
+from inkmill.cli.up.processes import Child
 
 SEAWEEDFS_VERSION = "4.18"
 

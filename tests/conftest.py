@@ -27,7 +27,7 @@ LONG_FILES = (
 # `bin/test -m quick` runs these: the queue, the API with a real worker, the engine and the docs.
 QUICK_FILES = (
     "tests/api/routes/test_jobs.py",
-    "tests/infra/test_queue.py",
+    "tests/infra/queue/test_jobs.py",
     "tests/pipeline/diffusion/test_engine.py",
     "tests/pipeline/pictures/test_write.py",
     "tests/test_docs.py",

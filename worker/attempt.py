@@ -10,13 +10,13 @@ from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
-from inkmill.infra.destinations import Destinations
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.job import Failure, Job, Output, Priority, Run
-from inkmill.infra.leases import Leases, Progress, Standing
 from inkmill.infra.outages import persist
+from inkmill.infra.queue.job import Failure, Job, Output, Priority, Run
+from inkmill.infra.queue.leases import Leases, Progress, Standing
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import NameTaken, Store, StoreAway
+from inkmill.infra.store.destinations import Destinations
 from inkmill.infra.store.layout import output_key
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError, UpstreamFault

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Protocol
 
-from inkmill.infra.job import Job, Priority
+from inkmill.infra.queue.job import Job, Priority
 from inkmill.pipeline.engine import Artifact, Provenance
 
 

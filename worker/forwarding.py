@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, NoReturn
 
-from inkmill.infra.job import Job, Priority
-from inkmill.infra.leases import Leases
 from inkmill.infra.outages import wait_for
+from inkmill.infra.queue.job import Job, Priority
+from inkmill.infra.queue.leases import Leases
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.engine import Artifact, Provenance
 from inkmill.pipeline.errors import UpstreamFault

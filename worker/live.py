@@ -7,9 +7,9 @@ from functools import partial
 from typing import Protocol
 
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.job import Job
-from inkmill.infra.leases import Leases
 from inkmill.infra.outages import persist, wait_for
+from inkmill.infra.queue.job import Job
+from inkmill.infra.queue.leases import Leases
 
 _TEXT_SECONDS = 0.1
 _FIRST_AUDIO_SECONDS = 0.02  # between the first two chunks; a listener who has more in hand can wait longer

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.fleet import WorkerState
-from inkmill.infra.job import Priority
-from inkmill.infra.leases import GuestRoom, Standing
 from inkmill.infra.outages import repeat, wait_for
+from inkmill.infra.queue.fleet import WorkerState
+from inkmill.infra.queue.job import Priority
+from inkmill.infra.queue.leases import GuestRoom, Standing
 from inkmill.worker.attempt import Attempt, Services
 from inkmill.worker.estimates import Remainder, costs_ahead
 from inkmill.worker.turns import guest_cost_limit

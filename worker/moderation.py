@@ -9,11 +9,11 @@ from functools import partial
 import httpx
 from pydantic import BaseModel, Field, JsonValue, StrictBool, ValidationError
 
-from inkmill.infra.database import Database
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.job import Job
-from inkmill.infra.moderation import ModerationService
 from inkmill.infra.outages import persist
+from inkmill.infra.queue.job import Job
+from inkmill.infra.queue.moderation import ModerationService
+from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import GenerationError, InputError

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.job import Job, Preview, Priority
-from inkmill.infra.leases import Leases
+from inkmill.infra.queue.job import Job, Preview, Priority
+from inkmill.infra.queue.leases import Leases
 from inkmill.pipeline.engine import Artifact, Engine, Frame, Provenance, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError
 from inkmill.worker.live import playing_audio

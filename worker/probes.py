@@ -7,7 +7,7 @@ from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.fleet import WorkerState
+from inkmill.infra.queue.fleet import WorkerState
 
 
 class Probes:

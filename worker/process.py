@@ -15,18 +15,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
-from inkmill.infra.database import Database
-from inkmill.infra.destinations import Destinations
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.fleet import Fleet, ModelCard, WorkerReport, WorkerState
-from inkmill.infra.installation import Installation, refusal_of_store
-from inkmill.infra.job import Need
-from inkmill.infra.keyspace import Key
-from inkmill.infra.leases import Leases
 from inkmill.infra.outages import persist, repeat
-from inkmill.infra.queue import JobQueue
+from inkmill.infra.queue.fleet import Fleet, ModelCard, WorkerReport, WorkerState
+from inkmill.infra.queue.job import Need
+from inkmill.infra.queue.jobs import JobQueue
+from inkmill.infra.queue.leases import Leases
+from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import StoreAway, open_store
+from inkmill.infra.store.destinations import Destinations
+from inkmill.infra.store.installation import Installation, refusal_of_store
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.family import CalibratedModel, Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
-from inkmill.infra.job import Priority
+from inkmill.infra.queue.job import Priority
 from inkmill.pipeline.engine import Frame, Sample, Task
 
 

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable, Mapping
 
 from inkmill.api.submit.request import Intake, needs_of
-from inkmill.infra.dependencies import Dependencies
 from inkmill.infra.errors import BadRequest, Unavailable
-from inkmill.infra.job import Failure, Job, Status
-from inkmill.infra.queue import JobQueue
+from inkmill.infra.queue.dependencies import Dependencies
+from inkmill.infra.queue.job import Failure, Job, Status
+from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.store import Store
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Attachment, Model

@@ -5,13 +5,13 @@ import logging
 import math
 import time
 
-from inkmill.infra.database import Database
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.installation import Installation, Mismatch, refusal_of_store
-from inkmill.infra.queue import JobQueue
+from inkmill.infra.queue.jobs import JobQueue
+from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, StoreAway
 from inkmill.infra.store.checks import check_writing
+from inkmill.infra.store.installation import Installation, Mismatch, refusal_of_store
 
 log = logging.getLogger(__name__)
 

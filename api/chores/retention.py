@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Literal
 
 from inkmill.api.service import Service
-from inkmill.infra.job import Job
+from inkmill.infra.queue.job import Job
 from inkmill.infra.store import StoreAway, Stored, layout
 
 log = logging.getLogger(__name__)

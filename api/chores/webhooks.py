@@ -17,10 +17,10 @@ from inkmill.api.outbound import Outbound, OutboundError
 from inkmill.api.replicate.views import is_prediction, view_prediction
 from inkmill.api.service import Service
 from inkmill.api.views import rfc3339, view_group
-from inkmill.infra.groups import Group
-from inkmill.infra.job import Delivery, Job
 from inkmill.infra.outages import persist
-from inkmill.infra.outbox import Outbox, OwedWebhook
+from inkmill.infra.queue.groups import Group
+from inkmill.infra.queue.job import Delivery, Job
+from inkmill.infra.queue.outbox import Outbox, OwedWebhook
 
 log = logging.getLogger(__name__)
 

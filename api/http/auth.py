@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from inkmill.api.addresses import is_loopback
-from inkmill.infra.api_keys import OPERATOR, Keyring, Quota
+from inkmill.infra.accounts.api_keys import OPERATOR, Keyring, Quota
 from inkmill.infra.errors import Forbidden, KeyRevoked, Misconfigured, Unauthorized
-from inkmill.infra.job import Job
+from inkmill.infra.queue.job import Job
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 

@@ -3,9 +3,9 @@
 from fastapi import Request
 
 from inkmill.api.http.auth import Caller, base_url_of
-from inkmill.infra.api_keys import OPERATOR
+from inkmill.infra.accounts.api_keys import OPERATOR
 from inkmill.infra.errors import Forbidden
-from inkmill.infra.links import LinkSigner
+from inkmill.infra.store.links import LinkSigner
 
 # The link is the permission, so a page of any site may use it.
 ANY_SITE = {"Access-Control-Allow-Origin": "*"}

@@ -19,7 +19,7 @@ from inkmill.api.openai.translation import Translation
 from inkmill.api.routes.jobs import read_idempotency_key
 from inkmill.api.service import Service, service_of
 from inkmill.infra.errors import BadRequest, Conflict, ServiceError, Unavailable
-from inkmill.infra.job import Job, Status
+from inkmill.infra.queue.job import Job, Status
 from inkmill.pipeline.errors import InputError
 
 _FIELD = re.compile(r'(?<![\w"])input\.([a-z]\w*)')

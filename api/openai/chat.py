@@ -17,7 +17,7 @@ from inkmill.api.openai.messages import Message, markdown, read_messages
 from inkmill.api.openai.translation import REFERENCES, Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.infra.errors import BadRequest, ServiceError
-from inkmill.infra.job import Job
+from inkmill.infra.queue.job import Job
 from inkmill.pipeline.pictures.inline import data_url
 
 router = APIRouter()

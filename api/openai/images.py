@@ -20,7 +20,7 @@ from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import Body, Fields, read_body
 from inkmill.api.openai.translation import Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
-from inkmill.infra.job import Job, Output, Preview
+from inkmill.infra.queue.job import Job, Output, Preview
 from inkmill.pipeline.pictures.write import OutputFormat, write_picture
 
 router = APIRouter(prefix="/v1/images")

@@ -7,7 +7,7 @@ from inkmill.api.replicate.routing import PREFIX, new_router
 from inkmill.api.routes.files import delete_file, find_upload, keep_upload
 from inkmill.api.service import service_of
 from inkmill.api.views import rfc3339
-from inkmill.infra.uploads import Upload
+from inkmill.infra.accounts.uploads import Upload
 
 router = new_router()
 

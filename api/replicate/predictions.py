@@ -20,7 +20,7 @@ from inkmill.api.replicate.views import MARK, as_output, marked, output_path, vi
 from inkmill.api.routes.jobs import preferred_wait, read_idempotency_key
 from inkmill.api.service import Service, service_of
 from inkmill.infra.errors import BadRequest, NotFound, Unavailable
-from inkmill.infra.job import Job
+from inkmill.infra.queue.job import Job
 from inkmill.pipeline.pictures.inline import data_url
 from inkmill.pipeline.validation import validate
 

@@ -8,7 +8,7 @@ from inkmill.api.replicate.models import version_id
 from inkmill.api.replicate.routing import PREFIX
 from inkmill.api.service import Service
 from inkmill.api.views import rfc3339
-from inkmill.infra.job import Job, Status
+from inkmill.infra.queue.job import Job, Status
 
 # In the metadata of a job that was made as a prediction. It holds the model's name as the caller wrote it.
 MARK = "inkmill.replicate"

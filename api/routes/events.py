@@ -10,7 +10,7 @@ from inkmill.api.http.links import ANY_SITE, events_path, link_holder
 from inkmill.api.http.streaming import NOTHING, Events, EventStream, event
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import ErrorView, ProgressView
-from inkmill.infra.job import Status
+from inkmill.infra.queue.job import Status
 from inkmill.pipeline.pictures.inline import data_url
 
 router = APIRouter(tags=["Jobs"])

@@ -15,10 +15,10 @@ from inkmill.api.http.bodies import file_in
 from inkmill.api.http.links import ANY_SITE
 from inkmill.api.service import service_of
 from inkmill.api.views import Moment, as_response
+from inkmill.infra.accounts.uploads import USUAL_PURPOSE, Upload
 from inkmill.infra.errors import BadRequest, Forbidden, NotFound
 from inkmill.infra.store import LINK_ROUTE
 from inkmill.infra.store.folder import FolderStore
-from inkmill.infra.uploads import USUAL_PURPOSE, Upload
 from inkmill.pipeline.pictures.inline import check_size
 from inkmill.pipeline.validation import shown
 

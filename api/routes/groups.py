@@ -12,7 +12,7 @@ from inkmill.api.service import service_of
 from inkmill.api.submit.submission import receiver_of
 from inkmill.api.views import GroupView, as_response, view_group
 from inkmill.infra.errors import Conflict, NotFound
-from inkmill.infra.groups import Group
+from inkmill.infra.queue.groups import Group
 from inkmill.pipeline.validation import shown, validate
 
 router = APIRouter(prefix="/v1/groups", tags=["Groups"])

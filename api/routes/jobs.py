@@ -15,8 +15,8 @@ from inkmill.api.service import service_of
 from inkmill.api.submit.names import GroupName
 from inkmill.api.views import JobPage, JobView, PlanView, as_response
 from inkmill.infra.errors import BadRequest, NotFound, Unavailable
-from inkmill.infra.job import Job, Status
-from inkmill.infra.keyspace import scope
+from inkmill.infra.queue.job import Job, Status
+from inkmill.infra.redis.keyspace import scope
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 

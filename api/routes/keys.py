@@ -13,10 +13,10 @@ from inkmill.api.routes.queries import EVERYONE, chosen_owner, refuse_unknown_pa
 from inkmill.api.service import service_of
 from inkmill.api.submit.names import Label
 from inkmill.api.views import Moment, as_response
-from inkmill.infra.api_keys import OPERATOR, USUAL_QUOTA, ApiKey, Quota
+from inkmill.infra.accounts.api_keys import OPERATOR, USUAL_QUOTA, ApiKey, Quota
+from inkmill.infra.accounts.usage import DailyUsage, read_usage
 from inkmill.infra.errors import BadRequest, Conflict, Forbidden, NotFound
-from inkmill.infra.job import Priority
-from inkmill.infra.usage import DailyUsage, read_usage
+from inkmill.infra.queue.job import Priority
 from inkmill.pipeline.validation import shown, validate
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from prometheus_client.core import (
 )
 
 from inkmill.api.views import FleetView
-from inkmill.infra.fleet import WorkerState
-from inkmill.infra.job import Status
+from inkmill.infra.queue.fleet import WorkerState
+from inkmill.infra.queue.job import Status
 
 Totals = Mapping[str, Mapping[str, float]]  # by model, then by the counter's name in Redis
 Answers = Counter[tuple[str, str, int]]  # by method, route and status

@@ -11,7 +11,7 @@ from inkmill.api.openai.speech import AudioStream
 from inkmill.api.routes.jobs import LONGEST_WAIT_SECONDS
 from inkmill.api.service import service_of
 from inkmill.infra.errors import Conflict, NotFound
-from inkmill.infra.job import Status
+from inkmill.infra.queue.job import Status
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 

@@ -15,13 +15,13 @@ from pydantic import BaseModel, BeforeValidator, Field, JsonValue
 from inkmill.api.http.auth import Caller
 from inkmill.api.outbound import DownloadTooLarge, Outbound, OutboundError, UrlRefused, parse_url
 from inkmill.api.submit.names import Destination, GroupName
+from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.errors import BadRequest, Forbidden, TooLarge
-from inkmill.infra.job import ID_PATTERN, Need, Order, Priority, Source, Status
-from inkmill.infra.queue import JobQueue
+from inkmill.infra.queue.job import ID_PATTERN, Need, Order, Priority, Source, Status
+from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import DAY_SECONDS
 from inkmill.infra.store import Store
-from inkmill.infra.uploads import Uploads
 from inkmill.pipeline.diffusion.lora_library import refuse_others_loras
 from inkmill.pipeline.family import Attachment, Link, Model, Plan
 from inkmill.pipeline.pictures.inline import check_size, decode_inline

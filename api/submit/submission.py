@@ -16,9 +16,9 @@ from inkmill.api.outbound import parse_url
 from inkmill.api.submit.names import destination_for, with_format_of
 from inkmill.api.submit.request import Intake, JobRequest, needs_of
 from inkmill.infra.errors import Conflict, KeyRevoked, NotFound, TooMany, Unavailable
-from inkmill.infra.groups import Groups
-from inkmill.infra.job import Job, Need, Order, Priority, Source, Status, new_id
-from inkmill.infra.queue import Application, JobQueue
+from inkmill.infra.queue.groups import Groups
+from inkmill.infra.queue.job import Job, Need, Order, Priority, Source, Status, new_id
+from inkmill.infra.queue.jobs import Application, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
 from inkmill.pipeline.family import Link, Model

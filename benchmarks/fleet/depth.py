@@ -17,11 +17,11 @@ from benchmarks.fleet.rig import installation, run
 from benchmarks.fleet.wire import JOB, Wire, connect, request, submit_many
 from benchmarks.report import Report
 from harness.cluster import Cluster
-from inkmill.infra.api_keys import Keyring, Quota
-from inkmill.infra.database import Database
-from inkmill.infra.job import Priority, new_id
-from inkmill.infra.leases import Leases
-from inkmill.infra.queue import Application, JobQueue
+from inkmill.infra.accounts.api_keys import Keyring, Quota
+from inkmill.infra.queue.job import Priority, new_id
+from inkmill.infra.queue.jobs import Application, JobQueue
+from inkmill.infra.queue.leases import Leases
+from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 
 Result = TypeVar("Result")

@@ -14,7 +14,7 @@ from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.fleet.wire import submit_many
 from benchmarks.report import Report
 from harness.cluster import QUICK, Cluster
-from inkmill.infra.keyspace import Key
+from inkmill.infra.redis.keyspace import Key
 
 LONG = QUICK | {"width": 384, "height": 384, "num_inference_steps": 40}
 SHORT = QUICK | {"num_inference_steps": 8}

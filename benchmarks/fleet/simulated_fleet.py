@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from inkmill.infra.fleet import Load
+from inkmill.infra.queue.fleet import Load
 
 Policy = Callable[[Load], int]
 

@@ -15,7 +15,7 @@ from benchmarks.fleet.rig import Json, run
 from benchmarks.fleet.simulated_fleet import Outcome, Policy, SimulatedFleet
 from benchmarks.report import Report
 from harness.random_checkpoint import Shape, write_configuration
-from inkmill.infra.fleet import Load
+from inkmill.infra.queue.fleet import Load
 from inkmill.infra.settings.api import ScalingSection
 from inkmill.pipeline import catalog
 from inkmill.pipeline.family import Attachment, Limits

@@ -13,7 +13,7 @@ from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
 from harness.cluster import Cluster
 from harness.waiting import until
-from inkmill.infra.keyspace import Key
+from inkmill.infra.redis.keyspace import Key
 
 _MIB = 2**20
 _AT_ONCE = 10

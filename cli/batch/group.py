@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from inkmill.cli.groups import describe
+from inkmill.cli.commands.groups import describe
 from inkmill.cli.remote import Mistake, say
 from inkmill.client import APIError, Client, Group
 from inkmill.client.files import write_whole

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 from inkmill.infra.errors import Misconfigured, Unavailable
-from inkmill.infra.links import LinkSigner
 from inkmill.infra.settings import Settings
+from inkmill.infra.store.links import LinkSigner
 
 LINK_ROUTE = "/v1/files/"  # where the API serves the links that it signs itself
 

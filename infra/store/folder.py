@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from inkmill.infra.links import LinkSigner
 from inkmill.infra.store import LINK_ROUTE, NameTaken, StoreAway, Stored, layout
+from inkmill.infra.store.links import LinkSigner
 
 
 class FolderStore:

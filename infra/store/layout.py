@@ -3,7 +3,7 @@
 import json
 import re
 
-from inkmill.infra.job import ID_PATTERN
+from inkmill.infra.queue.job import ID_PATTERN
 
 MARKER = "installation.json"
 OLD_MARKERS = "probes/"  # The first release's markers, and the files of write tests.

@@ -24,8 +24,8 @@ from botocore.exceptions import (
 from urllib3.exceptions import HTTPError
 
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.links import LinkSigner
 from inkmill.infra.store import LINK_ROUTE, StoreAway, Stored
+from inkmill.infra.store.links import LinkSigner
 from inkmill.infra.store.s3_links import LinkPresigner
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ import yaml
 
 from harness.ports import free_port
 from harness.waiting import until
-from inkmill.infra.conda import conda_program
-from inkmill.infra.processes import Child
+from inkmill.cli.up.conda import conda_program
+from inkmill.cli.up.processes import Child
 from tests.deploy.files import KUBERNETES_VERSION, kubectl, manifests, run
 
 ETCD_VERSION = "3.4.16"

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from harness.cluster import clean_environment
-from inkmill.infra.conda import conda_program
+from inkmill.cli.up.conda import conda_program
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "infra" / "deploy"

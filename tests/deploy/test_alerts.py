@@ -7,7 +7,7 @@ import yaml
 from harness.commands import running
 from harness.ports import free_port
 from harness.waiting import until
-from inkmill.infra.conda import conda_program
+from inkmill.cli.up.conda import conda_program
 from tests.deploy.files import DEPLOY
 
 RULES = DEPLOY / "alerts.yaml"

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from harness.servers import SEAWEEDFS_VERSION
-from inkmill.infra.embedded_redis import DURABLE, PINNED_VERSION
+from inkmill.cli.up.embedded_redis import DURABLE, PINNED_VERSION
 from tests.deploy.files import compose, image
 from tests.deploy.settings import settings_from
 

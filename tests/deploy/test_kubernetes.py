@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from harness.ports import free_port
-from inkmill.infra.embedded_redis import DURABLE
+from inkmill.cli.up.embedded_redis import DURABLE
 from tests.deploy.files import image, manifests
 from tests.deploy.settings import settings_from
 

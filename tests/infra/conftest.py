@@ -3,13 +3,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from inkmill.infra.api_keys import Quota
-from inkmill.infra.database import Database
-from inkmill.infra.fleet import Fleet, WorkerReport
-from inkmill.infra.job import Order, Output, Priority, Run, new_id
-from inkmill.infra.keyspace import Key
-from inkmill.infra.leases import Leases
-from inkmill.infra.queue import Application, JobQueue
+from inkmill.infra.accounts.api_keys import Quota
+from inkmill.infra.queue.fleet import Fleet, WorkerReport
+from inkmill.infra.queue.job import Order, Output, Priority, Run, new_id
+from inkmill.infra.queue.jobs import Application, JobQueue
+from inkmill.infra.queue.leases import Leases
+from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.settings import Settings
 
 MODEL = "acme/model 1"

@@ -1,6 +1,6 @@
 import pytest
 
-from inkmill.infra.fleet import WorkerState
+from inkmill.infra.queue.fleet import WorkerState
 from inkmill.worker.probes import Probes
 
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inkmill.infra.job import Priority
+from inkmill.infra.queue.job import Priority
 from inkmill.worker.scheduler import next_batch
 from inkmill.worker.ticket import Ticket
 

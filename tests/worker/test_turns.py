@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.waiting import until
-from inkmill.infra.job import Priority
+from inkmill.infra.queue.job import Priority
 from inkmill.worker.scheduler import next_batch
 from inkmill.worker.ticket import Ticket
 from inkmill.worker.turns import Turns

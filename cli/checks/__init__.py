@@ -1,0 +1,1 @@
+"""What `inkmill doctor` and `inkmill compare` try."""

@@ -1,0 +1,195 @@
+"""The checks that `inkmill doctor` makes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
+
+import httpx
+
+from inkmill.api.loras import open_loras
+from inkmill.cli.up.embedded_redis import EmbeddedRedis
+from inkmill.cli.wiring import (
+    engine_options,
+    model_name,
+    model_source,
+    open_database,
+    open_models,
+    open_worker_model,
+)
+from inkmill.infra.errors import Misconfigured, Unavailable
+from inkmill.infra.queue.jobs import JobQueue
+from inkmill.infra.redis.checks import check_redis
+from inkmill.infra.redis.database import Database
+from inkmill.infra.settings import Settings
+from inkmill.infra.settings.section import comma_separated
+from inkmill.infra.store import open_store
+from inkmill.infra.store.checks import check_link, check_rights
+from inkmill.infra.store.installation import Installation
+from inkmill.pipeline.declared import DeclaredModel
+from inkmill.pipeline.device import chosen_gpu, gib, gpus
+from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.family import Model, NativeModel
+from inkmill.pipeline.forwarded.model import ForwardedModel
+from inkmill.pipeline.forwarded.upstream import Upstream
+from inkmill.pipeline.preflight import TorchBuild, check_machine
+from inkmill.pipeline.weights.files import check_local_files
+
+Answer = TypeVar("Answer")
+
+
+class _NotChecked(Exception):
+    """Raised by a check that has nothing to try, which does not count as a fault."""
+
+
+class Doctor:
+    """Runs the checks. Each is a method that returns what it found, or raises what is wrong."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.faults: list[str] = []
+
+    def examine(self, subject: str, check: Callable[[], str]) -> bool:
+        """Print one line, and say whether the check passed."""
+        try:
+            verdict, finding = "ok", check()
+        except _NotChecked as reason:
+            verdict, finding = "skipped", str(reason)
+        except Unavailable as outage:
+            verdict, finding = "FAILED", outage.cause or str(outage)
+        except (Misconfigured, SetupError) as error:
+            verdict, finding = "FAILED", str(error)
+        except Exception as error:  # A driver or a compiler can raise anything.
+            verdict, finding = "FAILED", f"{type(error).__name__}: {error}"
+        print(f"{verdict:<8}{subject:<10}{finding}", flush=True)
+        if verdict == "FAILED":
+            self.faults.append(subject)
+        return verdict == "ok"
+
+    def machine(self) -> str:
+        for options in self._options:
+            check_machine(options)
+            if options.device not in (None, "cpu") and not chosen_gpu(options.device):
+                raise SetupError(f"--device is {options.device}, but this machine has no such GPU.")
+        found = ", ".join(f"{gpu.name} ({gib(gpu.memory_bytes)})" for gpu in gpus())
+        return f"{found or 'No GPU'}, with torch {TorchBuild.installed().version}."
+
+    def model_fits(self) -> str:
+        assert isinstance(self._model, NativeModel)
+        for options in self._options:
+            self._model.check_device(options)
+        check_local_files(self._options[0])
+        return f"{model_name(self._settings)} is of the family {self._model.family}, and its tokenizer works."
+
+    def more_models(self) -> str:
+        """An API counts a native model's tokens, wherever its workers are."""
+        names = []
+        for name, model in list(open_models(self._settings).items())[1:]:
+            if isinstance(model, DeclaredModel) and not isinstance(model, ForwardedModel):
+                model.check_tokenizer()
+            names.append(name)
+        return f"The API can take jobs for {', '.join(names)}, which need workers of their own."
+
+    def job(self) -> str:
+        from inkmill.cli.checks.trial_job import run_trial_job
+
+        assert isinstance(self._model, NativeModel)
+        source = model_source(self._settings)
+        return " ".join(run_trial_job(self._model, source, options) for options in self._options)
+
+    def kernels(self) -> str:
+        on_gpus = [options for options in self._options if chosen_gpu(options.device)]
+        if not on_gpus:
+            raise _NotChecked("A CPU runs the plain kernels.")
+        return " ".join(map(self._try_kernels, on_gpus))
+
+    def upstream(self) -> str:
+        settings = self._settings
+        key = settings.upstream_api_key.get_secret_value() if settings.upstream_api_key else None
+        source = model_source(settings)
+        upstream = Upstream(
+            settings.upstream or "",
+            source,
+            api_key=key,
+            timeout_seconds=10,
+            max_reply_bytes=settings.upstream_max_bytes,
+        )
+        if obstacle := asyncio.run(upstream.obstacle()):
+            raise Misconfigured(obstacle)
+        return f"It serves {source}, for the family {self._model.family}."
+
+    def loras(self) -> str:
+        return f"--loras holds {len(open_loras(self._settings).versions())}."
+
+    def redis(self) -> str:
+        if not self._settings.redis_url and not EmbeddedRedis(self._settings.data).running():
+            raise _NotChecked("There is no --redis-url, so `inkmill up` will start one of its own.")
+        warnings = self._ask_redis(check_redis)
+        return " ".join(["Its version, settings and rights will do.", *warnings])
+
+    def store(self) -> str:
+        check_rights(open_store(self._settings))
+        return "A file was written, read, listed and deleted."
+
+    def pairing(self) -> str:
+        store = open_store(self._settings)
+        if self._ask_redis(
+            lambda redis: Installation(redis, store, JobQueue(redis, self._settings)).verify()
+        ):
+            return "Redis and the store belong together."
+        return "Redis and the store are both new."
+
+    def links(self) -> str:
+        settings = self._settings
+        api_url = f"http://127.0.0.1:{settings.port}"
+        secret = ""
+        if not (settings.store or "").lower().startswith("s3://"):
+            try:
+                secret = self._ask_redis(lambda redis: redis.shared("link_secret")) or ""
+                httpx.get(f"{settings.store_public_url or api_url}/healthz", trust_env=False)
+            except (Misconfigured, Unavailable, httpx.TransportError):
+                secret = ""
+            if not secret:
+                raise _NotChecked(
+                    f"An API serves a folder's links, and none of this Redis answers at {api_url}."
+                )
+        check_link(open_store(settings, secret), api_url)
+        return "A signed link downloaded its file."
+
+    @cached_property
+    def _model(self) -> Model:
+        return open_worker_model(self._settings)
+
+    @cached_property
+    def _options(self) -> list[EngineOptions]:
+        """The engine's options for each device that `--device` lists."""
+        options = engine_options(self._settings)
+        return [replace(options, device=name) for name in comma_separated(options.device or "") or [None]]
+
+    def _try_kernels(self, options: EngineOptions) -> str:
+        if self._model.family == "qwen3-tts":
+            from inkmill.pipeline.families.qwen3_tts.loading import try_layer as try_speech_layer
+
+            name, seconds = try_speech_layer(options)
+            return f"The {name} kernels are sound. A layer of the talker takes {1000 * seconds:.3f} ms."
+        from inkmill.pipeline.diffusion.layer_trial import ONE_STREAM, TWO_STREAMS, try_layer
+
+        two_streams = self._model.family in ("qwen-image", "qwen-image-edit")
+        trial = try_layer(options, TWO_STREAMS if two_streams else ONE_STREAM)
+        timing = f"A layer takes {1000 * trial.layer_seconds:.2f} ms at 1024x1024 in {trial.precision}."
+        if not trial.errors:
+            return f"The plain kernels are in use. {timing}"
+        worst = max(trial.errors.values())
+        return f"The {trial.kernels} kernels are within {worst:.1%} of their plain twins. {timing}"
+
+    def _ask_redis(self, question: Callable[[Database], Awaitable[Answer]]) -> Answer:
+        async def ask() -> Answer:
+            database = open_database(self._settings)
+            try:
+                return await question(database)
+            finally:
+                await database.close()
+
+        return asyncio.run(ask())

@@ -1,0 +1,62 @@
+"""`inkmill up`."""
+
+import argparse
+from collections.abc import Sequence
+from typing import cast
+
+from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, calls_for_sandbox, read_settings
+from inkmill.infra.settings import Settings
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "up",
+        help="run the whole service on this machine",
+        description="Run the whole service on this machine: Redis, the store, the API and workers.",
+    )
+    add_settings(parser, SECTIONS)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from inkmill.infra.logs import logging_as
+
+    with logging_as("up", read_settings(args)):
+        return _supervise(args)
+
+
+def _supervise(args: argparse.Namespace) -> int:
+    from inkmill.cli.up.supervisor import Announcement, Supervisor
+    from inkmill.infra.settings.section import comma_separated
+    from inkmill.pipeline.checkpoint import SANDBOX
+    from inkmill.pipeline.device import gpus
+
+    settings = read_settings(args)
+    notes = []
+    if calls_for_sandbox(settings):
+        settings = read_settings(args, model=SANDBOX)
+        notes.append(f"No GPU and no --model, so this serves {SANDBOX}, the miniature in the package.")
+
+    choices = comma_separated(settings.device or "") or [
+        f"cuda:{index}" for index in range(0, len(gpus()), settings.gpus)
+    ]
+    devices = [choices[index % len(choices)] if choices else None for index in range(settings.workers)]
+
+    def check() -> Announcement:
+        name, description = _check_model(settings, devices)
+        return Announcement(name, [*notes, f"{name}: {description}"])
+
+    return Supervisor(settings, devices).run(check)
+
+
+def _check_model(settings: Settings, devices: Sequence[str | None]) -> tuple[str, str]:
+    """The model's name and description. Raises SetupError if it cannot be opened or cannot run there."""
+    from inkmill.cli import wiring
+    from inkmill.pipeline.family import NativeModel
+
+    model = wiring.open_worker_model(settings) if settings.workers else wiring.open_model(settings)
+    for device in () if settings.upstream else set(devices):
+        cast(NativeModel, model).check_device(
+            wiring.engine_options(settings.model_copy(update={"device": device}))
+        )
+    return wiring.model_name(settings), model.description

@@ -1,0 +1,1 @@
+"""What `inkmill up` needs to run a whole service on one machine."""

@@ -1,0 +1,1 @@
+"""Who may call, what they have uploaded, and what they have used."""

@@ -1,0 +1,103 @@
+"""Files that are uploaded once, and named in any number of jobs as `file:ID`."""
+
+import asyncio
+import hashlib
+import re
+import secrets
+import time
+
+from inkmill.infra.errors import KeyRevoked, TooMany
+from inkmill.infra.queue.job import Record
+from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import Key
+from inkmill.infra.store import Store, StoreAway, layout
+
+_ID_PATTERN = re.compile(r"file_[0-9a-f]{28}")
+USUAL_PURPOSE = "user_data"
+
+
+class Upload(Record):
+    id: str
+    name: str
+    content_type: str  # as its sender stated it; a job reads the file by its content
+    bytes: int
+    sha256: str
+    created: float
+    purpose: str = USUAL_PURPOSE  # OpenAI's clients state one, and read it back
+
+
+class Uploads:
+    """An upload is private to its owner. Its record is written before its file."""
+
+    def __init__(self, database: Database, store: Store) -> None:
+        self._database = database
+        self._store = store
+
+    async def add(
+        self,
+        owner: str,
+        data: bytes,
+        *,
+        name: str,
+        content_type: str,
+        purpose: str = USUAL_PURPOSE,
+        per_minute: int | None = None,
+    ) -> Upload:
+        upload = Upload(
+            id=f"file_{secrets.token_hex(14)}",
+            name=name,
+            content_type=content_type,
+            bytes=len(data),
+            sha256=(await asyncio.to_thread(hashlib.sha256, data)).hexdigest(),
+            created=time.time(),
+            purpose=purpose,
+        )
+        outcome, wait_seconds = await self._database.script(
+            "save_upload", owner=owner, id=upload.id, record=upload.model_dump_json(), per_minute=per_minute
+        )
+        if outcome == "revoked":
+            raise KeyRevoked
+        if outcome == "rate_limited":
+            message = f"This key may upload {per_minute:,} files a minute. Slow down."
+            raise TooMany(message, retry_seconds=float(wait_seconds))
+        key = layout.upload_key(owner, upload.id)
+        try:
+            await asyncio.to_thread(self._store.put, key, data, "application/octet-stream")
+        except StoreAway:
+            await self._database.script("erase_upload", owner=owner, id=upload.id)
+            raise
+        return upload
+
+    async def get(self, owner: str, upload_id: str) -> Upload | None:
+        stored = await self._database.command("HGET", Key.UPLOADS(owner), upload_id)
+        return Upload.model_validate_json(stored) if stored else None
+
+    async def all(self, owner: str) -> list[Upload]:
+        """Newest first."""
+        stored = await self._database.command("HVALS", Key.UPLOADS(owner))
+        return sorted(map(Upload.model_validate_json, stored), key=lambda upload: -upload.created)
+
+    async def use(self, owner: str, upload_id: str) -> bytes | None:
+        """Return the file's content, and restart its retention period."""
+        if not _ID_PATTERN.fullmatch(upload_id):
+            return None
+        if not await self._database.script("use_upload", owner=owner, id=upload_id):
+            return None
+        return await asyncio.to_thread(self._store.get, layout.upload_key(owner, upload_id))
+
+    async def erase(self, owner: str, upload_id: str) -> None:
+        await asyncio.to_thread(self._store.delete, [layout.upload_key(owner, upload_id)])
+        await self._database.script("erase_upload", owner=owner, id=upload_id)
+
+    async def erase_all(self, owner: str) -> None:
+        for upload_id in await self._database.command("HKEYS", Key.UPLOADS(owner)):
+            await self.erase(owner, upload_id)
+
+    async def expired(self, age_seconds: float, limit: int) -> list[tuple[str, str]]:
+        """The owner and id of uploads that have not been used for `age_seconds`."""
+        found = await self._database.script("expired", part="uploads", age_seconds=age_seconds, limit=limit)
+        return [tuple(name.split("/")) for name in found]
+
+    async def forget(self, owner: str, upload_id: str) -> None:
+        """Erase the record alone. The sweep removes a file that has none."""
+        await self._database.script("erase_upload", owner=owner, id=upload_id)

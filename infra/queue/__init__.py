@@ -1,0 +1,1 @@
+"""Jobs, and all that happens to them in Redis."""

@@ -1,0 +1,238 @@
+"""The queue as the API sees it: add jobs, read them, end them early, and remove them."""
+
+import asyncio
+import base64
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from inkmill.infra.accounts.api_keys import OPERATOR, Quota
+from inkmill.infra.errors import Conflict, KeyRevoked, ServiceError, TooMany
+from inkmill.infra.queue.job import Job, Order, Preview, Priority, Status
+from inkmill.infra.redis import keyspace
+from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import Key
+from inkmill.infra.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_LEAST_COST = 1e-6  # A job's place in line is a running total of cost, so no job may cost nothing.
+_REAPED = {"lease": "Job taken from a worker that stopped answering", "deadline": "Job missed its deadline"}
+
+Page = tuple[list[Job], int | None]
+
+
+@dataclass(frozen=True)
+class Application:
+    """The facts about a request that decide whether its job may enter the queue."""
+
+    id: str
+    owner: str
+    model: str
+    fingerprint: str  # a hash of the request, which tells a repeat from a conflict
+    quota: Quota
+    group: str | None = None
+
+
+class JobQueue:
+    """The jobs of every model and owner. It does not check who is asking."""
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._settings = settings
+
+    async def admit(self, application: Application) -> Job | None:
+        """Check the owner's limits and count the request. Returns the job if it was submitted before."""
+        return await self._apply("admit", application)
+
+    async def submit(
+        self,
+        application: Application,
+        order: Order,
+        *,
+        cost: float,
+        priority: Priority = Priority.NORMAL,
+        deadline_seconds: float | None = None,
+        needs: Collection[str] = (),
+        receiver: str | None = None,
+        retry_of: str | None = None,
+    ) -> Job:
+        """Add a job, or return the one that has its id. One whose order names parents is blocked.
+
+        Only a worker that has all of `needs` may claim it. `receiver` stands for its webhook's host.
+        """
+        job = await self._apply(
+            "submit",
+            application,
+            **describe_work(order, cost, needs, self._settings),
+            priority=priority,
+            deadline_seconds=deadline_seconds,
+            receiver=receiver,
+            parents=order.parents or None,
+            retry_of=retry_of,
+            max_attempts=self._settings.max_attempts,
+        )
+        assert job
+        return job
+
+    async def get(self, job_id: str) -> Job | None:
+        return (await self.get_many([job_id]))[0]
+
+    async def get_many(self, ids: Sequence[str], *, replicated: bool = False) -> list[Job | None]:
+        found = await self._database.script("get", replicated, ids=list(ids))
+        jobs = [Job.model_validate_json(job) if job else None for job in found]
+        last_end = max((job.finished for job in jobs if job and job.finished), default=None)
+        if last_end and not replicated and not self._database.is_replicated(last_end):
+            return await self.get_many(ids, replicated=True)  # A failover could still undo that end.
+        return jobs
+
+    async def page(self, scope: str, status: Status | None, before: int | None, limit: int) -> Page:
+        """An owner's or a group's jobs, newest first, and the `before` of the next page if there is one."""
+        return await self._load_page(await self._newest(scope, status, before, limit + 1), status, limit)
+
+    async def page_of_all(
+        self, status: Status | None, before: int | None, limit: int, group: str | None = None
+    ) -> Page:
+        """Like `page`, for every owner. It reads more than one job only of owners that are on the page."""
+        owners = [OPERATOR, *await self._database.command("HKEYS", Key.API_KEYS())]
+        scopes = [keyspace.scope(owner, group) for owner in owners]
+        firsts = await asyncio.gather(*(self._newest(scope, status, before, 1) for scope in scopes))
+        leading = sorted(
+            ((first[0], scope) for first, scope in zip(firsts, scopes, strict=True) if first), reverse=True
+        )
+        reads = (
+            self._newest(scope, status, before, limit + 1 - rank)
+            for rank, (_, scope) in enumerate(leading[: limit + 1])
+        )
+        entries = sorted((entry for part in await asyncio.gather(*reads) for entry in part), reverse=True)
+        return await self._load_page(entries, status, limit)
+
+    async def resend_webhook(self, job_id: str) -> Job | None:
+        job = await self._database.script("resend_webhook", id=job_id)
+        return Job.model_validate_json(job) if job else None
+
+    async def cancel(self, job_id: str) -> Job | None:
+        job = await self._database.script("cancel", id=job_id)
+        return Job.model_validate_json(job) if job else None
+
+    async def erase(self, job_id: str) -> None:
+        """Forget an ended job."""
+        await self._database.script("erase", id=job_id)
+
+    async def expired(self, part: Literal["records", "files"], age_seconds: float, limit: int) -> list[str]:
+        """Jobs that ended more than `age_seconds` ago, owe no webhook, and still have that part."""
+        return list(await self._database.script("expired", part=part, age_seconds=age_seconds, limit=limit))
+
+    async def mark_files_expired(self, job_id: str) -> None:
+        await self._database.script("expire_files", id=job_id)
+
+    async def watch(self, job_id: str, seconds: float, *, previews: bool) -> None:
+        await self._database.script("watch", id=job_id, seconds=seconds, previews=previews)
+
+    async def preview(self, job_id: str) -> Preview | None:
+        stored = await self._database.command("GET", Key.PREVIEW(job_id))
+        return Preview.model_validate_json(stored) if stored else None
+
+    async def chunks(self, job: Job, start: int) -> list[bytes]:
+        """The audio that the job's claim has made, from chunk `start` on. It goes when the claim does."""
+        stored = await self._database.command("LRANGE", Key.AUDIO(job.id, job.token), start, -1)
+        return [base64.b64decode(chunk) for chunk in stored]
+
+    async def reap(self) -> None:
+        """Deal with lapsed leases and deadlines. Every process does so, each `Settings.beat_seconds`."""
+        while reaped := await self._database.script("reap", lease_seconds=self._settings.lease_seconds):
+            for job_id, reason in reaped:
+                log.warning(_REAPED[reason], extra={"job": job_id})
+
+    async def catch_up(self, *, only_waiting: bool = False) -> None:
+        """Give turns to the jobs that the first release enqueued, and count those that it ended."""
+        while await self._database.script("catch_up", only_waiting=only_waiting):
+            pass
+
+    async def _newest(
+        self, scope: str, status: Status | None, before: int | None, limit: int
+    ) -> list[tuple[int, str]]:
+        """The serial number and the id of each of a scope's newest jobs."""
+        index = Key.OWNED(scope, status.in_rq if status else "any")
+        flat = await self._database.command(
+            "ZREVRANGEBYSCORE", index, f"({before or '+inf'}", "-inf", "WITHSCORES", "LIMIT", 0, limit
+        )
+        return list(zip(map(int, flat[1::2]), flat[::2], strict=True))
+
+    async def _load_page(self, entries: list[tuple[int, str]], status: Status | None, limit: int) -> Page:
+        found = await self.get_many([job_id for _, job_id in entries[:limit]])
+        jobs = [job for job in found if job and status in (None, job.status)]
+        return jobs, entries[limit - 1][0] if len(entries) > limit else None
+
+    async def _apply(self, script: str, application: Application, **more: object) -> Job | None:
+        quota = application.quota
+        outcome, detail = await self._database.script(
+            script,
+            id=application.id,
+            owner=application.owner,
+            model=application.model,
+            group=application.group,
+            fingerprint=application.fingerprint,
+            max_queued=self._settings.max_queued,
+            max_waiting=quota.max_waiting,
+            per_minute=quota.per_minute,
+            monthly_gpu_seconds=quota.monthly_gpu_seconds,
+            **more,
+        )
+        if outcome == "admitted":
+            return None
+        if outcome in ("accepted", "repeated"):
+            return Job.model_validate_json(detail)
+        raise self._refusal(outcome, detail, quota)
+
+    def _refusal(self, outcome: str, wait_seconds: str, quota: Quota) -> ServiceError:
+        code = "quota_exceeded"
+        match outcome:
+            case "conflict":
+                message = "This Idempotency-Key was used with another body. Use a new key for a new request."
+                return Conflict(message, param="Idempotency-Key")
+            case "revoked":
+                return KeyRevoked()
+            case "group_closed":
+                message = "This group is closed, so no more jobs may join it. Use another name."
+                return Conflict(message, param="group", code="group_closed")
+            case "month_spent":
+                message = f"This key has used its {quota.monthly_gpu_seconds:,g} GPU-seconds for this month."
+                refusal = TooMany(message, code=code, retry_seconds=_seconds_left_in_month())
+                refusal.headers["x-should-retry"] = "false"
+                return refusal
+            case "month_booked":
+                message = (
+                    f"This key's waiting jobs may use all that is left of its {quota.monthly_gpu_seconds:,g} "
+                    "GPU-seconds for this month. Let some end first."
+                )
+            case "quota_exceeded":
+                message = f"This key may have {quota.max_waiting:,} jobs waiting. Let some start first."
+            case "queue_full":
+                message = (
+                    f"The queue is full, with {self._settings.max_queued:,} jobs waiting. Try again later."
+                )
+                code = outcome
+            case _:
+                message = f"This key may submit {quota.per_minute:,} jobs a minute. Slow down."
+                code = outcome
+        return TooMany(message, code=code, retry_seconds=min(float(wait_seconds), 60))
+
+
+def describe_work(order: Order, cost: float, needs: Collection[str], settings: Settings) -> dict[str, object]:
+    """The arguments with which a script puts a job in its queue."""
+    return {
+        "data": f'["inkmill.job",null,[],{order.model_dump_json(exclude_defaults=True)}]',
+        "outputs": order.outputs,
+        "cost": max(cost, _LEAST_COST),
+        "needs": "+".join(sorted(needs)) or None,
+        "window_seconds": settings.arrival_window_seconds,
+    }
+
+
+def _seconds_left_in_month() -> float:
+    now = datetime.now(UTC)
+    in_next_month = now.replace(day=1) + timedelta(days=32)
+    return (datetime(in_next_month.year, in_next_month.month, 1, tzinfo=UTC) - now).total_seconds()

@@ -1,0 +1,140 @@
+"""The queue as a worker sees it. Whatever it writes to a job is fenced by the token of its claim."""
+
+import base64
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+
+from inkmill.infra.queue.job import Failure, Job, Output, Preview, Priority, Run
+from inkmill.infra.redis.database import Database
+
+
+@dataclass(frozen=True)
+class Progress:
+    id: str
+    token: str
+    begun: bool  # It has reached the device, so a crash costs it an attempt.
+    step: int
+    cost_left: float
+    cost_ahead: float  # what its worker will spend on other jobs before it ends
+    gpu_seconds: float = 0  # the time that this claim has had so far
+
+
+@dataclass(frozen=True)
+class GuestRoom:
+    """A busy worker's room for a job that would take turns with those that it holds."""
+
+    priorities: Sequence[Priority]
+    cost_below: float
+    other_than: Sequence[str]  # the owners whose jobs it holds
+
+
+class Standing(StrEnum):
+    HELD = "held"
+    WATCHED = "watched"  # Someone follows its steps.
+    PREVIEWED = "previewed"  # Someone follows its steps, and wants previews.
+    LOST = "lost"  # It has ended, or another worker has it.
+
+
+class Leases:
+    """One worker's claims. Each method that ends a claim returns whether the claim still stood."""
+
+    def __init__(
+        self,
+        database: Database,
+        worker: str,
+        model: str,
+        lease_seconds: float,
+        capabilities: Collection[str] = (),
+        *,
+        moderates_all: bool = False,
+    ) -> None:
+        self._moderates_all = moderates_all
+        self._database = database
+        self.worker = worker
+        self._model = model
+        self._lease_seconds = lease_seconds
+        self._capabilities = list(capabilities)
+        self._unanswered_token: str | None = None
+
+    @property
+    def claim_in_doubt(self) -> bool:
+        """The last claim got no reply, so it may have taken a job. The next one finds out."""
+        return self._unanswered_token is not None
+
+    async def claim(
+        self, priorities: Sequence[Priority], *, empty: bool, guest: GuestRoom | None = None
+    ) -> Job | None:
+        """Take the next job. One that must run alone goes only to a worker that is `empty`."""
+        self._unanswered_token = self._unanswered_token or secrets.token_hex(6)
+        job = await self._database.script(
+            "claim",
+            worker=self.worker,
+            model=self._model,
+            capabilities=self._capabilities,
+            priorities=list(priorities),
+            guest=asdict(guest) if guest else None,
+            empty=empty,
+            token=self._unanswered_token,
+            lease_seconds=self._lease_seconds,
+        )
+        self._unanswered_token = None
+        return Job.model_validate_json(job) if job else None
+
+    async def renew(self, jobs: Sequence[Progress]) -> list[Standing]:
+        standings = await self._database.script(
+            "renew", jobs=[asdict(job) for job in jobs], lease_seconds=self._lease_seconds
+        )
+        return [Standing(standing) for standing in standings]
+
+    def is_moderated(self, job: Job) -> bool:
+        """Nothing of such a job is shown until it has passed, so it has no previews and no live audio."""
+        return job.order.moderated or self._moderates_all
+
+    async def show(self, job: Job, preview: Preview) -> None:
+        if not self.is_moderated(job):
+            await self._fenced("show", job, preview=preview.model_dump_json())
+
+    async def write(self, job: Job, text: str) -> None:
+        await self._fenced("write", job, text=text)
+
+    async def play(self, job: Job, content_type: str, index: int, chunk: bytes) -> None:
+        if not self.is_moderated(job):
+            encoded = base64.b64encode(chunk).decode()
+            await self._fenced("play", job, content_type=content_type, index=index, chunk=encoded)
+
+    async def keep(self, job: Job, output: Output, run: Run, gpu_seconds: float = 0) -> bool:
+        return await self._fenced(
+            "keep",
+            job,
+            index=output.index,
+            output=output.model_dump_json(),
+            run=run.model_dump_json(),
+            gpu_seconds=gpu_seconds,
+        )
+
+    async def succeed(self, job: Job, run: Run | None, *, gpu_seconds: float, cost: float) -> bool:
+        """`cost` is the work that this attempt did in `gpu_seconds`, from which estimates learn."""
+        stored = run.model_dump_json() if run else None
+        return await self._settle(job, "finished", gpu_seconds, run=stored, cost=cost)
+
+    async def fail(self, job: Job, failure: Failure, *, gpu_seconds: float = 0) -> bool:
+        return await self._settle(job, "failed", gpu_seconds, failure=failure.model_dump_json())
+
+    async def release(self, job: Job, *, gpu_seconds: float = 0) -> bool:
+        """Put it back at the front, with no attempt charged."""
+        return await self._settle(job, "released", gpu_seconds)
+
+    async def crash(
+        self, job: Job, *, begun: bool, gpu_seconds: float = 0, failure: Failure | None = None
+    ) -> bool:
+        """Treat the job as if this worker had died. If that was its last attempt, it ends in `failure`."""
+        stored = failure.model_dump_json() if failure else None
+        return await self._settle(job, "crashed", gpu_seconds, begun=begun, failure=stored)
+
+    async def _settle(self, job: Job, outcome: str, gpu_seconds: float, **more: object) -> bool:
+        return await self._fenced("settle", job, outcome=outcome, gpu_seconds=gpu_seconds, **more)
+
+    async def _fenced(self, script: str, job: Job, **arguments: object) -> bool:
+        return bool(await self._database.script(script, id=job.id, token=job.token, **arguments))

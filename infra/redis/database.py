@@ -1,0 +1,151 @@
+"""The connection to Redis: scripts, commands and subscriptions, with every outage as `Unavailable`."""
+
+import asyncio
+import json
+import logging
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any, NoReturn
+
+from redis import exceptions
+from redis.asyncio import Redis
+from rq.utils import utcformat
+
+from inkmill.infra.errors import Unavailable, Unreachable
+from inkmill.infra.redis import keyspace
+from inkmill.infra.redis.checks import check_redis
+from inkmill.infra.redis.keyspace import Key
+from inkmill.infra.redis.round_trips import RoundTrips
+from inkmill.infra.redis.url import TIMEOUT_SECONDS, open_pool
+
+log = logging.getLogger(__name__)
+
+_SHARED_LUA = ("prelude", "usage", "turns", "outbox", "groups", "transitions", "snapshot", "admission")
+_REFUSALS = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
+
+
+class Database:
+    """One process's way to Redis. Every change is a script, and every script is safe to send twice.
+
+    With `replicas`, a script that may write returns only once that many replicas have caught up with it.
+    """
+
+    def __init__(self, url: str, replicas: int = 0) -> None:
+        self.replicas = replicas
+        self._redis = Redis.from_pool(open_pool(url))
+        self._reads = RoundTrips(self._redis)
+        self._writes = RoundTrips(self._redis, replicas) if replicas else self._reads
+        self._digests: dict[str, str] = {}
+
+    async def open(self, patience_seconds: float = 10) -> None:
+        """Wait for Redis, and check that it can be trusted with jobs. Raises Misconfigured."""
+        give_up = asyncio.get_running_loop().time() + patience_seconds
+        while True:
+            try:
+                warnings = await check_redis(self)
+                await self.lasting("format", str(keyspace.FORMAT))
+                break
+            except Unavailable as outage:
+                loading = isinstance(outage.__cause__, exceptions.BusyLoadingError)
+                if not loading and asyncio.get_running_loop().time() > give_up:
+                    raise Unreachable(f"Cannot use the Redis at --redis-url. {outage.cause}") from None
+            await asyncio.sleep(0.1)
+        for warning in warnings:
+            log.warning(warning)
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    def is_replicated(self, moment: float) -> bool:
+        """Whether the replicas have every change up to `moment`, which is a time on Redis's clock."""
+        return not self.replicas or moment < self._writes.replicated_until
+
+    async def command(self, name: str, *words: str | float) -> Any:
+        """Run a command that only reads."""
+        with _outages():
+            return await self._reads.ask(name, *words)
+
+    async def script(self, name: str, replicated: bool = False, /, **arguments: object) -> Any:
+        """Run `lua/NAME.lua`, which sees the arguments as the table `args`.
+
+        `replicated` makes a script that only reads wait for the replicas too.
+        """
+        source = _source(name)
+        only_reads = source.startswith("#!lua flags=no-writes")
+        trips = self._reads if only_reads and not replicated else self._writes
+        given = {name: value for name, value in arguments.items() if value is not None}
+        words = (0, json.dumps(given), utcformat(datetime.now(UTC)), secrets.token_hex(8))
+        with _outages():
+            if name in self._digests:
+                with suppress(exceptions.NoScriptError):  # Redis forgets its scripts when it restarts.
+                    return await trips.ask("EVALSHA", self._digests[name], *words)
+            self._digests[name] = await trips.ask("SCRIPT LOAD", source)
+            return await trips.ask("EVALSHA", self._digests[name], *words)
+
+    async def shared(self, name: str) -> str | None:
+        """Read a value that every process of the installation shares."""
+        value: str | None = await self.command("HGET", Key.INSTALLATION(), name)
+        return value
+
+    async def share(self, name: str, value: str) -> None:
+        await self.script("share", name=name, value=value, replace=True)
+
+    async def lasting(self, name: str, first_value: str) -> str:
+        """Read a shared value. If no process has set it yet, it becomes `first_value`."""
+        return await self.shared(name) or str(await self.script("share", name=name, value=first_value))
+
+    async def take_chore(self, chore: str, seconds: float) -> bool:
+        """Whether this process should do the chore. Only one is told so in each period of `seconds`."""
+        return bool(await self.script("take_chore", chore=chore, milliseconds=max(1, round(seconds * 1000))))
+
+    async def listen(self, channels: Sequence[str], hear: Callable[[str, str | None], None]) -> NoReturn:
+        """Call `hear(channel, message)` for ever. The message is None if some may have been lost."""
+        while True:
+            try:
+                with _outages():
+                    await self._listen(channels, hear)
+            except Unavailable:
+                await asyncio.sleep(0.2)
+
+    async def _listen(self, channels: Sequence[str], hear: Callable[[str, str | None], None]) -> None:
+        async with self._redis.pubsub() as subscription:
+            await subscription.subscribe(*channels)
+            silences = 0
+            while silences < 2:  # The second follows a ping, so the connection is dead.
+                message = await subscription.get_message(timeout=TIMEOUT_SECONDS)
+                if message is None:
+                    silences += 1
+                    await subscription.ping(secrets.token_hex(4))
+                    continue
+                silences = 0
+                if message["type"] == "message":
+                    hear(message["channel"], message["data"])
+                elif message["type"] == "subscribe":
+                    hear(message["channel"], None)
+
+
+@cache
+def _source(name: str) -> str:
+    folder = files(__package__) / "lua"
+    flags, _, body = (folder / f"{name}.lua").read_text().partition("\n")
+    shared = [(folder / f"_{part}.lua").read_text() for part in _SHARED_LUA]
+    return "\n".join([flags, keyspace.as_lua(), *shared, body])
+
+
+@contextmanager
+def _outages() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.OutOfMemoryError as error:
+        message = "The queue's database is full. Jobs already accepted go on; try again later."
+        raise Unavailable(message, code="redis_full", cause="Redis has reached its maxmemory.") from error
+    except (exceptions.RedisError, OSError) as error:
+        if type(error) is exceptions.ResponseError and not str(error).startswith(_REFUSALS):
+            raise
+        message = "The queue's database is not answering. Try again shortly."
+        cause = f"{type(error).__name__}: {error}"
+        raise Unavailable(message, code="redis_unavailable", cause=cause) from error

@@ -1,0 +1,105 @@
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from harness.ports import free_port
+from inkmill.cli.checks.trial_job import run_trial_job
+from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.diffusion.layer_trial import try_layer
+from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.families.qwen3_tts import loading
+from inkmill.pipeline.kernels.self_check import BlockShape
+
+
+def doctor(cluster, **settings):
+    """Its exit code, and each subject's line."""
+    process = cluster.run("doctor", **settings)
+    code = process.wait(120)
+    lines = [line.split(maxsplit=2) for line in process.log.splitlines()]
+    return code, {
+        words[1]: f"{words[0]} {words[2]}" for words in lines if words[0] in ("ok", "skipped", "FAILED")
+    }
+
+
+def test_a_sound_service_passes_and_its_s3_link_is_really_downloaded(service):
+    code, found = doctor(service)
+    assert code == 0, found
+    assert [subject for subject, line in found.items() if not line.startswith("ok")] == ["kernels"]
+    assert found["pairing"] == "ok Redis and the store belong together."
+    code, found = doctor(service, store_public_url=f"http://127.0.0.1:{free_port()}")
+    assert (code, found["links"].startswith("FAILED A signed link")) == (1, True)
+
+
+def test_a_new_machine_passes_and_can_then_be_started(cluster):
+    code, found = doctor(cluster, redis_url=None)
+    assert (code, found["Redis"][:7], found["links"][:7]) == (0, "skipped", "skipped")
+    assert doctor(cluster)[1]["pairing"] == "ok Redis and the store are both new."
+    cluster.start_api()
+    code, found = doctor(cluster)
+    assert (code, found["links"]) == (0, "ok A signed link downloaded its file.")
+    code, found = doctor(cluster, store=cluster.folder / "mistyped")
+    assert (code, found["pairing"][:6]) == (1, "FAILED")
+
+
+def test_every_fault_is_named_in_one_run(cluster, tmp_path):
+    cluster.redis.client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+    save_file({"a.weight_scale_2": torch.ones(1)}, tmp_path / "file")
+    settings = {"device": "cuda:63", "vae": tmp_path / "file", "store": tmp_path / "file", "loras": tmp_path}
+    code, found = doctor(cluster, **settings)
+    causes = {"machine": "no such GPU", "model": "nvfp4", "Redis": "noeviction", "store": ""}
+    assert code == 1
+    for subject, cause in causes.items():
+        assert found[subject].startswith("FAILED")
+        assert cause in found[subject]
+
+
+@pytest.mark.parametrize(
+    ("damaged", "subject", "cause"),
+    [
+        ("processor/tokenizer.json", "model", "The tokenizer in"),
+        ("transformer/diffusion_pytorch_model.safetensors", "job", "diffusion_pytorch_model.safetensors"),
+    ],
+)
+def test_a_model_that_could_not_run_a_job_is_a_fault(cluster, tmp_path, damaged, subject, cause):
+    folder = shutil.copytree(Checkpoint.locate("sandbox").folder, tmp_path / "copy")
+    os.truncate(folder / damaged, 1000)
+    code, found = doctor(cluster, model=folder)
+    assert (code, found[subject][:6]) == (1, "FAILED")
+    assert cause in found[subject]
+
+
+def test_a_further_model_with_no_tokenizer_is_a_fault(cluster, tmp_path):
+    folder = shutil.copytree(Checkpoint.locate("sandbox").folder, tmp_path / "copy")
+    (folder / "processor/tokenizer.json").unlink()
+    code, found = doctor(cluster, more_models=f"other=qwen-image-2.1:{folder}")
+    assert (code, found["job"][:2], found["others"][:23]) == (1, "ok", "FAILED The tokenizer in")
+
+
+def test_the_miniature_stands_in_for_weights_that_are_on_the_hub():
+    finding = run_trial_job(None, "Qwen/Qwen-Image-2.1", EngineOptions(device="cpu", precision="int8"))
+    assert "on the hub. In their place, sandbox loaded and ran a small job on the cpu" in finding
+
+
+def test_an_upstream_that_does_not_answer_is_a_fault(cluster):
+    code, found = doctor(
+        cluster, family="qwen3-tts", model=None, upstream=f"http://127.0.0.1:{free_port()}/v1"
+    )
+    assert (code, found["upstream"]) == (1, "FAILED The upstream cannot be reached.")
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision"),
+    [(BlockShape(256, 256, True), "int8"), (BlockShape(256, 512, False, 2, True), "fp32")],
+)
+def test_a_layer_of_either_kind_is_timed_with_no_checkpoint(shape, precision):
+    trial = try_layer(EngineOptions(device="cpu", precision=precision), shape, rows=16)
+    assert (trial.precision, trial.layer_seconds > 0) == (precision, True)
+
+
+def test_a_layer_of_the_talker_is_timed_with_no_checkpoint(monkeypatch):
+    monkeypatch.setattr(loading, "_TRIAL_STACK", loading._TRIAL_STACK.model_copy(update={"hidden_size": 32}))
+    name, seconds = loading.try_layer(EngineOptions(device="cpu"))
+    assert (name, seconds > 0) == ("plain", True)
