@@ -17,8 +17,8 @@ from harness.full_size import FAMILIES, PROMPT, Bench, configuration, picture
 from harness.random_checkpoint import Shape, write_configuration, write_weights
 from inkmill.cli.up.private_service import private_service
 from inkmill.pipeline.diffusion.computed_steps import TWENTY_OF_FORTY
-from inkmill.worker.scheduler import next_batch
-from inkmill.worker.ticket import Ticket
+from inkmill.worker.native.scheduler import next_batch
+from inkmill.worker.native.ticket import Ticket
 
 SHAPE = Shape()
 CHECKPOINT = Path(tempfile.gettempdir()) / "inkmill-random-checkpoint"  # 33 GB, kept for the next run

@@ -31,7 +31,7 @@ QUICK_FILES = (
     "tests/pipeline/diffusion/test_engine.py",
     "tests/pipeline/pictures/test_write.py",
     "tests/test_docs.py",
-    "tests/worker/test_scheduler.py",
+    "tests/worker/native/test_scheduler.py",
 )
 
 

@@ -33,11 +33,11 @@ from inkmill.pipeline.forwarded.model import ForwardedModel
 from inkmill.worker.attempt import Services
 from inkmill.worker.backend import Backend
 from inkmill.worker.forwarding import ForwardingBackend
-from inkmill.worker.host_memory import RETURN_SECONDS, bound_kernel_caches, return_freed_memory
+from inkmill.worker.health import Probes
 from inkmill.worker.loop import WorkLoop
 from inkmill.worker.moderation import Moderator
-from inkmill.worker.native import NativeBackend
-from inkmill.worker.probes import Probes
+from inkmill.worker.native.backend import NativeBackend
+from inkmill.worker.native.host_memory import RETURN_SECONDS, bound_kernel_caches, return_freed_memory
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from harness.full_size import configuration
 from inkmill.pipeline import catalog
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits
-from inkmill.worker.ticket import Ticket
+from inkmill.worker.native.ticket import Ticket
 
 
 @pytest.mark.parametrize(("side", "measured"), [(64, 0.5), (192, 2.0), (256, 3.7)])

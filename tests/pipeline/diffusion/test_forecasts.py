@@ -24,7 +24,7 @@ from inkmill.pipeline.diffusion.parity import Diffusers
 from inkmill.pipeline.diffusion.task import Computed
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Limits
-from inkmill.worker.ticket import Ticket
+from inkmill.worker.native.ticket import Ticket
 from tests.pipeline.diffusion.test_engine import spy
 from tests.pipeline.diffusion.test_model import plan
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 from inkmill.pipeline.engine import Engine, Sample
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.worker.scheduler import Batch, next_batch
-from inkmill.worker.ticket import Ticket
-from inkmill.worker.turns import Turns
+from inkmill.worker.guests import Turns
+from inkmill.worker.native.scheduler import Batch, next_batch
+from inkmill.worker.native.ticket import Ticket
 
 log = logging.getLogger(__name__)
 

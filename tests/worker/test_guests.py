@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from harness.waiting import until
 from inkmill.infra.queue.job import Priority
-from inkmill.worker.scheduler import next_batch
-from inkmill.worker.ticket import Ticket
-from inkmill.worker.turns import Turns
+from inkmill.worker.guests import Turns
+from inkmill.worker.native.scheduler import next_batch
+from inkmill.worker.native.ticket import Ticket
 
 BUDGET = 100
 MEMORY = 10

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from inkmill.pipeline.engine import Sample
-from inkmill.worker.ticket import Ticket
+from inkmill.worker.native.ticket import Ticket
 
 Batch = list[tuple[Ticket, Sample]]
 

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inkmill.infra.queue.job import Priority
-from inkmill.worker.scheduler import next_batch
-from inkmill.worker.ticket import Ticket
+from inkmill.worker.native.scheduler import next_batch
+from inkmill.worker.native.ticket import Ticket
 
 BUDGET, MEMORY = 100, 10
 

@@ -1,7 +1,7 @@
 import pytest
 
 from inkmill.infra.queue.fleet import WorkerState
-from inkmill.worker.probes import Probes
+from inkmill.worker.health import Probes
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from inkmill.infra.queue.leases import Leases
 from inkmill.pipeline.engine import Artifact, Engine, Frame, Provenance, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError
 from inkmill.worker.live import playing_audio
-from inkmill.worker.runner import Runner
-from inkmill.worker.ticket import Ticket
+from inkmill.worker.native.runner import Runner
+from inkmill.worker.native.ticket import Ticket
 
 _HANG_FACTOR = 20
 _PREVIEW_SECONDS = 0.2

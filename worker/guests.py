@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
-from inkmill.worker.scheduler import Batch
-from inkmill.worker.ticket import Ticket
+from inkmill.worker.native.scheduler import Batch
+from inkmill.worker.native.ticket import Ticket
 
 _SHORTER_PER_GUEST = 4  # Each further owner's job must be so much shorter, which keeps their number small.
 

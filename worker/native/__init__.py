@@ -1,0 +1,1 @@
+"""The backend that runs an engine on this machine's device."""
