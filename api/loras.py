@@ -6,7 +6,7 @@ from typing import cast
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import StoreAway, open_store
-from inkmill.pipeline.diffusion.lora_store import Files, LinkedFolder, StoredLoras
+from inkmill.pipeline.lora.store import Files, LinkedFolder, StoredLoras
 
 
 class _SharedFolder(LinkedFolder):

@@ -32,9 +32,9 @@ from harness.full_size import (
 from harness.random_checkpoint import RandomWeights
 from harness.small_checkpoint import error
 from inkmill.pipeline import catalog
-from inkmill.pipeline.diffusion.sampler import noise
+from inkmill.pipeline.diffusion.runtime.sampler import noise
 from inkmill.pipeline.family import Limits
-from inkmill.pipeline.kernels.hopper import HopperKernels
+from inkmill.pipeline.kernels.hopper.kernels import HopperKernels
 from inkmill.pipeline.pictures.sizes import Size
 
 # With random weights a few words get little of the attention, and a wrong prefix would hide in the rounding.

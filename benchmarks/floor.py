@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.timing import graphed
 from inkmill.pipeline.kernels.formats import Format
-from inkmill.pipeline.kernels.fused import fp8_product
 from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.kernels.triton.kernels import fp8_product
 
 Operation = Callable[[], Tensor]
 

@@ -17,9 +17,9 @@ from benchmarks.report import Report
 from benchmarks.timing import gpu_and_torch, graphed, race
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
 from inkmill.pipeline.kernels.formats import Format
-from inkmill.pipeline.kernels.fused import FusedKernels
-from inkmill.pipeline.kernels.hopper import HopperKernels
+from inkmill.pipeline.kernels.hopper.kernels import HopperKernels
 from inkmill.pipeline.kernels.pack import Lane
+from inkmill.pipeline.kernels.triton.kernels import FusedKernels
 
 MODEL = TransformerConfig()
 ROWS = 4096

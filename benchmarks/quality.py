@@ -13,8 +13,8 @@ import torch
 
 from harness.full_size import LOSSY, Bench
 from harness.small_checkpoint import psnr
-from inkmill.pipeline.diffusion.calibration import calibrate
-from inkmill.pipeline.diffusion.computed_steps import general_steps
+from inkmill.pipeline.diffusion.request.computed_steps import general_steps
+from inkmill.pipeline.diffusion.runtime.calibration import calibrate
 
 SCENES = [
     f"a {size} {colour} {shape} on a {ground} background"

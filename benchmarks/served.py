@@ -16,7 +16,7 @@ from harness import random_family
 from harness.full_size import FAMILIES, PROMPT, Bench, configuration, picture
 from harness.random_checkpoint import Shape, write_configuration, write_weights
 from inkmill.cli.up.private_service import private_service
-from inkmill.pipeline.diffusion.computed_steps import TWENTY_OF_FORTY
+from inkmill.pipeline.diffusion.request.computed_steps import TWENTY_OF_FORTY
 from inkmill.worker.native.scheduler import next_batch
 from inkmill.worker.native.ticket import Ticket
 

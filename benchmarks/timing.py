@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from inkmill.pipeline.device import gpus
+from inkmill.pipeline.device.gpus import gpus
 
 
 def gpu_and_torch() -> str:

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import ENV_PREFIX, Section
-from inkmill.pipeline.device import has_gpu
+from inkmill.pipeline.device.gpus import has_gpu
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

@@ -13,8 +13,8 @@ from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import open_store
 from inkmill.pipeline import catalog
 from inkmill.pipeline.checkpoint import SANDBOX
-from inkmill.pipeline.diffusion.calibration_store import Calibrations
 from inkmill.pipeline.diffusion.model import PictureModel
+from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits, Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel

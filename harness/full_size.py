@@ -17,7 +17,7 @@ from harness.random_checkpoint import RandomWeights, Shape, empty_components, st
 from inkmill import pipeline
 from inkmill.pipeline import catalog
 from inkmill.pipeline.diffusion import parity
-from inkmill.pipeline.diffusion.task import ImageTask
+from inkmill.pipeline.diffusion.runtime.task import ImageTask
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits, LoraStore
 from inkmill.pipeline.local import InputWarning, Pipeline

@@ -18,9 +18,9 @@ import weakref
 from pathlib import Path
 
 from harness.waiting import until
+from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.pipeline.timeline import Moment
 
 SLOW_STEP_SECONDS = 0.1
 

@@ -12,10 +12,10 @@ from PIL import Image
 from pydantic import JsonValue
 
 from inkmill.pipeline import catalog
-from inkmill.pipeline.diffusion.lora_store import LinkedFolder, StoredLoras
 from inkmill.pipeline.engine import Artifact, Engine, EngineOptions, Task
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.family import Attachment, Limits, Model, NativeModel, Plan
+from inkmill.pipeline.lora.store import LinkedFolder, StoredLoras
 
 _FILE = "file"  # It stands in a request for a file that is given beside it.
 

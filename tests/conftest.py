@@ -28,7 +28,7 @@ LONG_FILES = (
 QUICK_FILES = (
     "tests/api/routes/test_jobs.py",
     "tests/infra/queue/test_jobs.py",
-    "tests/pipeline/diffusion/test_engine.py",
+    "tests/pipeline/diffusion/runtime/test_engine.py",
     "tests/pipeline/pictures/test_write.py",
     "tests/test_docs.py",
     "tests/worker/native/test_scheduler.py",

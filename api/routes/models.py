@@ -13,7 +13,7 @@ from inkmill.api.routes.metrics import Health, exposition
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import FleetView, LoadView, ModelList, ModelView, as_response
 from inkmill.infra.errors import NotFound, Unavailable
-from inkmill.pipeline.diffusion.lora_library import names_for
+from inkmill.pipeline.lora.library import names_for
 from inkmill.pipeline.validation import shown
 
 router = APIRouter(tags=["Service"])

@@ -22,8 +22,8 @@ from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import DAY_SECONDS
 from inkmill.infra.store import Store
-from inkmill.pipeline.diffusion.lora_library import refuse_others_loras
 from inkmill.pipeline.family import Attachment, Link, Model, Plan
+from inkmill.pipeline.lora.library import refuse_others_loras
 from inkmill.pipeline.pictures.inline import check_size, decode_inline
 from inkmill.pipeline.validation import shown, validate
 

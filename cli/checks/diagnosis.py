@@ -28,13 +28,13 @@ from inkmill.infra.store import open_store
 from inkmill.infra.store.checks import check_link, check_rights
 from inkmill.infra.store.installation import Installation
 from inkmill.pipeline.declared import DeclaredModel
-from inkmill.pipeline.device import chosen_gpu, gib, gpus
+from inkmill.pipeline.device.gpus import chosen_gpu, gib, gpus
+from inkmill.pipeline.device.preflight import TorchBuild, check_machine
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Model, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel
 from inkmill.pipeline.forwarded.upstream import Upstream
-from inkmill.pipeline.preflight import TorchBuild, check_machine
 from inkmill.pipeline.weights.files import check_local_files
 
 Answer = TypeVar("Answer")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from inkmill.pipeline import catalog
 from inkmill.pipeline.checkpoint import SANDBOX
+from inkmill.pipeline.device.operations import free_bytes
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits, NativeModel
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.operations import free_bytes
 from inkmill.pipeline.weights.quantized import index_file
 
 

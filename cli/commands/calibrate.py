@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         steps = plan_job(model, prompts[0], kind)[0].steps
         if steps < 3:
             raise Misconfigured(f"These jobs have {steps} steps, and forecasting needs at least 3.")
-        from inkmill.pipeline.diffusion.calibration import calibrate
+        from inkmill.pipeline.diffusion.runtime.calibration import calibrate
 
         engine: Any = model.load(wiring.engine_options(settings))
         pipeline = Pipeline(model, engine)

@@ -29,7 +29,7 @@ def _supervise(args: argparse.Namespace) -> int:
     from inkmill.cli.up.supervisor import Announcement, Supervisor
     from inkmill.infra.settings.section import comma_separated
     from inkmill.pipeline.checkpoint import SANDBOX
-    from inkmill.pipeline.device import gpus
+    from inkmill.pipeline.device.gpus import gpus
 
     settings = read_settings(args)
     notes = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.config import Defaults, Extras, ModelIndex, SchedulerConfig
-from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.pictures.sizes import Size
 
 _WRITTEN_SHARE = 1 / 4  # Most texts end well short of their limit.

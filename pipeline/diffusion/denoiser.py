@@ -9,18 +9,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from inkmill.pipeline.device.timeline import Moment, upload
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.task import Recipe, Reference
+from inkmill.pipeline.diffusion.runtime.task import Recipe, Reference
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import padded_rows
 from inkmill.pipeline.networks.language.model import VisionFeatures
 from inkmill.pipeline.networks.language.writer import Writer
 from inkmill.pipeline.networks.matrices import MatrixLoader
-from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
 from inkmill.pipeline.networks.vae.autoencoder import Vae
+from inkmill.pipeline.networks.vision.encoder import Encoder
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.pictures.write import on_white
-from inkmill.pipeline.timeline import Moment, upload
 
 Branch = TypeVar("Branch")  # What a family keeps of one prompt of one job, for all of that job's steps.
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.diffusion.blocks import Block, Blocks, Modulation
+from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.kernels.operands import Operand
 from inkmill.pipeline.kernels.pack import Lane
 from inkmill.pipeline.kernels.select import choose_modes
 from inkmill.pipeline.kernels.self_check import BlockShape, check_kernels
-from inkmill.pipeline.timeline import Moment
+from inkmill.pipeline.networks.dit.blocks import Block, Blocks, Modulation
 
 ONE_STREAM = BlockShape(4096, 12288, gated=True)  # Qwen-Image-2.1's
 TWO_STREAMS = BlockShape(3072, 12288, gated=False, streams=2, biased=True)  # Qwen-Image's

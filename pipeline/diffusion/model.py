@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from PIL import Image
 from pydantic import Field, JsonValue
 
-from inkmill.pipeline import preflight
 from inkmill.pipeline.checkpoint import SANDBOX, Checkpoint
 from inkmill.pipeline.declared import DeclaredModel
-from inkmill.pipeline.device import chosen_gpu, gib, wake
-from inkmill.pipeline.diffusion import advice, wording
+from inkmill.pipeline.device import preflight
+from inkmill.pipeline.device.gpus import chosen_gpu, gib, wake
 from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.calibration_store import Calibrations
-from inkmill.pipeline.diffusion.computed_steps import check_steps, choose_steps
 from inkmill.pipeline.diffusion.cost import price
-from inkmill.pipeline.diffusion.lora_library import LoraLibrary
-from inkmill.pipeline.diffusion.request import WRITING_FIELDS, Request
-from inkmill.pipeline.diffusion.sizing import asked_size, drawn_size, reference_size, with_sizes
+from inkmill.pipeline.diffusion.request import checks
+from inkmill.pipeline.diffusion.request import prompts as wording
+from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
+from inkmill.pipeline.diffusion.request.computed_steps import check_steps, choose_steps
+from inkmill.pipeline.diffusion.request.fields import WRITING_FIELDS, Request
+from inkmill.pipeline.diffusion.request.sizing import asked_size, drawn_size, reference_size, with_sizes
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.family import Attachment, Limits, LoraStore, Plan
+from inkmill.pipeline.lora.library import LoraLibrary
 from inkmill.pipeline.pictures import masks
 from inkmill.pipeline.pictures.read import Picture, read_picture
 from inkmill.pipeline.pictures.seeds import with_reference_seeds
@@ -88,7 +89,7 @@ class PictureModel(DeclaredModel[Request]):
         return {"writes": self._writes, "loras": [*self._library.names()]}
 
     def check(self, request: Request) -> None:
-        advice.refuse_contradictions(request, self.architecture)
+        checks.refuse_contradictions(request, self.architecture)
         self._check_writing(request)
         if None not in asked_size(request) or not request.images:
             with_sizes(self.architecture, request, [], self.limits)
@@ -123,7 +124,7 @@ class PictureModel(DeclaredModel[Request]):
         if parsed.mask is not None and architecture.takes_mask_hint:
             references.append(references[0])
         self._check_prompts(parsed, references)
-        warnings += advice.warn(parsed, architecture, sized, shapes, steps)
+        warnings += checks.warn(parsed, architecture, sized, shapes, steps)
 
         final = sized.model_copy(update={"num_inference_steps": steps})
         size = drawn_size(architecture, final)
@@ -174,8 +175,8 @@ class PictureModel(DeclaredModel[Request]):
         # These two go on in the background while torch is imported.
         file_digests(options)
         wake(options.device)
-        from inkmill.pipeline.diffusion.loading import load_engine
-        from inkmill.pipeline.diffusion.ranks import Leader
+        from inkmill.pipeline.diffusion.runtime.loading import load_engine
+        from inkmill.pipeline.diffusion.runtime.ranks import Leader
 
         if options.gpus > 1:
             return Leader(self.architecture, options, self._loras)

@@ -10,7 +10,7 @@ from PIL import Image
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.model import PictureModel
-from inkmill.pipeline.diffusion.request import BLANK_PROMPT
+from inkmill.pipeline.diffusion.request.fields import BLANK_PROMPT
 from inkmill.pipeline.pictures.sizes import REFERENCE_MULTIPLE
 
 

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 
 import torch
 
-from inkmill.pipeline.cache import Cache
-from inkmill.pipeline.diffusion.blocks import Block, Blocks
-from inkmill.pipeline.diffusion.sharding import Group, ShardedBlocks
+from inkmill.pipeline.device.cache import Cache
 from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.formats import KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.select import Modes
 from inkmill.pipeline.kernels.self_check import check_kernels
-from inkmill.pipeline.kernels.speech_select import decode_kernels
+from inkmill.pipeline.networks.dit.blocks import Block, Blocks
+from inkmill.pipeline.networks.dit.sharding import Group, ShardedBlocks
 from inkmill.pipeline.networks.language.model import LanguageModel
 from inkmill.pipeline.networks.language.template import Template
 from inkmill.pipeline.networks.language.writer import Writer
 from inkmill.pipeline.networks.matrices import MatrixLoader
-from inkmill.pipeline.networks.qwen_vl.config import EncoderConfig, ImageProcessor
-from inkmill.pipeline.networks.qwen_vl.encoder import Encoder
+from inkmill.pipeline.networks.vision.config import EncoderConfig, ImageProcessor
+from inkmill.pipeline.networks.vision.encoder import Encoder
 from inkmill.pipeline.weights.stored import Weights
 
 TOKEN_BUDGET = 4096  # One 1024x1024 image fills an H100, and more rows only make everyone wait.

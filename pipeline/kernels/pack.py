@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
-from inkmill.pipeline.timeline import upload
 
 # On a GPU, each image is padded to a multiple of this. Below it, cuBLAS picks kernels that round differently.
 BLOCK_ROWS = 256

@@ -48,9 +48,9 @@ class Modes:
             )
         kind: type[Kernels] = PlainKernels
         if choice == "fused":
-            from inkmill.pipeline.kernels.fused import FusedKernels as kind
+            from inkmill.pipeline.kernels.triton.kernels import FusedKernels as kind
         elif choice == "hopper":
-            from inkmill.pipeline.kernels.hopper import HopperKernels as kind
+            from inkmill.pipeline.kernels.hopper.kernels import HopperKernels as kind
         return kind(self.dtype, head_dim, eps)
 
     def encoder_kernels(self, head_dim: int, eps: float, shared_heads: int) -> Kernels:
@@ -60,7 +60,7 @@ class Modes:
             head_dim, 0, self.dtype, self.capability
         ):
             return PlainKernels(*shape)
-        from inkmill.pipeline.kernels.fused import ATTENTION_ROWS, FusedKernels
+        from inkmill.pipeline.kernels.triton.kernels import ATTENTION_ROWS, FusedKernels
 
         return FusedKernels(*shape, block_rows=ATTENTION_ROWS)
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.formats import Format, KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
-from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights.layouts import Layout
 from inkmill.pipeline.weights.stored import Weights
 

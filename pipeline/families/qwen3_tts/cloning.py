@@ -11,7 +11,7 @@ from inkmill.pipeline.families.qwen3_tts.mimi import MimiEncoder
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded
 from inkmill.pipeline.families.qwen3_tts.speaker import SpeakerEncoder
 from inkmill.pipeline.families.qwen3_tts.vocoder import MAX_FRAMES
-from inkmill.pipeline.kernels.speech import Places
+from inkmill.pipeline.kernels.decode.plain import Places
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.kernels.speech import Linear
+from inkmill.pipeline.kernels.decode.plain import Linear
 from inkmill.pipeline.weights.stored import Weights
 
 

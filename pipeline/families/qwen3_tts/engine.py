@@ -11,8 +11,10 @@ from typing import cast
 import numpy as np
 from pydantic import JsonValue
 
-from inkmill.pipeline.cache import Cache
-from inkmill.pipeline.device import gib
+from inkmill.pipeline.device.cache import Cache
+from inkmill.pipeline.device.gpus import gib
+from inkmill.pipeline.device.operations import operation
+from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.engine import Engine, Frame, Provenance, Sample, Task
 from inkmill.pipeline.errors import GenerationError, InputError
 from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
@@ -23,8 +25,6 @@ from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInpu
 from inkmill.pipeline.families.qwen3_tts.talker import Sampling
 from inkmill.pipeline.families.qwen3_tts.task import Speech, SpeechTask, positions, prepare
 from inkmill.pipeline.families.qwen3_tts.text import Template
-from inkmill.pipeline.operations import operation
-from inkmill.pipeline.timeline import Moment
 
 _VOCODER_BYTES = 2**23  # more than a stream's share of the vocoder, at the published size
 _WARM_UP_ROWS = (8, 64)  # a prompt of each size has kernels of its own

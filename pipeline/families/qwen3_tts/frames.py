@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from inkmill.pipeline.device.timeline import Moment, download
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Sampling, Talker
 from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Places
 from inkmill.pipeline.kernels.graphs import Graph
-from inkmill.pipeline.kernels.speech import Places, SpeechKernels
-from inkmill.pipeline.timeline import Moment, download
 
 _GRAPH_SIZES = (MAX_BATCH, 24, 16, 12, 8, 4, 2, 1)  # the largest first, so that the others fit in its memory
 PROMPT_ROWS = 128  # that one replay reads
@@ -57,7 +57,7 @@ class Spoken(NamedTuple):
 class FrameMaker:
     """Runs both stages for a batch. A graph's inputs hold all that differs between streams."""
 
-    def __init__(self, config: Config, talker: Talker, vocoder: Vocoder, kernels: SpeechKernels) -> None:
+    def __init__(self, config: Config, talker: Talker, vocoder: Vocoder, kernels: DecodeKernels) -> None:
         self.talker = talker
         self.vocoder = vocoder
         self.runs_ahead = kernels.batches

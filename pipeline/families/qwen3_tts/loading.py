@@ -6,8 +6,10 @@ from typing import TypeVar
 
 import torch
 
-from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.device.cache import Cache
+from inkmill.pipeline.device.operations import free_bytes
+from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
@@ -19,13 +21,11 @@ from inkmill.pipeline.families.qwen3_tts.speaker import SpeakerEncoder
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Talker
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
+from inkmill.pipeline.kernels.decode.plain import Places
+from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.kernels.speech import Places
-from inkmill.pipeline.kernels.speech_select import decode_kernels
 from inkmill.pipeline.networks.language.streams import StreamDecoder
-from inkmill.pipeline.operations import free_bytes
-from inkmill.pipeline.timeline import Moment
 from inkmill.pipeline.weights.files import index_files, weight_files
 from inkmill.pipeline.weights.stored import BlankWeights, StoredWeights, Weights
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inkmill.pipeline.families.qwen3_tts.config import MimiConfig
-from inkmill.pipeline.kernels.speech import rotary_frequencies, turn
+from inkmill.pipeline.kernels.decode.plain import rotary_frequencies, turn
 from inkmill.pipeline.weights.stored import Weights
 
 

@@ -8,19 +8,19 @@ from typing import Any, get_args
 
 from pydantic import Field
 
+from inkmill.pipeline.audio.recordings import audio_type, check_recording
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import idle, refusal
+from inkmill.pipeline.device.preflight import check_machine
 from inkmill.pipeline.engine import Artifact, Engine, EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen3_tts.config import Kind, ModelConfig
-from inkmill.pipeline.families.qwen3_tts.recordings import audio_type, check_recording
 from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.family import Limits, LoraStore
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.speech import speak
 from inkmill.pipeline.pictures.inline import data_url
-from inkmill.pipeline.preflight import check_machine
 
 _VOICES = ("vivian", "serena", "uncle_fu", "dylan", "eric", "ryan", "aiden", "ono_anna", "sohee")
 _PUBLISHED = re.compile(r"Qwen/Qwen3-TTS-12Hz-[0-9.]+B-CustomVoice")

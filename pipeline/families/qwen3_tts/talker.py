@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
-from inkmill.pipeline.kernels.speech import Linear, Places, SpeechKernels
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
 from inkmill.pipeline.networks.language.streams import StreamDecoder
 from inkmill.pipeline.weights.stored import Weights
 
@@ -31,7 +31,7 @@ class Sampling(NamedTuple):
 class Talker:
     """The networks that turn a text, and the frames spoken so far, into the next frame's codes."""
 
-    def __init__(self, config: TalkerConfig, weights: Weights, kernels: SpeechKernels) -> None:
+    def __init__(self, config: TalkerConfig, weights: Weights, kernels: DecodeKernels) -> None:
         self._config = config
         self._kernels = kernels
         width = config.hidden_size

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from inkmill.pipeline.audio.recordings import decode_recording
+from inkmill.pipeline.audio.sound import SoundFile
 from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.engine import Artifact, Sample, Task
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.frames import PROMPT_ROWS, Stream
 from inkmill.pipeline.families.qwen3_tts.model import check_task, usual_voice
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded, Script
-from inkmill.pipeline.families.qwen3_tts.recordings import decode_recording
 from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
-from inkmill.pipeline.families.qwen3_tts.sound import SoundFile
 from inkmill.pipeline.families.qwen3_tts.talker import Sampling
 from inkmill.pipeline.families.qwen3_tts.text import Template, split
 from inkmill.pipeline.forwarded.speech import audio_artifact

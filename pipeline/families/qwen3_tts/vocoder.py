@@ -8,7 +8,7 @@ from torch import Tensor
 
 from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
 from inkmill.pipeline.families.qwen3_tts.config import VocoderConfig
-from inkmill.pipeline.kernels.speech import Linear, Places, SpeechKernels
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
 from inkmill.pipeline.networks.language.streams import StreamDecoder
 from inkmill.pipeline.weights.stored import Weights
 
@@ -83,7 +83,7 @@ class _ConvNextStage:
         weight = take("pwconv2.weight", width, 4 * width) * gamma[:, None]
         self._narrow = Linear(weight.to(like), (take("pwconv2.bias", width) * gamma).to(like))
 
-    def __call__(self, kernels: SpeechKernels, x: Tensor, history: _History) -> Tensor:
+    def __call__(self, kernels: DecodeKernels, x: Tensor, history: _History) -> Tensor:
         x = kernels.linear(x, self._upsampler).view(len(x), -1, x.shape[-1])
         centred = kernels.linear(history.before(x), self._conv)
         return kernels.linear(kernels.linear(centred, self._widen), self._narrow, residual=x)
@@ -104,7 +104,7 @@ class _SnakeStage:
             for index, dilation in enumerate(_DILATIONS, start=2)
         ]
 
-    def __call__(self, kernels: SpeechKernels, x: Tensor, history: _History) -> Tensor:
+    def __call__(self, kernels: DecodeKernels, x: Tensor, history: _History) -> Tensor:
         x = kernels.linear(history.before(kernels.snake(x, self._snake)), self._upsampler)
         x = x.view(len(x), -1, self._width)
         for first_snake, conv, second_snake, mix in self._units:
@@ -116,7 +116,7 @@ class _SnakeStage:
 class Vocoder:
     """A stream's past is its cache and its history, both of a fixed size. A new history is all zeros."""
 
-    def __init__(self, config: VocoderConfig, weights: Weights, kernels: SpeechKernels) -> None:
+    def __init__(self, config: VocoderConfig, weights: Weights, kernels: DecodeKernels) -> None:
         self._kernels = kernels
         self._ring = config.sliding_window + MAX_FRAMES
         load = _Loader(weights)

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from inkmill.pipeline.diffusion.denoiser import Denoiser, Move, Pass
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.task import Recipe
+from inkmill.pipeline.diffusion.runtime.task import Recipe
 from inkmill.pipeline.families.qwen_image.config import STREAMS
 from inkmill.pipeline.families.qwen_image.model import VIEW_RESOLUTION, QwenImageArchitecture
 from inkmill.pipeline.families.qwen_image.modulation import Table

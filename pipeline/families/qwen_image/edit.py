@@ -14,14 +14,14 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import ImageLink
 from inkmill.pipeline.diffusion.config import Defaults, ModelIndex
 from inkmill.pipeline.diffusion.model import PictureModel
-from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image.model import QwenImageArchitecture, QwenImageInput
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageModel, true_guidance
 from inkmill.pipeline.forwarded.model import Errand
-from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor
+from inkmill.pipeline.networks.vision.config import ImageProcessor
 from inkmill.pipeline.pictures.fields import ImageRequest
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, fit
 from inkmill.pipeline.pictures.write import on_white

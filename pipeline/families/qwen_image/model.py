@@ -9,14 +9,14 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.architecture import OPERATIONS_PER_SECOND, Architecture, value_bytes
 from inkmill.pipeline.diffusion.config import Defaults, SchedulerConfig
 from inkmill.pipeline.diffusion.model import PictureModel
-from inkmill.pipeline.diffusion.request import Request
+from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image.config import TransformerConfig, matrix_layouts
 from inkmill.pipeline.networks.language.template import Stretches, Template
 from inkmill.pipeline.networks.language.tokenizer import read_tokenizer
-from inkmill.pipeline.networks.qwen_vl.config import ImageProcessor, Qwen25Config
 from inkmill.pipeline.networks.vae.config import WanVaeConfig
+from inkmill.pipeline.networks.vision.config import ImageProcessor, Qwen25Config
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.weights.layouts import Layout
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.cache import Cache
-from inkmill.pipeline.diffusion.positions import Positions
+from inkmill.pipeline.device.cache import Cache
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.families.qwen_image.config import BLOCKS, MODULATION_ROWS, STREAMS, TransformerConfig
 from inkmill.pipeline.kernels.operands import Adapter, Operand
+from inkmill.pipeline.networks.dit.positions import Positions
 from inkmill.pipeline.networks.matrices import MatrixLoader, fetched, linear, on_host
-from inkmill.pipeline.timeline import upload
 from inkmill.pipeline.weights.layouts import Layout
 
 # A library may round by the row count, so timesteps are always computed this many at a time.

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.diffusion.blocks import Block, Modulation
 from inkmill.pipeline.diffusion.denoiser import Move, Pass
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.positions import Positions
 from inkmill.pipeline.families.qwen_image.config import BLOCKS, STREAMS, TransformerConfig, matrix_layouts
 from inkmill.pipeline.families.qwen_image.modulation import Modulations, Table
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, Pack
+from inkmill.pipeline.networks.dit.blocks import Block, Modulation
+from inkmill.pipeline.networks.dit.positions import Positions
 from inkmill.pipeline.networks.matrices import linear
 
 _EPS = 1e-6

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.diffusion.denoiser import Denoiser, Move, Pass
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.task import Recipe, Reference
+from inkmill.pipeline.diffusion.runtime.task import Recipe, Reference
 from inkmill.pipeline.families.qwen_image_21.model import SYSTEM_PROMPT, QwenImage21Architecture
 from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
 from inkmill.pipeline.kernels.operands import Adapter
@@ -21,7 +22,6 @@ from inkmill.pipeline.kernels.pack import Lane, Segment, joined
 from inkmill.pipeline.networks.language.model import Piece, Prefix
 from inkmill.pipeline.networks.vae.rgba import RgbaVae
 from inkmill.pipeline.pictures.sizes import Size
-from inkmill.pipeline.timeline import upload
 
 _FP8_SHARE = {"none": 1, "values": 0.78, "both": 0.55}  # with the scales, and one layer expanded
 

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.diffusion.blocks import Block, Modulation, Modulator
+from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.diffusion.denoiser import Pass
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.positions import Positions
 from inkmill.pipeline.families.qwen_image_21.config import BLOCKS, TransformerConfig, matrix_layouts
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment
+from inkmill.pipeline.networks.dit.blocks import Block, Modulation, Modulator
+from inkmill.pipeline.networks.dit.positions import Positions
 from inkmill.pipeline.networks.matrices import linear
-from inkmill.pipeline.timeline import Moment
 
 _GRAPH_ROWS = 2048  # Above this, launches take a small part of a step's time.
 _OUTPUT_SCALE = 4  # A modulation's rows are the attention's scale and gate, the MLP's, and then this one.

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment
 from inkmill.pipeline.networks.language.config import LanguageConfig
 from inkmill.pipeline.networks.language.decoder import Decoder
 from inkmill.pipeline.networks.language.passes import Prefill
 from inkmill.pipeline.networks.matrices import MatrixLoader
-from inkmill.pipeline.timeline import upload
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, Places
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Operand
 from inkmill.pipeline.kernels.pack import Pack
-from inkmill.pipeline.kernels.speech import Attention, Linear, Places, SpeechKernels
 from inkmill.pipeline.networks.language.decoder import Projection
 
 
@@ -59,7 +59,7 @@ class Prefill(PackedPass):
 class NextTokens(PackedPass):
     """One row of each of many texts, which is appended to that text's cache."""
 
-    decode: SpeechKernels
+    decode: DecodeKernels
     attention: Attention  # The rows are rotated already, so its frequencies are zeros.
     places: Places
 
@@ -71,7 +71,7 @@ class NextTokens(PackedPass):
 class StreamPass:
     """Rows are [streams, time, width], and go through the decode kernels alone. The layers are folded."""
 
-    kernels: SpeechKernels
+    kernels: DecodeKernels
     attention: Attention
     places: Places
     offset: int  # from each stream's position to its first row

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.kernels.speech import SpeechKernels
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels
 
 MAX_TOP_K = 2048
 
@@ -18,7 +18,7 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
 
 
-def sample(kernels: SpeechKernels, logits: Tensor, settings: Tensor) -> Tensor:
+def sample(kernels: DecodeKernels, logits: Tensor, settings: Tensor) -> Tensor:
     """A token for each row of `logits`. A row of `settings` is a `Sampling` and a uniform random number."""
     temperature, top_k, top_p, uniform = settings.unbind(dim=1)
     scores, tokens = logits.topk(min(MAX_TOP_K, logits.shape[1]))

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, Places, rotary_frequencies
 from inkmill.pipeline.kernels.plain import PlainKernels
-from inkmill.pipeline.kernels.speech import Attention, Linear, Places, SpeechKernels, rotary_frequencies
 from inkmill.pipeline.networks.language.config import DecoderConfig
 from inkmill.pipeline.networks.language.decoder import Decoder
 from inkmill.pipeline.networks.language.passes import StreamPass
@@ -15,7 +15,7 @@ class StreamDecoder:
     """A query sees the last `window` keys, in a cache that is overwritten after `ring` positions."""
 
     def __init__(
-        self, config: DecoderConfig, weights: Weights, at: str, kernels: SpeechKernels, window: int, ring: int
+        self, config: DecoderConfig, weights: Weights, at: str, kernels: DecodeKernels, window: int, ring: int
     ) -> None:
         self._config = config
         self._kernels = kernels

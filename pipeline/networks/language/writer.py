@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.device.timeline import Moment, download, upload
+from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Places
 from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.pack import Lane, lay_out
-from inkmill.pipeline.kernels.speech import Attention, Places, SpeechKernels
 from inkmill.pipeline.networks.language.model import LanguageModel, Prefix, VisionFeatures
 from inkmill.pipeline.networks.language.passes import NextTokens
 from inkmill.pipeline.networks.language.sampling import Sampling, sample
 from inkmill.pipeline.networks.language.template import Stretches, Template
-from inkmill.pipeline.timeline import Moment, download, upload
 
 _BATCH = 16  # Every pass has this many rows, so a text's bits never depend on the others.
 _ENDLESS = 2**30
@@ -58,7 +58,7 @@ class Writing:
 class Writer:
     """Writes rewrites of prompts, and answers to them."""
 
-    def __init__(self, model: LanguageModel, template: Template, kernels: SpeechKernels) -> None:
+    def __init__(self, model: LanguageModel, template: Template, kernels: DecodeKernels) -> None:
         self.template = template
         self._model = model
         self._kernels = kernels

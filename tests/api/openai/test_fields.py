@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.api.openai.test_images import QUICK, data_url, native, picture
-from tests.pipeline.diffusion.test_masks import mask
+from tests.pipeline.diffusion.runtime.test_masks import mask
 from tests.pipeline.pictures.forms import SCENE, decoded, saved
 
 PHOTO = saved(SCENE)

@@ -12,7 +12,7 @@ from harness.full_size import picture
 from harness.random_checkpoint import RandomLoras
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.local import Pipeline
-from tests.pipeline.diffusion.test_masks import mask
+from tests.pipeline.diffusion.runtime.test_masks import mask
 
 
 def test_the_guides_picture_family_batches_masks_previews_adapts_and_forecasts(

@@ -12,12 +12,12 @@ from PIL import Image
 from harness.full_size import FAMILIES, configuration, picture
 from harness.small_checkpoint import pixels
 from inkmill.pipeline.catalog import open_model
-from inkmill.pipeline.diffusion.outputs import write_output
-from inkmill.pipeline.diffusion.sizing import drawn_size, reference_size, with_sizes
+from inkmill.pipeline.diffusion.request.sizing import drawn_size, reference_size, with_sizes
+from inkmill.pipeline.diffusion.runtime.outputs import write_output
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Attachment, Limits
 from inkmill.pipeline.pictures.sizes import Size
-from tests.pipeline.diffusion.test_masks import png
+from tests.pipeline.diffusion.runtime.test_masks import png
 
 
 @pytest.fixture(scope="module")

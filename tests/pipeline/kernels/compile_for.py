@@ -9,10 +9,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from inkmill.pipeline.kernels import fused
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.operands import Operand
 from inkmill.pipeline.kernels.pack import Lane, Plane, Segment
+from inkmill.pipeline.kernels.triton import kernels as fused
 
 # The shared memory that one block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}

@@ -7,8 +7,8 @@ import torch
 import triton
 from triton.runtime.jit import JITFunction
 
-from inkmill.pipeline.kernels.speech import Attention, Linear, Places
-from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels
+from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels
+from inkmill.pipeline.kernels.decode.plain import Attention, Linear, Places
 from tests.pipeline.kernels.compile_for import AbsentDriver
 
 
@@ -25,7 +25,7 @@ def main(capability):
 
     JITFunction.run = compile_only
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    kernels = FusedSpeechKernels()
+    kernels = FusedDecodeKernels()
     kernels.overlap = capability == 90
     for length, outputs in [(1, 1024), (1, 4096), (99, 4096)]:
         kernels.linear(

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from inkmill.pipeline.kernels import triton_attention, triton_int8, triton_pixels, triton_rows
 from inkmill.pipeline.kernels.formats import Format
+from inkmill.pipeline.kernels.triton import attention, int8, pixels, rows
 
 CAPABILITIES = ["80", "86", "89", "90", "100", "103", "120"]
 
@@ -43,7 +43,8 @@ def test_a_card_with_too_little_shared_memory_gets_the_next_tiling(reports):
 )
 def test_hopper_kernels_compile_with_their_products_overlapped_and_their_sums_in_registers(part, form):
     pytest.importorskip("cuda.bindings", reason="this build of torch has no CUDA")
-    from inkmill.pipeline.kernels import cuda_driver, hopper
+    from inkmill.pipeline.kernels import cuda_driver
+    from inkmill.pipeline.kernels.hopper import kernels as hopper
 
     _, log = cuda_driver.compile_source(hopper.source(part, form), [*hopper.OPTIONS, "--ptxas-options=-v"])
     assert "Performance Loss" not in log  # how ptxas reports that it serialized wgmma, or ignored setmaxnreg

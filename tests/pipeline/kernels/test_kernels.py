@@ -7,11 +7,11 @@ import torch
 
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.kernels.formats import Format, rotation_group
-from inkmill.pipeline.kernels.fused import FusedKernels
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
 from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Lane, Plane, Segment, lay_out
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.kernels.self_check import BlockShape, check_kernels
+from inkmill.pipeline.kernels.triton.kernels import FusedKernels
 from inkmill.pipeline.weights.rotation import rotate
 
 GPU = torch.cuda.is_available()
@@ -36,7 +36,7 @@ def kernel_sets():
 def fast(request):
     torch.manual_seed(0)
     if request.param == "hopper":
-        from inkmill.pipeline.kernels.hopper import HopperKernels
+        from inkmill.pipeline.kernels.hopper.kernels import HopperKernels
 
         return HopperKernels(DTYPE, HEAD, 1e-6)
     # The interpreter is slow over each row of padding, and only attention needs large blocks.

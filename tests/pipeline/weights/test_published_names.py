@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from harness.full_size import configuration
-from inkmill.pipeline.cache import Cache
 from inkmill.pipeline.catalog import open_model
+from inkmill.pipeline.device.cache import Cache
 from inkmill.pipeline.diffusion.parts import Parts
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.families.qwen_image import modulation

@@ -14,13 +14,13 @@ from safetensors.torch import load_file, save_file
 
 from harness.speech_checkpoint import SENTENCE, SMALL, make_checkpoint, stack
 from inkmill import pipeline
+from inkmill.pipeline.audio.recordings import decode_recording
+from inkmill.pipeline.audio.sound import SoundFile
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import GenerationError, InputError, SetupError
 from inkmill.pipeline.families.qwen3_tts import loading, text
 from inkmill.pipeline.families.qwen3_tts.model import Qwen3Tts
-from inkmill.pipeline.families.qwen3_tts.recordings import decode_recording
-from inkmill.pipeline.families.qwen3_tts.sound import SoundFile
-from inkmill.pipeline.kernels.triton_speech import FusedSpeechKernels
+from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels
 
 
 def load(folder):
@@ -79,7 +79,7 @@ def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(tmp_pa
     size["talker"] = tiny | {"text_hidden_size": 8, "text_vocab_size": 400}
     size["vocoder"] = vocoder | {"upsample_rates": [3], "upsampling_ratios": [2]}
     engine = load(make_checkpoint(tmp_path / "tiny", "custom_voice", size))
-    monkeypatch.setattr(loading, "decode_kernels", lambda *_: FusedSpeechKernels())
+    monkeypatch.setattr(loading, "decode_kernels", lambda *_: FusedDecodeKernels())
     fused = load(tmp_path / "tiny")
     fused.frames.runs_ahead = False
     # The interpreter is slow, so it is given streams that the plain kernels have begun.

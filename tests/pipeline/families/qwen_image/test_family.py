@@ -14,8 +14,8 @@ from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image import modulation
 from inkmill.pipeline.family import Attachment, Limits
 from inkmill.pipeline.pictures.sizes import Size
-from tests.pipeline.diffusion.test_engine import spy
-from tests.pipeline.diffusion.test_masks import mask
+from tests.pipeline.diffusion.runtime.test_engine import spy
+from tests.pipeline.diffusion.runtime.test_masks import mask
 
 A, B, C = (picture(seed, 80, 60) for seed in range(3))
 

@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from harness.hub import download_or_skip
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Places
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.plain import PlainKernels
-from inkmill.pipeline.kernels.speech import Places, SpeechKernels
 from inkmill.pipeline.networks.language.config import LanguageConfig
 from inkmill.pipeline.networks.language.model import LanguageModel
 from inkmill.pipeline.networks.language.streams import StreamDecoder
@@ -102,7 +102,7 @@ def test_each_number_format_stays_close_and_int8_closer_than_fp8(folder, config,
 def test_the_layers_as_speech_folds_them_give_the_same_logits(folder, config, story):
     ids, wanted = story
     weights = StoredWeights(folder, CPU, torch.float32)
-    kernels = SpeechKernels()
+    kernels = DecodeKernels()
     decoder = StreamDecoder(config, weights, "model", kernels, window=256, ring=256)
     words = weights.take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
     rows = words[torch.tensor([ids])]
@@ -116,7 +116,7 @@ def test_texts_that_are_written_together_are_those_that_transformers_generates(
 ):
     questions = ["What is the capital of France?", "Name a colour of the sea."]
     writings = [Writing(template.chat([SYSTEM, ("user", each)], []), max_tokens=12) for each in questions]
-    writer = Writer(load(folder, config), template, SpeechKernels())
+    writer = Writer(load(folder, config), template, DecodeKernels())
     for writing in writings:
         writer.begin(writing, [])
     while not all(writing.ended for writing in writings):

@@ -7,7 +7,7 @@ from transformers import Qwen3VLForConditionalGeneration, Qwen3VLProcessor
 
 from harness.full_size import Bench, picture
 from inkmill.pipeline.catalog import open_model
-from inkmill.pipeline.diffusion.wording import after_thinking
+from inkmill.pipeline.diffusion.request.prompts import after_thinking
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Limits
 

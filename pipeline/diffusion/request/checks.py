@@ -1,0 +1,96 @@
+"""Refuses fields that contradict each other, and warns of those that were changed or left idle."""
+
+from collections.abc import Iterator, Sequence
+
+from inkmill.pipeline.declared import idle, refusal
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.request.sizing import asked_size
+from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.pictures.fields import idle_output_fields
+from inkmill.pipeline.pictures.sizes import Size
+
+_READ_FOR_TEXT = {"prompt", "images", "resolution", "output", "system_prompt", "history", "max_tokens", "n"}
+
+
+def refuse_contradictions(request: Request, architecture: Architecture) -> None:
+    if request.images and not max(architecture.references):
+        raise refusal(request, "images", "this model draws from text alone, and cannot edit")
+    if request.mask is not None and not request.images:
+        raise InputError(
+            "input.mask marks part of the first reference, but there are no images.", param="input.mask"
+        )
+    if request.mask is not None and request.output == "text":
+        raise InputError('input.mask is for edits, but output is "text".', param="input.mask")
+    if request.output == "text" and request.n > 1:
+        raise refusal(request, "n", "a text answer is always the same, so it must be 1")
+    if request.background == "transparent" and not architecture.alpha:
+        raise refusal(request, "background", "this model cannot draw transparency")
+    if request.background == "transparent" and request.output_format == "jpeg":
+        raise refusal(request, "background", "JPEG has no alpha. Use png or webp")
+    if request.step_cache and request.steps_computed is not None:
+        raise refusal(request, "step_cache", "input.steps_computed skips steps too. Give one or the other")
+
+
+def warn(
+    request: Request, architecture: Architecture, sized: Request, shapes: Sequence[Size], steps: int
+) -> Iterator[str]:
+    """`sized` is the request with its sizes filled in, and `shapes` are its references' own."""
+    if request.output == "text":
+        for field in sorted(request.model_fields_set - _READ_FOR_TEXT):
+            yield f'input.{field} has no effect when output is "text".'
+        return
+    yield from _size_changes(request, architecture, sized, shapes)
+    yield from _changes(request, steps)
+    yield from _idle_fields(request)
+    if not architecture.scheduler.shift_terminal:
+        yield from idle(request, ["terminal_shift"], "on this checkpoint, whose scheduler has no such shift")
+
+
+def _size_changes(
+    request: Request, architecture: Architecture, sized: Request, shapes: Sequence[Size]
+) -> Iterator[str]:
+    multiple = architecture.size_multiple
+    asked = asked_size(request)
+    size = Size(sized.width or 0, sized.height or 0)
+    for field, wanted, side in zip(size._fields, asked, size, strict=True):
+        if wanted not in (None, side):
+            yield f"input.{field} {wanted} was floored to {side}, a multiple of {multiple}. See exact_size."
+    if not request.images and not request.exact_size and None in asked and request.resolution % multiple:
+        yield f"input.resolution {request.resolution} gives {size}: sides are multiples of {multiple}."
+    if request.mask is not None and asked != (None, None) and size != shapes[0]:
+        yield f"Under a mask the output has the first reference's size, {shapes[0]}, and not {size}."
+    if request.draw_size and not sized.draw_size:
+        yield "input.draw_size has no effect unless an edit with exact_size keeps its reference's shape."
+    is_read = request.images or request.aspect_ratio or None in asked
+    if "resolution" in request.model_fields_set and not is_read:
+        yield "input.resolution has no effect when there are no images and the size is given."
+
+
+def _changes(request: Request, steps: int) -> Iterator[str]:
+    if steps != request.num_inference_steps and "num_inference_steps" in request.model_fields_set:
+        owner = "input.sigmas is a" if request.sigmas else "this checkpoint has its own"
+        yield (
+            f"input.num_inference_steps {request.num_inference_steps} has no effect: {owner} schedule of "
+            f"{steps} steps."
+        )
+    if request.mask is not None and request.output_format != "png":
+        yield f"{request.output_format} is lossy, so the pixels outside the mask are exact only in png."
+
+
+def _idle_fields(request: Request) -> Iterator[str]:
+    given = request.model_fields_set
+    yield from idle_output_fields(request)
+    if request.negative_prompt is not None and not request.guided:
+        yield "input.negative_prompt has no effect unless true_cfg_scale is above 1."
+    if request.shift is not None and request.terminal_shift and "terminal_shift" in given:
+        yield "input.terminal_shift has no effect with a fixed shift."
+    for field in ("system_prompt", "max_tokens"):
+        if field in given and not request.writes:
+            yield f'input.{field} has no effect without rewrite, or output "text".'
+    yield from idle(request, ["history"], 'unless output is "text"')
+    if request.mask is None:
+        yield from idle(request, ["mask_mode"], "without a mask")
+    for lora in request.loras:
+        if not lora.scale:
+            yield f"The LoRA {lora.name} has no effect at scale 0."

@@ -1,0 +1,1 @@
+"""The engine that runs any picture family's denoiser."""

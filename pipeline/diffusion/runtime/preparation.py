@@ -1,0 +1,138 @@
+"""The CPU work that readies a job: decode, scale, tokenize and draw noise. Any thread may do it."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.cost import price
+from inkmill.pipeline.diffusion.denoiser import Denoiser
+from inkmill.pipeline.diffusion.request import prompts as wording
+from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.request.sizing import drawn_size, reference_size
+from inkmill.pipeline.diffusion.runtime import sampler
+from inkmill.pipeline.diffusion.runtime.task import Canvas, ImageSample, ImageTask, Recipe, Reference
+from inkmill.pipeline.lora.adapters import Adapters
+from inkmill.pipeline.networks.language.writer import Writing
+from inkmill.pipeline.pictures.masks import Inpainting, read_mask
+from inkmill.pipeline.pictures.read import reread_picture
+from inkmill.pipeline.pictures.seeds import noise_seed
+from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
+
+# Drawing a picture's noise takes 10 ms, in which the device can already read the prompt.
+_NOISE_THREADS = ThreadPoolExecutor(4, "noise")
+
+
+@dataclass(frozen=True)
+class Preparer:
+    """Turns a plan's input and its files into a task."""
+
+    architecture: Architecture
+    denoiser: Denoiser[Any]
+    adapters: Adapters
+
+    def __call__(
+        self, request: Request, files: Sequence[bytes], owner: str, indexes: Sequence[int]
+    ) -> ImageTask:
+        if request.width is None or request.height is None or request.seed is None:
+            raise ValueError("This input is not a plan's: it leaves its size or its seed open.")
+        architecture = self.architecture
+        size = drawn_size(architecture, request)
+        references, inpainting = self._references(request, files)
+        sizes = [reference.size for reference in references]
+        writing = None
+        if request.writes:
+            stretches = architecture.tokenize_chat(wording.conversation(request), sizes, len(request.images))
+            writing = Writing(stretches, request.max_tokens)
+
+        sigmas, timesteps = self._schedule(request, size)
+        adapter, lora_digests = self.adapters.read(request.loras)
+        costs = price(architecture, request, size, sizes)
+        recipe = Recipe(
+            request, owner, size, sigmas, timesteps, references, adapter, costs, inpainting, writing
+        )
+        if inpainting and not architecture.takes_mask_hint:
+            recipe.canvas = self._canvas(inpainting, size)
+        self._tokenize(recipe, request.prompt)
+        samples = [self._sample(recipe, index, request.seed + index, files) for index in indexes]
+        return ImageTask(
+            recipe=recipe, samples=samples, cost=costs.total(len(samples)), lora_digests=lora_digests
+        )
+
+    def revise(self, task: ImageTask) -> None:
+        """Draw what the model wrote, or the user's own prompt if it wrote nothing of use."""
+        recipe = task.recipe
+        recipe.revised_prompt = wording.after_thinking(task.text) or recipe.request.prompt
+        self._tokenize(recipe, recipe.revised_prompt)
+
+    def default_timesteps(self) -> Tensor:
+        defaults = self.architecture.defaults
+        request = Request.model_validate({"prompt": "", "num_inference_steps": defaults.num_inference_steps})
+        return self._schedule(request, Size(defaults.resolution, defaults.resolution))[1]
+
+    def _schedule(self, request: Request, size: Size) -> tuple[list[float], Tensor]:
+        scheduler = self.architecture.scheduler.with_shift(request.shift)
+        own = request.sigmas or self.architecture.sample_sigmas
+        sigmas = sampler.schedule(
+            scheduler, size.tokens, request.num_inference_steps, own, request.terminal_shift
+        )
+        return sigmas, torch.tensor(sigmas[:-1]) * scheduler.num_train_timesteps
+
+    def _tokenize(self, recipe: Recipe, prompt: str) -> None:
+        sizes = [reference.size for reference in recipe.references]
+        prompts = wording.branch_prompts(self.architecture, recipe.request, prompt)
+        recipe.prompts = [
+            self.architecture.tokenize(text, sizes, f"input.{name}") for name, text in prompts.items()
+        ]
+        recipe.rows = self.denoiser.rows(recipe)
+
+    def _sample(self, recipe: Recipe, index: int, seed: int, files: Sequence[bytes]) -> ImageSample:
+        if recipe.request.output == "text":
+            steps = recipe.request.max_tokens
+            drawn = None
+        else:
+            vae = self.denoiser.vae
+            steps = len(recipe.timesteps)
+            source = noise_seed(recipe.request, seed, files)
+            drawn = _NOISE_THREADS.submit(
+                sampler.noise, source, vae.config.z_dim, recipe.size, self.denoiser.dtype, vae.patch
+            )
+        return ImageSample(recipe=recipe, index=index, seed=seed, steps=steps, drawn=drawn)
+
+    def _references(
+        self, request: Request, files: Sequence[bytes]
+    ) -> tuple[list[Reference], Inpainting | None]:
+        """Decode and scale the references, and read the mask, which is the last file."""
+        references = []
+        inpainting = None
+        for index, data in enumerate(files[: len(request.images)]):
+            image = reread_picture(data, f"input.images[{index}]")
+            size = reference_size(self.architecture, request, index, Size(*image.size))
+            references.append(self._reference(image, size))
+            if request.mask is not None and index == 0:
+                mask = read_mask(reread_picture(files[-1], "input.mask"), image, request.mask_mode, [])
+                inpainting = Inpainting(image, mask)
+        if inpainting and self.architecture.takes_mask_hint:
+            size = references[0].size
+            references.append(self._reference(inpainting.hint(size), size))
+        return references, inpainting
+
+    def _canvas(self, inpainting: Inpainting, size: Size) -> Canvas:
+        marked = torch.from_numpy(np.array(inpainting.hint(size).getchannel(0)))
+        changes = functional.max_pool2d(marked[None].float(), TOKEN_PIXELS).view(-1, 1) > 0
+        return Canvas(self._reference(inpainting.original, size), changes)
+
+    def _reference(self, image: Image.Image, size: Size) -> Reference:
+        pixels, view = self.denoiser.look(image, size)
+        digest = hashlib.sha256(repr((pixels.shape, view.shape)).encode())
+        for tensor in (pixels, view):
+            digest.update(tensor.numpy().data)
+        return Reference(size, digest.digest(), pixels, view)

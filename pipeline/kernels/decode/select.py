@@ -1,0 +1,86 @@
+"""Chooses the decode kernels, and tries them against their plain twins, so that no untried card errs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, Places, rotary_frequencies
+
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+
+def decode_kernels(
+    heads: list[int], choice: str | None, device: torch.device, dtype: torch.dtype
+) -> DecodeKernels:
+    """The operator's kernels, or else the fastest. A fast set is first proved against the plain one."""
+    usable = ["plain"]
+    if device.type == "cuda" and dtype == torch.bfloat16 and all(head.bit_count() == 1 for head in heads):
+        usable.insert(0, "fused")
+        if torch.cuda.get_device_capability(device) == (9, 0):
+            usable.insert(0, "hopper")
+    choice = choice or usable[0]
+    if choice not in usable:
+        raise SetupError(
+            f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
+        )
+    if choice == "plain":
+        return DecodeKernels()
+    kind: type[DecodeKernels]
+    if choice == "hopper":
+        from inkmill.pipeline.kernels.decode.hopper import HopperDecodeKernels as kind
+    else:
+        from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels as kind
+    kernels = kind()
+    if wrong := disagreements(kernels, device, dtype):
+        raise SetupError(
+            f"The {choice} kernels give wrong results on this GPU ({', '.join(wrong)}). Use --kernels plain."
+        )
+    return kernels
+
+
+def disagreements(fast: DecodeKernels, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The names of the trials whose results differ by more than rounding explains."""
+    trials = zip(_trials(fast, device, dtype), _trials(DecodeKernels(), device, dtype), strict=True)
+    wrong = []
+    for (name, ours), (_, plain) in trials:
+        error = (ours.float() - plain.float()).norm() / plain.float().norm()
+        if not error <= (_TOLERANCE[dtype] if plain.is_floating_point() else 0):
+            wrong.append(name)
+    return wrong
+
+
+def _trials(kernels: DecodeKernels, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    gated = Linear(random(80, 2304) / 48, norm_eps=1e-6, activation="swiglu")
+    yield "gated product", kernels.linear(3 * random(19, 1, 2304), gated)
+    yield "tall gated product", kernels.linear(3 * random(1, 70, 2304), gated)
+    conv = Linear(random(48, 3 * 32) / 8, random(48), taps=3, dilation=2, activation="gelu")
+    yield "convolution", kernels.linear(random(2, 44, 32), conv, residual=random(2, 40, 48))
+    yield "convolution", kernels.linear(random(2, 9, 32), conv, residual=random(2, 5, 48))
+    yield "convolution", kernels.linear(random(2, 9, 32), replace(conv, activation="silu", fp32=True))
+    yield "snake", kernels.snake(random(2, 30, 24), random(2, 24).float())
+
+    whole = Attention(2, 1, 128, rotary_frequencies(1e4, 128).to(device), 1e-6, window=256, ring=256)
+    windowed = Attention(2, 2, 64, rotary_frequencies(1e4, 64).to(device), 1e-6, window=6, ring=10)
+    for name, shape, gains in [
+        ("attention", whole, random(2, 128)),
+        ("attention in a window", windowed, None),
+    ]:
+        caches = [random(shape.ring, 2, 2, shape.key_heads, shape.head_dim) for _ in range(2)]
+        places = Places.of(caches, [140, 0])
+        width = (shape.heads + 2 * shape.key_heads) * shape.head_dim
+        yield name, kernels.attend(random(2, 3, width), shape, gains, places, layer=1, offset=0)
+        yield name, kernels.attend(random(2, 1, width), shape, gains, places, layer=1, offset=3)
+
+    logits = random(4, 300).float()
+    logits[:, 200:] = -torch.inf
+    dials = torch.tensor([[0, 50, 0.5], [0.9, 50, 0.7], [2, 1, 0.99], [1, 999, 0.2]], device=device)
+    temperature, top_k, uniform = dials.unbind(dim=1)
+    yield "sampling", kernels.sample(logits, temperature, top_k, uniform)

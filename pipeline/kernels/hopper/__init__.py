@@ -1,0 +1,1 @@
+"""Our own products and attention, for the H100 and H200."""
