@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"inkmill {version('inkmill')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
-        importlib.import_module(f"inkmill.cli.{name}").register(subparsers)
+        importlib.import_module(f"inkmill.cli.commands.{name}").register(subparsers)
     args = parser.parse_args(words or ["--help"])
     try:
         return int(args.run(args))

@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from inkmill.pipeline.forwarded.speech import CONTENT_TYPES, AudioFormat
+from inkmill.pipeline.audio.formats import CONTENT_TYPES, AudioFormat
 
 _UNKNOWN_LENGTH = 0xFFFFFFFF  # what a WAV header says while the file is still being made
 

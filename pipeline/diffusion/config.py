@@ -6,8 +6,6 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from inkmill.pipeline.checkpoint import Checkpoint
 
-TIME_CHANNELS = 256  # of the sinusoids that tell a transformer the time
-
 
 class ConfigFile(BaseModel):
     """A JSON file of a checkpoint. A missing key means what its library assumes, and others are ignored."""

@@ -4,25 +4,16 @@ import asyncio
 import io
 import struct
 from collections.abc import Mapping
-from typing import Literal
 
 import soundfile
 from pydantic import BaseModel, JsonValue
 
+from inkmill.pipeline.audio.formats import CONTENT_TYPES, AudioFormat
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import InputError, UpstreamFault
 from inkmill.pipeline.forwarded.model import Errand
 from inkmill.pipeline.forwarded.upstream import Reply, cut_short, from_base64, unusable
 
-AudioFormat = Literal["wav", "pcm", "flac", "mp3", "opus"]
-
-CONTENT_TYPES = {
-    "wav": "audio/wav",
-    "pcm": "audio/pcm",
-    "flac": "audio/flac",
-    "mp3": "audio/mpeg",
-    "opus": "audio/ogg",
-}
 _CONTAINERS = {"wav": ("WAV", "WAVEX"), "flac": ("FLAC",), "mp3": ("MP3",), "opus": ("OGG",)}
 _TOKENS_HEADER = "x-vllm-omni-output-tokens"
 # vLLM-Omni reports an error with these words when a cloned voice reaches its limit of tokens.

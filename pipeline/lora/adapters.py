@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from inkmill.pipeline.diffusion.request.fields import Lora
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
+from inkmill.pipeline.lora.fields import Lora
 from inkmill.pipeline.lora.format import Target, adapted_layers, layer_targets
 from inkmill.pipeline.lora.library import AnnotatedLoras, unusable
 from inkmill.pipeline.weights.headers import parse_header

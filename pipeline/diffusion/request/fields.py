@@ -6,18 +6,14 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from inkmill.pipeline.declared import ADDED, LONG_TEXT, Declaration, ImageLink, Turn
+from inkmill.pipeline.declared import ADDED, LONG_TEXT, ImageLink, Turn
+from inkmill.pipeline.lora.fields import Lora
 from inkmill.pipeline.pictures.fields import ImageRequest
 from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, Size, parse_ratio, parse_size
 
 MAX_RESOLUTION = 2048
 BLANK_PROMPT = " "  # The makers' negative prompt, for a guided job that gives none.
 WRITING_FIELDS = ("rewrite", "output", "system_prompt", "history", "max_tokens")
-
-
-class Lora(Declaration):
-    name: str = Field(min_length=1, max_length=200, description="One of the names on the model's card.")
-    scale: float = Field(1.0, ge=-10, le=10, description="Its strength.")
 
 
 class Request(ImageRequest):

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 from pydantic.config import JsonDict
 
+from inkmill.pipeline.audio.formats import AudioFormat
 from inkmill.pipeline.declared import LONG_TEXT, AudioLink, Declaration
 from inkmill.pipeline.families.qwen3_tts.config import Kind
 from inkmill.pipeline.families.qwen3_tts.text import expected_frames
-from inkmill.pipeline.forwarded.speech import AudioFormat
 
 Language = Literal[
     "Auto", "Chinese", "English", "Japanese", "Korean",

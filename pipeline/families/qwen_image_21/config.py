@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from inkmill.pipeline.diffusion.config import TIME_CHANNELS, BlocksConfig
+from inkmill.pipeline.diffusion.config import BlocksConfig
+from inkmill.pipeline.networks.dit import TIME_CHANNELS
 from inkmill.pipeline.weights.layouts import Layout
 
 BLOCKS = "transformer_blocks"

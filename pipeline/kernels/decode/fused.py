@@ -1,4 +1,4 @@
-"""Speech's operations as Triton kernels. A layer is five launches, and each reads its weights once.
+"""The decode operations as Triton kernels. A layer is five launches, and each reads its weights once.
 
 No tile and no order of summing depends on the size of the batch, so a stream's bits never do.
 """
@@ -22,7 +22,7 @@ FEW_ROWS = 32  # in one stream; up to here a product is bound by reading its wei
 
 
 class FusedDecodeKernels(DecodeKernels):
-    """Speech's portable kernels, for any NVIDIA GPU that has bf16."""
+    """The portable set, for any NVIDIA GPU that has bf16."""
 
     name = "fused"
     batches = True

@@ -1,4 +1,4 @@
-// Speech's two hottest kernels, for a few rows at a time. Each takes a few microseconds, so each is launched
+// The two hottest decode kernels, for a few rows at a time. Each takes a few microseconds, so each is launched
 // while the one before it still runs, and fetches whatever does not depend on that one before it waits.
 //
 // No order of summing depends on the number of rows, so a stream's bits never depend on its batch.
@@ -53,7 +53,7 @@ __device__ float warp_sum(float value) {
   return value;
 }
 
-// `Linear` in speech.py. A block makes 16 outputs of 16 rows. A sum does not care in which order its channels
+// `Linear` in plain.py. A block makes 16 outputs of 16 rows. A sum does not care in which order its channels
 // come, so each thread loads eight neighbouring channels straight into the tensor cores' operands.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     linear(const bf16* x, const bf16* weight, const bf16* bias, const bf16* residual, void* out, int rows,

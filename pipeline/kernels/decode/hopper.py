@@ -1,4 +1,4 @@
-"""Speech's kernels on Hopper: its short products and its attention in CUDA, and the rest in Triton."""
+"""The decode kernels on Hopper: short products and attention in CUDA, and the rest in Triton."""
 
 import ctypes
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The four operations that speech is made of, in plain torch. `triton_speech` has a fast twin of each.
+"""The four decode operations, in plain torch. `fused` has a fast twin of each.
 
 Activations are [streams, time, channels] throughout.
 """

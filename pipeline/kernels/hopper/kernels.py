@@ -25,7 +25,7 @@ _WARP_CHANNELS = 1024  # of a row that is rounded to int8
 def source(part: str, form: Format = Format.FULL) -> str:
     """The code of one module: the attention, int8's rounding, or the products in one number format."""
     names = ["common", "epilogues", part] if part == "products" else ["common", part]
-    files = [Path(__file__).with_name(f"hopper_{name}.cu").read_text() for name in names]
+    files = [Path(__file__).with_name(f"{name}.cu").read_text() for name in names]
     return "\n".join([f"#define CHOSEN_FORMAT {form.name}", *files])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.diffusion.config import TIME_CHANNELS
+from inkmill.pipeline.networks.dit import TIME_CHANNELS
 
 _THETA = 10_000
 

@@ -115,7 +115,7 @@ def test_an_output_that_the_store_has_lost_fails_only_its_row_and_is_then_made_a
 
 def test_a_quota_is_waited_out(service, tmp_path, monkeypatch):
     # A quota may outlast the client's own retries.
-    monkeypatch.setattr("inkmill.cli.batch.PATIENT_RETRY_SECONDS", 0)
+    monkeypatch.setattr("inkmill.cli.commands.batch.PATIENT_RETRY_SECONDS", 0)
     sheet = Sheet(service, tmp_path, max_waiting=1)
     sheet.write(("prompt", "steps"), *[("[slow]", 3)] * 5)
     outcome = sheet.run()

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.operands import Operand
 from inkmill.pipeline.kernels.pack import Lane, Plane, Segment
-from inkmill.pipeline.kernels.triton import kernels as fused
+from inkmill.pipeline.kernels.triton.kernels import FusedKernels
 
 # The shared memory that one block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
@@ -63,7 +63,7 @@ def compile_for(capability, launch):
 
     JITFunction.run = compile_only
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    kernels = fused.FusedKernels(torch.bfloat16, 128, 1e-6)
+    kernels = FusedKernels(torch.bfloat16, 128, 1e-6)
     counts = []
     for rows, tokens in [(256, 32), (4, 1), (700, 37)]:
         exercise(kernels, rows, tokens, has_fp8=capability >= 89)

@@ -23,7 +23,7 @@ def reports():
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_triton_kernel_fits_the_card_and_no_new_size_compiles_again(reports, capability):
-    modules = (triton_attention, triton_int8, triton_pixels, triton_rows)
+    modules = (attention, int8, pixels, rows)
     kernels = {name for module in modules for name, value in vars(module).items() if hasattr(value, "run")}
     needs_fp8 = {"expand"} if int(capability) < 89 else set()
     report = reports[capability]
@@ -44,8 +44,8 @@ def test_a_card_with_too_little_shared_memory_gets_the_next_tiling(reports):
 def test_hopper_kernels_compile_with_their_products_overlapped_and_their_sums_in_registers(part, form):
     pytest.importorskip("cuda.bindings", reason="this build of torch has no CUDA")
     from inkmill.pipeline.kernels import cuda_driver
-    from inkmill.pipeline.kernels.hopper import kernels as hopper
+    from inkmill.pipeline.kernels.hopper import kernels
 
-    _, log = cuda_driver.compile_source(hopper.source(part, form), [*hopper.OPTIONS, "--ptxas-options=-v"])
+    _, log = cuda_driver.compile_source(kernels.source(part, form), [*kernels.OPTIONS, "--ptxas-options=-v"])
     assert "Performance Loss" not in log  # how ptxas reports that it serialized wgmma, or ignored setmaxnreg
     assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 16

@@ -10,9 +10,9 @@ from safetensors.torch import save, save_file
 
 from inkmill.api.loras import open_loras
 from inkmill.infra.settings import Settings
-from inkmill.pipeline.diffusion.request.fields import Lora
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.lora.adapters import Adapters
+from inkmill.pipeline.lora.fields import Lora
 from inkmill.pipeline.lora.library import LoraLibrary, names_for, refuse_others_loras
 from inkmill.pipeline.weights.layouts import Layout
 
