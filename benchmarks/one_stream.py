@@ -18,7 +18,7 @@ from inkmill.pipeline.diffusion.runtime.task import ImageTask
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.pack import Lane
-from inkmill.pipeline.networks.dit.sharding import Group, ShardedBlocks
+from inkmill.pipeline.networks.dit.sharding import ProcessGroup, ShardedBlocks
 from inkmill.pipeline.pictures.sizes import Size
 
 
@@ -201,7 +201,7 @@ def extras(report: Report, bench: Bench) -> None:
 def one_rank(report: Report, bench: Bench) -> None:
     """One rank's part of a step under --gpus, with a copy on this GPU in place of each exchange."""
 
-    class Alone(Group):
+    class Alone(ProcessGroup):
         def exchange(self, parts: torch.Tensor) -> torch.Tensor:
             return parts.contiguous().clone()
 

@@ -1,1 +1,1 @@
-"""One worker on one device: claim, step, upload, settle."""
+"""One worker on one device: claim, step, upload, report."""

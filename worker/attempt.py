@@ -1,4 +1,4 @@
-"""One claim on one job: fetch, prepare, make, upload, settle."""
+"""One claim on one job: fetch, prepare, make, upload, report."""
 
 import asyncio
 import hashlib
@@ -144,13 +144,13 @@ class Attempt:
             await (self.release() if self._missing else self._succeed())
 
     async def release(self) -> None:
-        await self._settle("Job given back", partial(self._leases.release, self.job))
+        await self._end("Job given back", partial(self._leases.release, self.job))
 
     async def crash(self) -> None:
-        await self._settle("Job was in a crash", partial(self._leases.crash, self.job, begun=self.begun))
+        await self._end("Job was in a crash", partial(self._leases.crash, self.job, begun=self.begun))
 
     async def _make_outputs(self) -> None:
-        if not self._missing:  # the last attempt ended between its last upload and settling
+        if not self._missing:  # the last attempt ended between its last upload and its report
             return
         job = self.job
         files = await asyncio.gather(*map(self._fetch, job.order.files))
@@ -244,12 +244,12 @@ class Attempt:
     async def _succeed(self) -> None:
         run = await self._describe(self._work) if self._work else self.job.run
         cost = self._work.cost if self._work else 0
-        await self._settle("Job succeeded", partial(self._leases.succeed, self.job, run, cost=cost))
+        await self._end("Job succeeded", partial(self._leases.succeed, self.job, run, cost=cost))
 
     async def _retry(self, fault: UpstreamFault) -> None:
         failure = Failure(message=str(fault), code=fault.code)
         crash = partial(self._leases.crash, self.job, begun=True, failure=failure)
-        await self._settle(f"Attempt failed: {fault.code}", crash)
+        await self._end(f"Attempt failed: {fault.code}", crash)
 
     async def _fail(self, error: Exception) -> None:
         match error:
@@ -265,10 +265,10 @@ class Attempt:
             case _:
                 log.error("A fault in the worker", exc_info=error, extra={"job": self.job.id})
                 failure = Failure(message="The worker met an unexpected error.", code="internal_error")
-        await self._settle(f"Job failed: {failure.code}", partial(self._leases.fail, self.job, failure))
+        await self._end(f"Job failed: {failure.code}", partial(self._leases.fail, self.job, failure))
 
-    async def _settle(self, event: str, settle: Callable[..., Awaitable[bool]]) -> None:
-        stood = await persist(partial(settle, gpu_seconds=self.gpu_seconds))
+    async def _end(self, event: str, report: Callable[..., Awaitable[bool]]) -> None:
+        stood = await persist(partial(report, gpu_seconds=self.gpu_seconds))
         log.info(
             event if stood else "Job dropped: it had ended, or gone to another worker",
             extra={"job": self.job.id, "gpu_seconds": round(self.gpu_seconds, 3)},

@@ -63,7 +63,7 @@ class Work(Protocol):
 
 
 class Backend(Protocol):
-    """Turns claimed jobs into files, and tells the work loop how many more it has room for."""
+    """TimeSlicer claimed jobs into files, and tells the work loop how many more it has room for."""
 
     @property
     def provenance(self) -> Provenance: ...

@@ -14,7 +14,7 @@ class Remainder:
     urgent: bool
     step_cost: float = 0  # `cost_left` also has the decoding, which comes after the last step.
     owner: str = ""
-    guest: bool = False  # It takes turns with the others: see turns.py.
+    guest: bool = False  # It takes turns with the others: see guests.py.
 
 
 def costs_ahead(jobs: Sequence[Remainder]) -> list[float]:

@@ -34,7 +34,7 @@ def guest_cost_limit(ahead: Sequence[HeldJob], owner: str | None = None) -> floa
     return float(sum(job.cost_left for job in hosts) / _SHORTER_PER_GUEST ** len(other_guests))
 
 
-class Turns:
+class TimeSlicer:
     """Orders a runner's tickets before each step, so that `next_batch` serves whoever is due."""
 
     def __init__(self) -> None:

@@ -45,11 +45,11 @@ class Meter:
     """Adds up one job's shares of the device's time."""
 
     def __init__(self) -> None:
-        self._settled: tuple[float, Sequence[tuple[Moment, Moment, float]]] = (0.0, ())
+        self._charges: tuple[float, Sequence[tuple[Moment, Moment, float]]] = (0.0, ())
 
     def charge(self, start: Moment, end: Moment, share: float = 1.0) -> None:
         seconds, pending = self._read()
-        self._settled = (seconds, (*pending, (start, end, share)))
+        self._charges = (seconds, (*pending, (start, end, share)))
 
     @property
     def seconds(self) -> float:
@@ -57,10 +57,10 @@ class Meter:
         try:
             return self._read()[0]
         except RuntimeError:  # a failed device answers no questions
-            return self._settled[0]
+            return self._charges[0]
 
     def _read(self) -> tuple[float, Sequence[tuple[Moment, Moment, float]]]:
-        seconds, pending = self._settled
+        seconds, pending = self._charges
         while pending and pending[0][1].passed:
             (start, end, share), *pending = pending
             seconds += share * end.seconds_since(start)

@@ -11,7 +11,7 @@ from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits
-from inkmill.pipeline.networks.language.template import Stretches
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, TOKEN_PIXELS, Size
 from inkmill.pipeline.weights.layouts import Layout
 
@@ -69,7 +69,7 @@ class Architecture(ABC):
         """The transformer's matrices, by name. Loading, LoRA and the number formats follow from them."""
 
     @abstractmethod
-    def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> Stretches:
+    def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> TokenChunks:
         """A prompt's tokens, from any thread. Raises InputError for `param` if it is too long."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Architecture(ABC):
 
     def tokenize_chat(
         self, turns: Sequence[tuple[str, str]], references: Sequence[Size], shown: int
-    ) -> Stretches:
+    ) -> TokenChunks:
         """A family that writes gives a conversation's tokens, with the first `shown` references in it."""
         raise NotImplementedError
 

@@ -9,7 +9,7 @@ from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.kernels.operands import Operand
 from inkmill.pipeline.kernels.pack import Lane
-from inkmill.pipeline.kernels.select import choose_modes
+from inkmill.pipeline.kernels.select import choose_setup
 from inkmill.pipeline.kernels.self_check import BlockShape, check_kernels
 from inkmill.pipeline.networks.dit.blocks import Block, Blocks, Modulation
 
@@ -30,15 +30,15 @@ class Trial(NamedTuple):
 @torch.inference_mode()
 def try_layer(options: EngineOptions, shape: BlockShape, rows: int = 4096) -> Trial:
     """The default rows are those of a 1024x1024 picture. Raises SetupError."""
-    modes = choose_modes(options)
-    kernels = modes.kernels(_HEAD_DIM, shape.width, 1e-6)
-    errors = check_kernels(kernels, modes.device, shape, [modes.format])
+    setup = choose_setup(options)
+    kernels = setup.kernels(_HEAD_DIM, shape.width, 1e-6)
+    errors = check_kernels(kernels, setup.device, shape, [setup.format])
 
     def random(*size: int) -> Tensor:
-        return torch.randn(size, device=modes.device, dtype=modes.dtype)
+        return torch.randn(size, device=setup.device, dtype=setup.dtype)
 
     def matrices(columns: int, inner: int) -> tuple[Operand, ...]:
-        matrix = kernels.operand(random(columns, inner) / inner**0.5, modes.format)
+        matrix = kernels.operand(random(columns, inner) / inner**0.5, setup.format)
         bias = random(columns) if shape.biased else None
         return (matrix._replace(data=kernels.arrange(matrix.data), bias=bias),) * shape.streams
 
@@ -63,9 +63,9 @@ def try_layer(options: EngineOptions, shape: BlockShape, rows: int = 4096) -> Tr
 
     def run() -> Moment:
         blocks.through(x.clone(), lambda _: modulation, pack, range(1))
-        return Moment(modes.device)
+        return Moment(setup.device)
 
     began = run()  # The first run compiles.
     ended = [run() for _ in range(_REPEATS)][-1]
     ended.wait()
-    return Trial(kernels.name, modes.precision, errors, ended.seconds_since(began) / _REPEATS)
+    return Trial(kernels.name, setup.precision, errors, ended.seconds_since(began) / _REPEATS)

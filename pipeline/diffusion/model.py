@@ -13,8 +13,7 @@ from inkmill.pipeline.device import preflight
 from inkmill.pipeline.device.gpus import chosen_gpu, gib, wake
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.cost import price
-from inkmill.pipeline.diffusion.request import checks
-from inkmill.pipeline.diffusion.request import prompts as wording
+from inkmill.pipeline.diffusion.request import checks, prompts
 from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
 from inkmill.pipeline.diffusion.request.computed_steps import check_steps, choose_steps
 from inkmill.pipeline.diffusion.request.fields import WRITING_FIELDS, Request
@@ -241,12 +240,12 @@ class PictureModel(DeclaredModel[Request]):
 
     def _check_prompts(self, request: Request, references: Sequence[Size]) -> None:
         architecture = self.architecture
-        turns = wording.conversation(request) if request.writes else []
-        prompts = wording.branch_prompts(architecture, request, request.prompt)
-        if architecture.surely_fits([*prompts.values(), *(text for _, text in turns)], references):
+        turns = prompts.conversation(request) if request.writes else []
+        branches = prompts.branch_prompts(architecture, request, request.prompt)
+        if architecture.surely_fits([*branches.values(), *(text for _, text in turns)], references):
             return
         try:
-            for field, prompt in prompts.items():
+            for field, prompt in branches.items():
                 architecture.tokenize(prompt, references, f"input.{field}")
             if turns:
                 architecture.tokenize_chat(turns, references, len(request.images))

@@ -10,10 +10,10 @@ from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.formats import KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
-from inkmill.pipeline.kernels.select import Modes
+from inkmill.pipeline.kernels.select import DeviceSetup
 from inkmill.pipeline.kernels.self_check import check_kernels
 from inkmill.pipeline.networks.dit.blocks import Block, Blocks
-from inkmill.pipeline.networks.dit.sharding import Group, ShardedBlocks
+from inkmill.pipeline.networks.dit.sharding import ProcessGroup, ShardedBlocks
 from inkmill.pipeline.networks.language.model import LanguageModel
 from inkmill.pipeline.networks.language.template import Template
 from inkmill.pipeline.networks.language.writer import Writer
@@ -33,15 +33,15 @@ class Parts:
     """Opens a checkpoint's components with the operator's device, number formats and kernels."""
 
     options: EngineOptions
-    modes: Modes
+    setup: DeviceSetup
     opener: Opener
     cache: Cache
     kept: KeptLayers
-    group: Group | None  # if this is one of several ranks
+    group: ProcessGroup | None  # if this is one of several ranks
 
     @property
     def device(self) -> torch.device:
-        return self.modes.device
+        return self.setup.device
 
     @property
     def records_graphs(self) -> bool:
@@ -49,12 +49,12 @@ class Parts:
         return self.device.type == "cuda" and not self.group
 
     def weights(self, component: str) -> Weights:
-        return self.opener(component, self.device, self.modes.dtype)
+        return self.opener(component, self.device, self.setup.dtype)
 
     def transformer(self, head_dim: int, width: int, eps: float = 1e-6) -> MatrixLoader:
         """A loader for the transformer's matrices, with the fastest kernels that suit its shape."""
-        kernels = self.modes.kernels(head_dim, width, eps)
-        return MatrixLoader(self.weights("transformer"), self.device, kernels, self.modes.format, self.kept)
+        kernels = self.setup.kernels(head_dim, width, eps)
+        return MatrixLoader(self.weights("transformer"), self.device, kernels, self.setup.format, self.kept)
 
     def blocks(self, blocks: Sequence[Block], kernels: Kernels) -> Blocks:
         """The transformer's stack, once the kernels have been proved on this device at its widths."""
@@ -69,13 +69,13 @@ class Parts:
 
     def encoder(self, config: EncoderConfig, processor: ImageProcessor, writes: bool = False) -> Encoder:
         text = config.text_config
-        kernels = self.modes.encoder_kernels(text.head_dim, text.rms_norm_eps, text.shared_heads)
+        kernels = self.setup.encoder_kernels(text.head_dim, text.rms_norm_eps, text.shared_heads)
         loader = MatrixLoader(
-            self.weights("text_encoder"), self.device, kernels, self.modes.encoder_format, self.kept
+            self.weights("text_encoder"), self.device, kernels, self.setup.encoder_format, self.kept
         )
         return Encoder(config, processor, loader, self.options.offload, writes)
 
     def writer(self, model: LanguageModel, template: Template) -> Writer:
         choice = "plain" if model.kernels.name == "plain" else self.options.kernels
-        kernels = decode_kernels([model.config.head_dim], choice, self.device, self.modes.dtype)
+        kernels = decode_kernels([model.config.head_dim], choice, self.device, self.setup.dtype)
         return Writer(model, template, kernels)

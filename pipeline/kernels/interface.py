@@ -8,7 +8,7 @@ from torch import Tensor
 
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.operands import Operand, Streams, Update
-from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, lay_out
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, lay_out
 
 
 class Kernels(ABC):
@@ -27,9 +27,9 @@ class Kernels(ABC):
     def pack(self, lanes: Sequence[Lane]) -> Pack:
         return lay_out(lanes, self.block_rows, self.dtype, self.address)
 
-    def address(self, plane: Plane) -> int:
-        """The number by which the attention kernel finds a plane."""
-        return plane.data.data_ptr()
+    def address(self, kv: KvTensor) -> int:
+        """The number by which the attention kernel finds these keys or values."""
+        return kv.data.data_ptr()
 
     def split(self, qkv: Tensor) -> Sequence[Tensor]:
         """Views of the queries, the keys and the values."""

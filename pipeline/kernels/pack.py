@@ -28,7 +28,7 @@ TABLE_WIDTH = TABLE_SEGMENTS + TABLE_ENTRY * MAX_SEGMENTS
 
 
 @dataclass(eq=False)
-class Plane:
+class KvTensor:
     """The keys, or the values, of a stretch of prefix in every layer."""
 
     data: Tensor  # [layers, tokens, width]
@@ -42,8 +42,8 @@ class Plane:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    keys: Plane
-    values: Plane
+    keys: KvTensor
+    values: KvTensor
 
     @property
     def tokens(self) -> int:
@@ -59,7 +59,7 @@ def joined(segments: Sequence[Segment]) -> Segment:
         return segments[0]
     keys = torch.cat([segment.keys.data for segment in segments], dim=1)
     values = torch.cat([segment.values.data for segment in segments], dim=1)
-    return Segment(Plane(keys), Plane(values))
+    return Segment(KvTensor(keys), KvTensor(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +104,7 @@ class Pack:
     spans: list[slice]  # each lane's rows
     rotation: Tensor  # [rows, head_dim]
     table: Tensor  # [blocks, TABLE_WIDTH]
-    expanded: dict[Plane, Plane] = field(default_factory=dict)  # room for one layer of each fp8 plane
+    expanded: dict[KvTensor, KvTensor] = field(default_factory=dict)  # room for one layer of each in fp8
 
     @property
     def rows(self) -> int:
@@ -157,8 +157,8 @@ class Pack:
         """Repeat one value for each lane into one for each block."""
         return torch.stack(list(values)).index_select(0, self.block_lanes)
 
-    def readable(self, plane: Plane) -> Plane:
-        return self.expanded.get(plane, plane)
+    def readable(self, kv: KvTensor) -> KvTensor:
+        return self.expanded.get(kv, kv)
 
 
 def padded_rows(rows: int, block_rows: int = BLOCK_ROWS) -> int:
@@ -166,17 +166,15 @@ def padded_rows(rows: int, block_rows: int = BLOCK_ROWS) -> int:
 
 
 def lay_out(
-    lanes: Sequence[Lane], block_rows: int, dtype: torch.dtype, address: Callable[[Plane], int]
+    lanes: Sequence[Lane], block_rows: int, dtype: torch.dtype, address: Callable[[KvTensor], int]
 ) -> Pack:
-    """`address` gives the number by which the attention kernel finds a plane."""
+    """`address` gives the number by which the attention kernel finds these keys or values."""
     *starts, rows = accumulate((padded_rows(lane.rows, block_rows) for lane in lanes), initial=0)
     spans = [slice(start, start + lane.rows) for start, lane in zip(starts, lanes, strict=True)]
     rotation = lanes[0].rotation.new_zeros(rows, lanes[0].rotation.shape[1])
-    planes = {plane for lane in lanes for segment in lane.prefix for plane in (segment.keys, segment.values)}
+    tensors = {kv for lane in lanes for segment in lane.prefix for kv in (segment.keys, segment.values)}
     expanded = {
-        plane: Plane(torch.empty_like(plane.data[:1], dtype=dtype))
-        for plane in planes
-        if plane.scale is not None
+        kv: KvTensor(torch.empty_like(kv.data[:1], dtype=dtype)) for kv in tensors if kv.scale is not None
     }
     table = []
     for lane, span in zip(lanes, spans, strict=True):
@@ -186,7 +184,7 @@ def lay_out(
             entry += [peer.start, peer.stop - peer.start]
         entry = _filled(entry, TABLE_SEGMENTS)
         for segment in lane.prefix:
-            keys, values = (expanded.get(plane, plane) for plane in (segment.keys, segment.values))
+            keys, values = (expanded.get(kv, kv) for kv in (segment.keys, segment.values))
             entry += [segment.tokens, address(keys), len(keys.data), address(values), len(values.data)]
         table += [_filled(entry, TABLE_WIDTH)] * math.ceil(lane.rows / block_rows)
     return Pack(lanes, block_rows, spans, rotation, upload(torch.tensor(table), rotation.device), expanded)

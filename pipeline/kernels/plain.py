@@ -9,7 +9,7 @@ from torch.nn import functional
 from inkmill.pipeline.kernels.formats import Format, rotation_group
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Operand, Streams
-from inkmill.pipeline.kernels.pack import Pack, Plane
+from inkmill.pipeline.kernels.pack import KvTensor, Pack
 from inkmill.pipeline.weights.rotation import hadamard
 
 
@@ -91,8 +91,8 @@ class PlainKernels(Kernels):
             grouped = x.view(len(x), keys.shape[1] // self.head_dim, -1, self.head_dim)
             return grouped.permute(1, 2, 0, 3).expand(-1, self.shared_heads, -1, -1)
 
-        def stored(plane: Plane) -> Tensor:
-            data = pack.readable(plane).data
+        def stored(kv: KvTensor) -> Tensor:
+            data = pack.readable(kv).data
             return data[layer % len(data)]
 
         def lane(span: slice) -> Tensor:

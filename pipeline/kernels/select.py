@@ -19,7 +19,7 @@ Capability = tuple[int, int] | None  # A CPU has none.
 
 
 @dataclass(frozen=True)
-class Modes:
+class DeviceSetup:
     """The device and the precisions that a model runs in, with every default filled in."""
 
     device: torch.device
@@ -46,12 +46,16 @@ class Modes:
             raise SetupError(
                 f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
             )
-        kind: type[Kernels] = PlainKernels
+        shape = (self.dtype, head_dim, eps)
         if choice == "fused":
-            from inkmill.pipeline.kernels.triton.kernels import FusedKernels as kind
-        elif choice == "hopper":
-            from inkmill.pipeline.kernels.hopper.kernels import HopperKernels as kind
-        return kind(self.dtype, head_dim, eps)
+            from inkmill.pipeline.kernels.triton.kernels import FusedKernels
+
+            return FusedKernels(*shape)
+        if choice == "hopper":
+            from inkmill.pipeline.kernels.hopper.kernels import HopperKernels
+
+            return HopperKernels(*shape)
+        return PlainKernels(*shape)
 
     def encoder_kernels(self, head_dim: int, eps: float, shared_heads: int) -> Kernels:
         """An encoder's passes are short and never batched, so cuBLAS serves, and pads them less."""
@@ -65,7 +69,7 @@ class Modes:
         return FusedKernels(*shape, block_rows=ATTENTION_ROWS)
 
 
-def choose_modes(options: EngineOptions) -> Modes:
+def choose_setup(options: EngineOptions) -> DeviceSetup:
     """Check the options, and set torch up for them. Raises SetupError."""
     # Jobs of every size would otherwise leave the allocator with blocks that fit no other.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -86,7 +90,7 @@ def choose_modes(options: EngineOptions) -> Modes:
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, options.memory_gib * 2**30 / total), device)
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-    return Modes(device, name, capability, dtype, precision, encoder_precision, options.kernels)
+    return DeviceSetup(device, name, capability, dtype, precision, encoder_precision, options.kernels)
 
 
 def check_modes(

@@ -11,7 +11,7 @@ from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Operand
-from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Segment
 from inkmill.pipeline.kernels.plain import PlainKernels
 
 # As shares of a row's length. Rounding moves a row by a third of these, and a wrong kernel by about 1.
@@ -67,7 +67,7 @@ class _Trial:
         image = Lane(self._rotation(kernels.block_rows * 7 // 4))
         text = Lane(self._rotation(kernels.block_rows // 8 + 1))
         if shape.streams == 1:
-            prefix = Segment(*(Plane(self._random(2, 37, shape.width)) for _ in range(2)))
+            prefix = Segment(*(KvTensor(self._random(2, 37, shape.width)) for _ in range(2)))
             lanes = [replace(image, prefix=(prefix,)), replace(text, causal=True)]
         else:
             lanes = [replace(image, group=0), replace(text, stream=1, group=0)]

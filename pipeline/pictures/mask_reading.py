@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-Reading = Literal["white", "clear", "painted"]
-MaskMode = Literal["auto", Reading, "prefer_clear"]
+MaskConvention = Literal["white", "clear", "painted"]
+MaskMode = Literal["auto", MaskConvention, "prefer_clear"]
 Colours = NDArray[np.int16]  # a row of red, green and blue for each pixel
 Region = NDArray[np.bool_]
 
-MEANINGS: dict[Reading, str] = {
+MEANINGS: dict[MaskConvention, str] = {
     "white": "the bright pixels",
     "clear": "the transparent pixels",
     "painted": "the opaque pixels",
@@ -24,7 +24,7 @@ _SMALL_HOLE = 0.1  # Nobody paints all of a picture but so small a share.
 _STRAY_SHARE = 0.0005  # Clear pixels that cover no more of a mask than this may be an accident.
 
 
-def marked_by(mask: Image.Image, reading: Reading) -> Region:
+def marked_by(mask: Image.Image, reading: MaskConvention) -> Region:
     """The pixels of an RGBA mask that may change."""
     alpha = np.asarray(mask.getchannel("A"))
     if reading == "clear":
@@ -36,7 +36,7 @@ def marked_by(mask: Image.Image, reading: Reading) -> Region:
     return painted & (np.asarray(mask.convert("L")) >= 128)
 
 
-def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[Reading]:
+def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[MaskConvention]:
     """Each reading that makes sense, with `clear` first if it is one. Both images are RGBA."""
     picture = picture.resize(mask.size, Image.Resampling.NEAREST)
     clear = marked_by(mask, "clear")

@@ -7,7 +7,13 @@ import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.pictures.mask_reading import MEANINGS, MaskMode, Reading, marked_by, sensible_readings
+from inkmill.pipeline.pictures.mask_reading import (
+    MEANINGS,
+    MaskConvention,
+    MaskMode,
+    marked_by,
+    sensible_readings,
+)
 from inkmill.pipeline.pictures.write import resized
 
 PARAM = "input.mask"
@@ -22,7 +28,7 @@ class Mask:
     """The part of a picture that may change, and how the mask's file was read to find it."""
 
     marked: Image.Image  # It has the picture's size, with 255 where that may change and 0 elsewhere.
-    reading: Reading
+    reading: MaskConvention
 
     @property
     def share(self) -> float:
@@ -48,7 +54,7 @@ def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings:
     return Mask(scale(Image.fromarray(region).convert("L"), picture.size), reading)
 
 
-def _choose_reading(mask: Image.Image, picture: Image.Image, mode: MaskMode) -> Reading:
+def _choose_reading(mask: Image.Image, picture: Image.Image, mode: MaskMode) -> MaskConvention:
     if mode != "auto" and mode != "prefer_clear":
         return mode
     readings = sensible_readings(mask, picture)

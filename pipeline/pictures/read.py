@@ -55,7 +55,7 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
                 raise NotImplementedError(file.mode)
             remarks = _load_first_frame(file)
             image, assumptions = to_srgb(file, colour_codes(file, data))
-            turn = _turn(file)
+            orientation = _orientation(file)
             seed = _seed(file)
     except InputError:
         raise
@@ -70,7 +70,7 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
         if is_unended_jpeg and (mended := with_jpeg_end(data)):
             return read_picture(mended, param, max_bytes=len(mended), max_pixels=max_pixels)
         raise InputError(f"{param} {_fault(data, opened)}", param=param, code="invalid_image") from failure
-    image = image if turn is None else image.transpose(turn)
+    image = image if orientation is None else image.transpose(orientation)
     image.info = {}
     return Picture(image, [f"{param} {remark}." for remark in remarks + assumptions], seed)
 
@@ -102,8 +102,8 @@ def _load_first_frame(file: Image.Image) -> list[str]:
     return remarks
 
 
-def _turn(file: Image.Image) -> Image.Transpose | None:
-    """The turn that makes a loaded picture upright. The TIFF and HEIF decoders have already made theirs."""
+def _orientation(file: Image.Image) -> Image.Transpose | None:
+    """What makes a loaded picture upright. The TIFF and HEIF decoders have already made theirs."""
     with suppress(Exception):  # If its EXIF block is damaged, viewers show a photo as it is stored.
         exif = Image.Exif()  # `getexif` would fall back on an XMP tag that browsers ignore.
         exif.load(file.info.get("exif", b""))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from harness.waiting import until
 from inkmill.infra.queue.job import Priority
-from inkmill.worker.guests import Turns
+from inkmill.worker.guests import TimeSlicer
 from inkmill.worker.native.scheduler import next_batch
 from inkmill.worker.native.ticket import Ticket
 
@@ -40,15 +40,15 @@ def ticket(owner, tokens, steps, memory=1, **marks):
 
 def play(arrivals):
     """Run tickets, each from its time of arrival, and return when each ended."""
-    turns, held, ended, now = Turns(), [], {}, 0
+    slicer, held, ended, now = TimeSlicer(), [], {}, 0
     arrivals = sorted(arrivals, key=lambda arrival: arrival[0])
     while arrivals or held:
         now = now if held else max(now, arrivals[0][0])
         while arrivals and arrivals[0][0] <= now:
             held.append(arrivals.pop(0)[1])
-        ordered = turns.order(held)
+        ordered = slicer.order(held)
         batch = next_batch(ordered, BUDGET, MEMORY)
-        turns.charge(ordered, batch)
+        slicer.charge(ordered, batch)
         assert batch
         for each, sample in batch:
             each.begun = True

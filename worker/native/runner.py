@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from inkmill.pipeline.engine import Engine, Sample
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.worker.guests import Turns
+from inkmill.worker.guests import TimeSlicer
 from inkmill.worker.native.scheduler import Batch, next_batch
 from inkmill.worker.native.ticket import Ticket
 
@@ -27,7 +27,7 @@ class Runner:
         self._warm: asyncio.Future[None] = self._loop.create_future()
         self._wake = threading.Condition()
         self._tickets: tuple[Ticket, ...] = ()  # replaced under `_wake`, so that a reader needs no lock
-        self._turns = Turns()
+        self._slicer = TimeSlicer()
         self._operation: tuple[float, float] | None = None  # when it began, and the seconds predicted
         self.fault: DeviceFault | None = None
 
@@ -79,9 +79,9 @@ class Runner:
         for ticket in self._tickets:
             if ticket.canceled:
                 self._remove(ticket)
-        tickets = self._turns.order(self._tickets)
+        tickets = self._slicer.order(self._tickets)
         batch = next_batch(tickets, self._engine.token_budget, self._engine.memory_bytes)
-        self._turns.charge(tickets, batch)
+        self._slicer.charge(tickets, batch)
         for ticket, _ in batch:
             if not ticket.begun:
                 ticket.begun = True

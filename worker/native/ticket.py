@@ -15,7 +15,7 @@ class Ticket:
     task: Task
     owner: str = ""
     priority: Priority = Priority.NORMAL
-    guest: bool = False  # It takes turns with the jobs that came before it: see turns.py.
+    guest: bool = False  # It takes turns with the jobs that came before it: see guests.py.
     alone: bool = False  # It was in a crash, so it shares the device with nothing.
     begun: bool = False
     watched: bool = False  # Someone wants previews.

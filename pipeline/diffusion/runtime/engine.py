@@ -16,7 +16,7 @@ from inkmill.pipeline.device.timeline import Moment, upload
 from inkmill.pipeline.diffusion.denoiser import Denoiser, Move
 from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.diffusion.runtime import sampler
-from inkmill.pipeline.diffusion.runtime.frames import PendingFrame
+from inkmill.pipeline.diffusion.runtime.frames import PendingPicture
 from inkmill.pipeline.diffusion.runtime.memory import Footprint
 from inkmill.pipeline.diffusion.runtime.outputs import Answer, write_output
 from inkmill.pipeline.diffusion.runtime.preparation import Preparer
@@ -66,9 +66,9 @@ class DiffusionEngine(Engine):
 
     def warm_up(self) -> None:
         self.pace = warm_up(self, self.architecture, self.denoiser.device)
-        self.settle()
+        self.reset()
 
-    def settle(self) -> None:
+    def reset(self) -> None:
         """Forget the warm-up's jobs, and get ready for the default one."""
         self.cache.clear()
         with self._operation():
@@ -193,7 +193,7 @@ class DiffusionEngine(Engine):
             guess = sample.latents
             if sample.velocity is not None:
                 guess = guess.add(sample.velocity, alpha=-sample.recipe.sigmas[sample.step])
-            return PendingFrame(
+            return PendingPicture(
                 self._previewer(guess, sample.recipe.size), partial(write_preview, seed=sample.seed)
             )
 
@@ -205,7 +205,7 @@ class DiffusionEngine(Engine):
         with self._operation(), self._charged(recipe):
             image = self.denoiser.vae.decode(sample.latents, recipe.size)
         with self._operation():
-            return PendingFrame(image, partial(write_output, recipe, self._model_name, sample.seed))
+            return PendingPicture(image, partial(write_output, recipe, self._model_name, sample.seed))
 
     def release(self, task: Task) -> None:
         assert isinstance(task, ImageTask)
@@ -225,9 +225,9 @@ class DiffusionEngine(Engine):
 
     @contextmanager
     def _operation(self) -> Iterator[None]:
-        advice = "Use a smaller size, a lower resolution or fewer references."
+        remedy = "Use a smaller size, a lower resolution or fewer references."
         try:
-            with operation(self.denoiser.device, advice), sdpa_kernel(ATTENTION):
+            with operation(self.denoiser.device, remedy), sdpa_kernel(ATTENTION):
                 yield
         except GenerationError as error:
             if error.code == "out_of_memory":

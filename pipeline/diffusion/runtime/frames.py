@@ -12,7 +12,7 @@ from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError
 
 
-class PendingFrame:
+class PendingPicture:
     def __init__(self, image: Tensor, write: Callable[[NDArray[np.uint8]], Artifact]) -> None:
         """`image` is [height, width, 4], from -1 to 1."""
         self._finite = download(image.isfinite().all())

@@ -1,4 +1,4 @@
-"""Puts a checkpoint on a device, in the modes that the operator chose."""
+"""Puts a checkpoint on a device, as the operator chose."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,9 +19,9 @@ from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.formats import KeptLayers
-from inkmill.pipeline.kernels.select import Modes, choose_modes
+from inkmill.pipeline.kernels.select import DeviceSetup, choose_setup
 from inkmill.pipeline.lora.adapters import Adapters
-from inkmill.pipeline.networks.dit.sharding import Group
+from inkmill.pipeline.networks.dit.sharding import ProcessGroup
 from inkmill.pipeline.weights.components import open_component
 from inkmill.pipeline.weights.digests import file_digests
 
@@ -34,22 +34,22 @@ def load_engine(
     architecture: Architecture,
     options: EngineOptions,
     loras: LoraStore | None,
-    group: Group | None = None,
+    group: ProcessGroup | None = None,
     open_weights: Opener | None = None,
 ) -> DiffusionEngine:
     """With a `group`, this is one of several ranks, and `options.device` is its own."""
-    modes = choose_modes(options)
+    setup = choose_setup(options)
     checkpoint = architecture.checkpoint
     cache_bytes = int(options.cache_gib * 2**30)
-    if modes.device.type == "cpu":
+    if setup.device.type == "cpu":
         cache_bytes = min(cache_bytes, _CPU_CACHE_BYTES)
     opener = open_weights or partial(open_component, checkpoint, options)
-    parts = Parts(options, modes, opener, Cache(cache_bytes), KeptLayers(options.keep_bf16), group)
+    parts = Parts(options, setup, opener, Cache(cache_bytes), KeptLayers(options.keep_bf16), group)
     try:
         return _assemble(architecture, parts, loras)
     except torch.OutOfMemoryError as error:
         raise SetupError(
-            f"The {modes.device_name} ran out of memory while {checkpoint.source} was loading. Stop whatever "
+            f"The {setup.device_name} ran out of memory while {checkpoint.source} was loading. Stop whatever "
             f"else is using it. {_SMALLER}"
         ) from error
 
@@ -57,45 +57,45 @@ def load_engine(
 @torch.inference_mode()
 def _assemble(architecture: Architecture, parts: Parts, loras: LoraStore | None) -> DiffusionEngine:
     options = parts.options
-    modes = parts.modes
-    on_gpu = modes.device.type == "cuda"
+    setup = parts.setup
+    on_gpu = setup.device.type == "cuda"
     with ThreadPoolExecutor(1) as background:
-        libraries = background.submit(_load_libraries, modes)
+        libraries = background.submit(_load_libraries, setup)
         denoiser = architecture.load(parts)
         libraries.result()
     parts.kept.finish()
-    previewer = Previewer(denoiser.vae, modes.device)
+    previewer = Previewer(denoiser.vae, setup.device)
 
     footprint = Footprint(denoiser, (TOKEN_BUDGET if on_gpu else _CPU_TOKEN_BUDGET) * options.gpus)
-    free_bytes = operations.free_bytes(modes.device, options.memory_gib)
+    free_bytes = operations.free_bytes(setup.device, options.memory_gib)
     if parts.group:  # Every rank must make the same choices of what to keep.
         free_bytes = parts.group.least(free_bytes)
     if on_gpu and free_bytes <= footprint.workspace_bytes:
         raise SetupError(
-            f"The weights leave {gib(free_bytes)} of the {modes.device_name}, and a job needs more than "
+            f"The weights leave {gib(free_bytes)} of the {setup.device_name}, and a job needs more than "
             f"{gib(footprint.workspace_bytes)}. {_SMALLER}"
         )
     provenance = Provenance(
         revision=architecture.checkpoint.commit,
-        device=modes.device_name,
-        precision=modes.precision,
-        encoder_precision=modes.encoder_precision,
+        device=setup.device_name,
+        precision=setup.precision,
+        encoder_precision=setup.encoder_precision,
         keep_bf16=options.keep_bf16,
         prefix_fp8=options.prefix_fp8,
         gpus=options.gpus,
         files=file_digests(options),
     )
-    preparer = Preparer(architecture, denoiser, Adapters(architecture.layouts(), modes.dtype, loras))
+    preparer = Preparer(architecture, denoiser, Adapters(architecture.layouts(), setup.dtype, loras))
     memory_bytes = max(free_bytes - footprint.workspace_bytes, free_bytes // 8)
     return DiffusionEngine(preparer, previewer, footprint, provenance, options.model_name, memory_bytes)
 
 
-def _load_libraries(modes: Modes) -> None:
+def _load_libraries(setup: DeviceSetup) -> None:
     """cuDNN, cuBLAS and Triton are each slow at their first call, so make it while the weights are read."""
-    if modes.device.type == "cuda":
-        x = torch.zeros(64, 64, 3, 3, dtype=modes.dtype, device=modes.device)
+    if setup.device.type == "cuda":
+        x = torch.zeros(64, 64, 3, 3, dtype=setup.dtype, device=setup.device)
         x = x.contiguous(memory_format=torch.channels_last)
         functional.conv2d(x, x, padding=1)
         functional.linear(x.flatten(1), x.flatten(1))
         pixels = x[0].permute(1, 2, 0)
-        modes.encoder_kernels(128, 1e-6, 1).pixel_sum(pixels, pixels[0, 0].float(), pixels)
+        setup.encoder_kernels(128, 1e-6, 1).pixel_sum(pixels, pixels[0, 0].float(), pixels)

@@ -15,7 +15,7 @@ from torch.nn import functional
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.cost import price
 from inkmill.pipeline.diffusion.denoiser import Denoiser
-from inkmill.pipeline.diffusion.request import prompts as wording
+from inkmill.pipeline.diffusion.request import prompts
 from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.diffusion.request.sizing import drawn_size, reference_size
 from inkmill.pipeline.diffusion.runtime import sampler
@@ -50,8 +50,8 @@ class Preparer:
         sizes = [reference.size for reference in references]
         writing = None
         if request.writes:
-            stretches = architecture.tokenize_chat(wording.conversation(request), sizes, len(request.images))
-            writing = Writing(stretches, request.max_tokens)
+            chunks = architecture.tokenize_chat(prompts.conversation(request), sizes, len(request.images))
+            writing = Writing(chunks, request.max_tokens)
 
         sigmas, timesteps = self._schedule(request, size)
         adapter, lora_digests = self.adapters.read(request.loras)
@@ -70,7 +70,7 @@ class Preparer:
     def revise(self, task: ImageTask) -> None:
         """Draw what the model wrote, or the user's own prompt if it wrote nothing of use."""
         recipe = task.recipe
-        recipe.revised_prompt = wording.after_thinking(task.text) or recipe.request.prompt
+        recipe.revised_prompt = prompts.after_thinking(task.text) or recipe.request.prompt
         self._tokenize(recipe, recipe.revised_prompt)
 
     def default_timesteps(self) -> Tensor:
@@ -88,9 +88,9 @@ class Preparer:
 
     def _tokenize(self, recipe: Recipe, prompt: str) -> None:
         sizes = [reference.size for reference in recipe.references]
-        prompts = wording.branch_prompts(self.architecture, recipe.request, prompt)
+        branches = prompts.branch_prompts(self.architecture, recipe.request, prompt)
         recipe.prompts = [
-            self.architecture.tokenize(text, sizes, f"input.{name}") for name, text in prompts.items()
+            self.architecture.tokenize(text, sizes, f"input.{name}") for name, text in branches.items()
         ]
         recipe.rows = self.denoiser.rows(recipe)
 

@@ -31,7 +31,7 @@ from inkmill.pipeline.engine import Engine, EngineOptions, Frame, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, SetupError
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.networks.dit.sharding import Group
+from inkmill.pipeline.networks.dit.sharding import ProcessGroup
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Leader(Engine):
 
     def warm_up(self) -> None:
         self.pace = warm_up(self, self._engine.architecture, self._engine.denoiser.device)
-        self._together(("settle",), self._engine.settle)
+        self._together(("reset",), self._engine.reset)
 
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
@@ -144,7 +144,7 @@ def _join(
             os.environ.setdefault(variable, "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=meeting, world_size=options.gpus, rank=rank)
-    return load_engine(architecture, options, loras, Group(rank, options.gpus, device))
+    return load_engine(architecture, options, loras, ProcessGroup(rank, options.gpus, device))
 
 
 def _follow() -> NoReturn:
@@ -172,8 +172,8 @@ def _follow() -> NoReturn:
                 engine.step(
                     [next(s for s in tasks[number].samples if s.index == index) for number, index in places]
                 )
-            case ("settle",):
-                engine.settle()
+            case ("reset",):
+                engine.reset()
             case "release", number:
                 engine.release(tasks.pop(number))
 

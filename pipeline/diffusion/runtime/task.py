@@ -13,7 +13,7 @@ from inkmill.pipeline.diffusion.cost import Costs
 from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import Sample, Task
 from inkmill.pipeline.kernels.operands import Adapter
-from inkmill.pipeline.networks.language.template import Stretches
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks
 from inkmill.pipeline.networks.language.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting
 from inkmill.pipeline.pictures.sizes import Size
@@ -57,7 +57,7 @@ class Recipe:
     costs: Costs
     inpainting: Inpainting | None
     writing: Writing | None
-    prompts: list[Stretches] = field(default_factory=list)  # the tokens of each guidance branch
+    prompts: list[TokenChunks] = field(default_factory=list)  # the tokens of each guidance branch
     canvas: Canvas | None = None
     unmasked: Unmasked | None = None
     rows: int = 0  # what one output adds to a step

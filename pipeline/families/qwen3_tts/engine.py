@@ -26,7 +26,7 @@ from inkmill.pipeline.families.qwen3_tts.talker import Sampling
 from inkmill.pipeline.families.qwen3_tts.task import Speech, SpeechTask, positions, prepare
 from inkmill.pipeline.families.qwen3_tts.text import Template
 
-_VOCODER_BYTES = 2**23  # more than a stream's share of the vocoder, at the published size
+_VOCODER_BYTES = 2**23  # more than an utterance's share of the vocoder, at the published size
 _WARM_UP_ROWS = (8, 64)  # a prompt of each size has kernels of its own
 
 
@@ -58,10 +58,10 @@ class SpeechEngine(Engine):
                     )
             for count in _WARM_UP_ROWS:
                 rows = talker.embed_text([0] * count)
-                stream = self.frames.open(Prompt(rows, rows), None, sampling, 1, np.random.default_rng(0))
+                utterance = self.frames.open(Prompt(rows, rows), None, sampling, 1, np.random.default_rng(0))
                 Moment(talker.device).wait()
                 began = time.perf_counter()
-                self.frames([stream])
+                self.frames([utterance])
                 self.pace = (time.perf_counter() - began) / FRAME_COST
 
     def prepare(
@@ -71,15 +71,15 @@ class SpeechEngine(Engine):
         needed = positions(self.config, speech)
         row_bytes = math.prod(self.config.talker.cache_row) * self.frames.talker.dtype.itemsize
         memory_bytes = needed * row_bytes + _VOCODER_BYTES
-        advice = "Use a shorter ref_text or a smaller max_new_tokens."
+        remedy = "Use a shorter ref_text or a smaller max_new_tokens."
         most = self.config.talker.max_position_embeddings
         if needed > most:
-            message = f"This job needs {needed:,} positions, and the model has {most:,}. {advice}"
+            message = f"This job needs {needed:,} positions, and the model has {most:,}. {remedy}"
             raise InputError(message, param="input.max_new_tokens", code="does_not_fit")
         if memory_bytes > self.memory_bytes:
             message = (
                 f"This job needs {gib(memory_bytes)} beside the model, and the "
-                f"{self.provenance.device} has {gib(self.memory_bytes)} for jobs. {advice}"
+                f"{self.provenance.device} has {gib(self.memory_bytes)} for jobs. {remedy}"
             )
             raise InputError(message, param="input.max_new_tokens", code="does_not_fit")
         return SpeechTask(speech, memory_bytes)
@@ -96,11 +96,11 @@ class SpeechEngine(Engine):
     def step(self, samples: Sequence[Sample]) -> None:
         speeches = cast(Sequence[Speech], samples)
         for speech in speeches:
-            if not speech.stream:
+            if not speech.utterance:
                 with self._charged([speech]):
                     self._begin_part(speech)
         with self._charged(speeches):
-            frames = self.frames([speech.stream for speech in speeches if speech.stream])
+            frames = self.frames([speech.utterance for speech in speeches if speech.utterance])
         if not all(frame.finite for frame in frames):
             raise GenerationError(
                 "The model's output was not a number (NaN or infinity), so there is no sound. Try another "
@@ -115,29 +115,29 @@ class SpeechEngine(Engine):
 
     def release(self, task: Task) -> None:
         speech = cast(SpeechTask, task).speech
-        speech.stream = None
+        speech.utterance = None
         speech.recorded = None
 
     def _begin_part(self, speech: Speech) -> None:
         prompt = lay_out(self.config.model, self.frames.talker, speech.scripts[0], speech.recorded)
-        speech.stream = self.frames.open(
+        speech.utterance = self.frames.open(
             prompt, speech.recorded, speech.sampling, speech.tokens_left, speech.random
         )
         del speech.scripts[0]
         Moment(self.frames.talker.device).wait()  # so that its time is not charged to the next frame's batch
 
     def _advance(self, speech: Speech, frame: Spoken) -> None:
-        stream = speech.stream
-        assert stream
+        utterance = speech.utterance
+        assert utterance
         said_all = frame.codes[0] == self.config.talker.codec_eos_token_id
-        if not said_all and stream.frames + 1 < len(stream.uniforms):
-            stream.frames += 1
-            stream.state = frame.state
+        if not said_all and utterance.frames + 1 < len(utterance.uniforms):
+            utterance.frames += 1
+            utterance.state = frame.state
             speech.codes.append(frame.codes)
             speech.step = min(len(speech.codes), speech.steps - 1)
             speech.file.add(frame.samples)
             return
-        speech.stream = None
+        speech.utterance = None
         speech.truncated |= not said_all
         # A part that has run on to its own limit is no reason to leave the rest unsaid.
         out_of_tokens = not said_all and speech.request.max_new_tokens is not None

@@ -1,4 +1,4 @@
-"""Makes the next frame of many streams at once, in one CUDA graph where the kernels allow it."""
+"""Makes the next frame of many utterances at once, in one CUDA graph where the kernels allow it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ class _Queued(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stream:
+class Utterance:
     """One part of a speech while it is being said. It owns all its past, so it can join any batch."""
 
     talker_cache: Tensor
@@ -55,7 +55,7 @@ class Spoken(NamedTuple):
 
 
 class FrameMaker:
-    """Runs both stages for a batch. A graph's inputs hold all that differs between streams."""
+    """Runs both stages for a batch. A graph's inputs hold all that differs between utterances."""
 
     def __init__(self, config: Config, talker: Talker, vocoder: Vocoder, kernels: DecodeKernels) -> None:
         self.talker = talker
@@ -80,7 +80,7 @@ class FrameMaker:
         sampling: Sampling,
         frames: int,
         random: np.random.Generator,
-    ) -> Stream:
+    ) -> Utterance:
         """Read a prompt, all but its last row, which is the first frame's input."""
         start = len(prompt.rows) - 1
         talker_cache = self.talker.stack.new_cache(start + max(frames, PROMPT_ROWS))
@@ -95,7 +95,7 @@ class FrameMaker:
             vocoder_cache.copy_(recorded.vocoder_cache)
             history = recorded.vocoder_history
             played = len(recorded.frames)
-        return Stream(
+        return Utterance(
             talker_cache,
             vocoder_cache,
             start,
@@ -112,31 +112,31 @@ class FrameMaker:
         places = Places.of([self._filler.talker_cache], [0])
         self._prefill = Graph(partial(self.talker.stack, rows, places), (places.table, rows), pool)
         for size in _GRAPH_SIZES:
-            streams = [self._filler] * size
-            states, dials, tables = self._upload(streams)
-            forward = partial(self._forward, streams, states, dials, tables)
+            utterances = [self._filler] * size
+            states, dials, tables = self._upload(utterances)
+            forward = partial(self._forward, utterances, states, dials, tables)
             self._graphs[size] = Graph(forward, (dials, tables, states), pool)
 
-    def __call__(self, streams: Sequence[Stream]) -> list[Spoken]:
-        """Each stream's next frame. No stream moves on until its caller gives it the new state.
+    def __call__(self, utterances: Sequence[Utterance]) -> list[Spoken]:
+        """Each utterance's next frame. No utterance moves on until its caller gives it the new state.
 
         A frame needs nothing from the host that depends on the one before. So with `runs_ahead`, the frame
         after it is queued before the wait, and the GPU stays busy while the host deals with this one.
         """
-        self._queue(streams)
+        self._queue(utterances)
         if self.runs_ahead:
-            self._queue([_moved_on(each) for each in streams if each.frames + 1 < len(each.uniforms)])
-        return [self._collect(stream) for stream in streams]
+            self._queue([_moved_on(each) for each in utterances if each.frames + 1 < len(each.uniforms)])
+        return [self._collect(utterance) for utterance in utterances]
 
-    def _queue(self, streams: Sequence[Stream]) -> None:
-        waiting = [stream for stream in streams if stream.frames not in stream.queued]
+    def _queue(self, utterances: Sequence[Utterance]) -> None:
+        waiting = [utterance for utterance in utterances if utterance.frames not in utterance.queued]
         size = MAX_BATCH if self._batches else 1
         for start in range(0, len(waiting), size):
             self._run(waiting[start : start + size])
 
-    def _collect(self, stream: Stream) -> Spoken:
-        stream.queued.pop(stream.frames - 1, None)
-        queued = stream.queued[stream.frames]
+    def _collect(self, utterance: Utterance) -> Spoken:
+        utterance.queued.pop(utterance.frames - 1, None)
+        queued = utterance.queued[utterance.frames]
         queued.arrival.wait()
         row = queued.row.numpy()
         codes = row[: self._groups].astype(int).tolist()
@@ -153,50 +153,50 @@ class FrameMaker:
             self._prefill.inputs[-1].zero_()[:, : piece.shape[1]] = piece
             self._prefill(torch.tensor(Places.rows([cache], [start])))
 
-    def _run(self, streams: Sequence[Stream]) -> None:
-        count = len(streams)
+    def _run(self, utterances: Sequence[Utterance]) -> None:
+        count = len(utterances)
         if self._graphs:
             size = min(size for size in self._graphs if size >= count)
             graph = self._graphs[size]
-            pieces, dials, tables = self._gather([*streams, *[self._filler] * (size - count)])
+            pieces, dials, tables = self._gather([*utterances, *[self._filler] * (size - count)])
             torch.cat(pieces, out=graph.inputs[-1])
             results, new_states = graph(dials.pin_memory(), tables.pin_memory())
         else:
-            results, new_states = self._forward(streams, *self._upload(streams))
+            results, new_states = self._forward(utterances, *self._upload(utterances))
         kept = new_states[:count].clone().unbind()
         rows = download(results[:count]).unbind()
         arrival = Moment(self.talker.device)
-        for stream, row, state in zip(streams, rows, kept, strict=True):
-            stream.queued[stream.frames] = _Queued(row, state, arrival)
+        for utterance, row, state in zip(utterances, rows, kept, strict=True):
+            utterance.queued[utterance.frames] = _Queued(row, state, arrival)
 
-    def _gather(self, streams: Sequence[Stream]) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The streams' states in pieces, their sampling settings (dials), and their caches' addresses."""
+    def _gather(self, utterances: Sequence[Utterance]) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The utterances' states in pieces, their sampling settings (dials), and their caches' addresses."""
         pieces = []
-        dials = np.empty((len(streams), len(Sampling._fields) + self._groups), dtype=np.float32)
-        for row, stream in zip(dials, streams, strict=True):
-            pieces += [stream.text[min(stream.frames, len(stream.text) - 1)], stream.state]
-            sampling = stream.sampling
-            if stream.frames < _LEAST_FRAMES:
+        dials = np.empty((len(utterances), len(Sampling._fields) + self._groups), dtype=np.float32)
+        for row, utterance in zip(dials, utterances, strict=True):
+            pieces += [utterance.text[min(utterance.frames, len(utterance.text) - 1)], utterance.state]
+            sampling = utterance.sampling
+            if utterance.frames < _LEAST_FRAMES:
                 sampling = sampling._replace(end_bias=-np.inf)
             row[: len(sampling)] = sampling
-            row[len(sampling) :] = stream.uniforms[stream.frames]
-        tables = [Places.rows(caches, positions) for caches, positions in _places(streams)]
+            row[len(sampling) :] = utterance.uniforms[utterance.frames]
+        tables = [Places.rows(caches, positions) for caches, positions in _places(utterances)]
         return pieces, torch.from_numpy(dials), torch.tensor(tables)
 
-    def _upload(self, streams: Sequence[Stream]) -> tuple[Tensor, Tensor, Tensor]:
-        pieces, dials, tables = self._gather(streams)
+    def _upload(self, utterances: Sequence[Utterance]) -> tuple[Tensor, Tensor, Tensor]:
+        pieces, dials, tables = self._gather(utterances)
         return torch.cat(pieces), dials.to(self.talker.device), tables.to(self.talker.device)
 
     def _forward(
-        self, streams: Sequence[Stream], states: Tensor, dials: Tensor, tables: Tensor
+        self, utterances: Sequence[Utterance], states: Tensor, dials: Tensor, tables: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """One row of codes and samples for each stream, and its new state."""
+        """One row of codes and samples for each utterance, and its new state."""
         talker_places, vocoder_places = (
             Places(caches, positions, table)
-            for (caches, positions), table in zip(_places(streams), tables, strict=True)
+            for (caches, positions), table in zip(_places(utterances), tables, strict=True)
         )
         sizes = [self._width, self._width, self._vocabulary, self.vocoder.history_size]
-        text, sound, said, history = states.view(len(streams), -1).split(sizes, dim=1)
+        text, sound, said, history = states.view(len(utterances), -1).split(sizes, dim=1)
         codes, health = self.talker.next_codes((text + sound)[:, None], talker_places, said, dials)
         samples, history = self.vocoder(codes[:, None], vocoder_places, history)
         said = said.scatter(1, codes[:, :1], 1)
@@ -204,14 +204,20 @@ class FrameMaker:
         return results, torch.cat([self.talker.codebooks(codes), said, history], dim=1)
 
 
-def _moved_on(stream: Stream) -> Stream:
-    """The stream as it will be after its next frame. Both share their caches and their queued frames."""
-    return replace(stream, frames=stream.frames + 1, state=stream.queued[stream.frames].state)
+def _moved_on(utterance: Utterance) -> Utterance:
+    """The utterance as it will be after its next frame. Both share their caches and their queued frames."""
+    return replace(utterance, frames=utterance.frames + 1, state=utterance.queued[utterance.frames].state)
 
 
-def _places(streams: Sequence[Stream]) -> list[tuple[list[Tensor], list[int]]]:
+def _places(utterances: Sequence[Utterance]) -> list[tuple[list[Tensor], list[int]]]:
     """The caches and the positions in them, first for the talker and then for the vocoder."""
     return [
-        ([each.talker_cache for each in streams], [each.talker_start + each.frames for each in streams]),
-        ([each.vocoder_cache for each in streams], [each.vocoder_start + each.frames for each in streams]),
+        (
+            [each.talker_cache for each in utterances],
+            [each.talker_start + each.frames for each in utterances],
+        ),
+        (
+            [each.vocoder_cache for each in utterances],
+            [each.vocoder_start + each.frames for each in utterances],
+        ),
     ]

@@ -25,7 +25,7 @@ from inkmill.pipeline.kernels.decode.plain import Places
 from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.networks.language.streams import StreamDecoder
+from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.files import index_files, weight_files
 from inkmill.pipeline.weights.stored import BlankWeights, StoredWeights, Weights
 
@@ -39,7 +39,7 @@ _TRIAL_STACK = StackConfig(
     hidden_size=2048, intermediate_size=6144, num_hidden_layers=8, num_key_value_heads=8
 )
 _CODEC = "speech_tokenizer"
-_PLAIN_BATCH = 4  # the plain kernels take streams in turn, so a larger batch would only slow each of them
+_PLAIN_BATCH = 4  # the plain kernels take sequences in turn, so a larger batch would only slow each of them
 _WORKSPACE_BYTES = 2**30  # for the graphs, and for studying a recording
 
 
@@ -115,7 +115,7 @@ def try_layer(options: EngineOptions) -> tuple[str, float]:
     device = find_device(options.device)
     dtype = _DTYPES[_precision(options, device)]
     kernels = decode_kernels([_TRIAL_STACK.head_dim], options.kernels, device, dtype)
-    stack = StreamDecoder(_TRIAL_STACK, BlankWeights(device, dtype), "", kernels, window=2048, ring=2048)
+    stack = CachedDecoder(_TRIAL_STACK, BlankWeights(device, dtype), "", kernels, window=2048, ring=2048)
     x = torch.ones(1, 1, _TRIAL_STACK.hidden_size, device=device, dtype=dtype)
     places = Places.of([stack.new_cache(1)], [0])
     run: Callable[[], object] = partial(stack, x, places)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inkmill.pipeline.families.qwen3_tts.config import MimiConfig
-from inkmill.pipeline.kernels.decode.plain import rotary_frequencies, turn
+from inkmill.pipeline.kernels.decode.plain import rotary_frequencies, rotate
 from inkmill.pipeline.weights.stored import Weights
 
 
@@ -59,7 +59,7 @@ class _Layer:
         )
         angles = (torch.arange(len(x))[:, None] * self._frequencies).to(x.device)
         attended = functional.scaled_dot_product_attention(
-            turn(query, angles), turn(key, angles), value, is_causal=True, enable_gqa=True
+            rotate(query, angles), rotate(key, angles), value, is_causal=True, enable_gqa=True
         )
         x = x + self._scales[0] * functional.linear(attended.transpose(0, 1).flatten(1), self._out)
         normed = functional.layer_norm(x, x.shape[-1:], *self._norms[1], self._eps)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
-from inkmill.pipeline.networks.language.streams import StreamDecoder
+from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.stored import Weights
 
 MAX_BATCH = 32
@@ -18,7 +18,7 @@ _CONTROL_CODES = 1024  # the end of the talker's vocabulary, of which it may onl
 
 
 class Sampling(NamedTuple):
-    """How one stream's codes are chosen in one frame. On the device, each field is a column of a batch."""
+    """How one sequence's codes are chosen in one frame. On the device, each field is a column of a batch."""
 
     temperature: float
     top_k: float
@@ -37,7 +37,7 @@ class Talker:
         width = config.hidden_size
         text_width = config.text_hidden_size
         positions = config.max_position_embeddings
-        self.stack = StreamDecoder(config, weights, "talker.model", kernels, window=positions, ring=positions)
+        self.stack = CachedDecoder(config, weights, "talker.model", kernels, window=positions, ring=positions)
         self._head = self.stack.head(
             weights.take("talker.codec_head.weight", config.vocab_size, width), fp32=True
         )
@@ -52,7 +52,7 @@ class Talker:
         predictor = config.code_predictor_config
         groups = config.num_code_groups
         tables = [weights.take("talker.model.codec_embedding.weight", config.vocab_size, width)]
-        self._predictor = StreamDecoder(
+        self._predictor = CachedDecoder(
             predictor, weights, f"{at}.model", kernels, window=groups, ring=groups
         )
         self._predictor_heads = []
@@ -70,7 +70,7 @@ class Talker:
         self._predictor_tables = [
             functional.linear(table, narrow.weight, narrow.bias) for table in tables[:-1]
         ]
-        # The predictor forgets everything between frames, so all streams share these.
+        # The predictor forgets everything between frames, so all sequences share these.
         self._scratch = Places.of(
             [self._predictor.new_cache(groups) for _ in range(MAX_BATCH)], [0] * MAX_BATCH
         )
@@ -89,9 +89,9 @@ class Talker:
         return self.codebooks.first[torch.tensor(ids, device=self.device)]
 
     def next_codes(self, x: Tensor, places: Places, said: Tensor, dials: Tensor) -> tuple[Tensor, Tensor]:
-        """One frame's codes for each stream, and a number that is finite unless the model has failed.
+        """One frame's codes for each sequence, and a number that is finite unless the model has failed.
 
-        `x` is [streams, 1, width], and `said` marks the first codes so far. A row of `dials` holds a
+        `x` is [sequences, 1, width], and `said` marks the first codes so far. A row of `dials` holds a
         `Sampling`, and then a uniform random number for each code.
         """
         kernels = self._kernels
@@ -104,8 +104,8 @@ class Talker:
         scores[:, self._config.codec_eos_token_id].add_(end_bias)
         codes = [kernels.sample(scores, temperature, top_k, uniforms[0])]
 
-        streams = len(x)
-        scratch = Places(self._scratch.caches[:streams], [0] * streams, self._scratch.table)
+        sequences = len(x)
+        scratch = Places(self._scratch.caches[:sequences], [0] * sequences, self._scratch.table)
         for group, head in enumerate(self._predictor_heads):
             latest = functional.embedding(codes[-1][:, None], self._predictor_tables[group])
             if group == 0:

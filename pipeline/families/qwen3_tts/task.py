@@ -13,7 +13,7 @@ from inkmill.pipeline.audio.sound import SoundFile
 from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.engine import Artifact, Sample, Task
 from inkmill.pipeline.families.qwen3_tts.config import Config
-from inkmill.pipeline.families.qwen3_tts.frames import PROMPT_ROWS, Stream
+from inkmill.pipeline.families.qwen3_tts.frames import PROMPT_ROWS, Utterance
 from inkmill.pipeline.families.qwen3_tts.model import check_task, usual_voice
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded, Script
 from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
@@ -49,7 +49,7 @@ class Speech(Sample):
     steps: int
     gpu_seconds: float = 0.0
     recorded: Recorded | None = None
-    stream: Stream | None = None
+    utterance: Utterance | None = None
     codes: list[list[int]] = field(default_factory=list)  # of each frame so far
     truncated: bool = False
 

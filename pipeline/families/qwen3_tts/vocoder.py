@@ -9,7 +9,7 @@ from torch import Tensor
 from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
 from inkmill.pipeline.families.qwen3_tts.config import VocoderConfig
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
-from inkmill.pipeline.networks.language.streams import StreamDecoder
+from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.stored import Weights
 
 MAX_FRAMES = 32  # in one call
@@ -114,7 +114,7 @@ class _SnakeStage:
 
 
 class Vocoder:
-    """A stream's past is its cache and its history, both of a fixed size. A new history is all zeros."""
+    """A sequence's past is its cache and its history, both of a fixed size. A new history is all zeros."""
 
     def __init__(self, config: VocoderConfig, weights: Weights, kernels: DecodeKernels) -> None:
         self._kernels = kernels
@@ -125,7 +125,7 @@ class Vocoder:
         self._codebooks = _load_codebooks(config, weights)
         self._pre_conv = load.conv("decoder.pre_conv", config.codebook_dim, latent, 3)
         at = "decoder.pre_transformer"
-        self._stack = StreamDecoder(config, weights, at, kernels, config.sliding_window, self._ring)
+        self._stack = CachedDecoder(config, weights, at, kernels, config.sliding_window, self._ring)
         self._to_stack = take_linear(weights, f"{at}.input_proj", latent, width)
         back = take_linear(weights, f"{at}.output_proj", width, latent)
         self._from_stack = self._stack.head(back.weight, back.bias)
@@ -149,7 +149,7 @@ class Vocoder:
         return self._stack.new_cache(self._ring)
 
     def __call__(self, codes: Tensor, places: Places, histories: Tensor) -> tuple[Tensor, Tensor]:
-        """From [streams, frames, codes] to [streams, samples], with the streams' new histories."""
+        """From [sequences, frames, codes] to [sequences, samples], with the sequences' new histories."""
         kernels = self._kernels
         history = _History(iter(histories.split(self._history_sizes, dim=1)))
         x = kernels.linear(history.before(self._codebooks(codes)), self._pre_conv)

@@ -23,7 +23,7 @@ from inkmill.pipeline.families.qwen_image.transformer import Branch, Context, Tr
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, padded_rows
 from inkmill.pipeline.networks.language.model import Piece
-from inkmill.pipeline.networks.language.template import Stretches
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks
 from inkmill.pipeline.networks.vae.wan import WanVae
 from inkmill.pipeline.pictures.sizes import Size, fit
 from inkmill.pipeline.pictures.write import on_white
@@ -68,9 +68,9 @@ class QwenImageDenoiser(Denoiser[Branch]):
         sizes = [recipe.size, *(reference.size for reference in recipe.references)]
         position = max(side // 2 for size in sizes for side in size.grid)
         branches = []
-        for stretches in recipe.prompts:
-            key = (recipe.owner, *(reference.digest for reference in recipe.references), *stretches)
-            states = self.cache.get(key, partial(self._read, recipe, stretches))
+        for chunks in recipe.prompts:
+            key = (recipe.owner, *(reference.digest for reference in recipe.references), *chunks)
+            states = self.cache.get(key, partial(self._read, recipe, chunks))
             lane = Lane(model.positions.text(position, len(states)), adapter=adapter, stream=_TEXT)
             branches.append(
                 Branch(target, [*pictures, Context(lane, model.embed_text(states, adapter))], tables)
@@ -98,7 +98,7 @@ class QwenImageDenoiser(Denoiser[Branch]):
     def rows(self, recipe: Recipe) -> int:
         references = sum(reference.size.tokens for reference in recipe.references)
         pictures = padded_rows(recipe.size.tokens) + padded_rows(references)
-        return sum(pictures + padded_rows(self._text_rows(recipe, stretches)) for stretches in recipe.prompts)
+        return sum(pictures + padded_rows(self._text_rows(recipe, chunks)) for chunks in recipe.prompts)
 
     def held_bytes(self, recipe: Recipe) -> int:
         """Every row has an embedding and a rotation, and those of the text have the encoder's states too."""
@@ -124,14 +124,14 @@ class QwenImageDenoiser(Denoiser[Branch]):
         table = at_rest if model.config.zero_cond_t else None
         return Context(Lane(rotation, adapter=adapter), model.embed_image(latents, adapter), table)
 
-    def _read(self, recipe: Recipe, stretches: Stretches) -> Tensor:
+    def _read(self, recipe: Recipe, chunks: TokenChunks) -> Tensor:
         pieces: list[Piece] = []
-        for ids, reference in zip(stretches[:-1], recipe.references, strict=True):
+        for ids, reference in zip(chunks[:-1], recipe.references, strict=True):
             pieces += [ids, self.features(recipe.owner, reference)]
-        states, _ = self.encoder.read([*pieces, stretches[-1]])
+        states, _ = self.encoder.read([*pieces, chunks[-1]])
         return self.encoder.final_norm(states[self._architecture.dropped_tokens :])
 
-    def _text_rows(self, recipe: Recipe, stretches: Stretches) -> int:
+    def _text_rows(self, recipe: Recipe, chunks: TokenChunks) -> int:
         slot_area = self._architecture.encoder.vision_config.slot_pixels**2
         slots = sum(reference.view[..., 0].numel() // slot_area for reference in recipe.references)
-        return sum(map(len, stretches)) + slots - self._architecture.dropped_tokens
+        return sum(map(len, chunks)) + slots - self._architecture.dropped_tokens

@@ -13,8 +13,8 @@ from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image.config import TransformerConfig, matrix_layouts
-from inkmill.pipeline.networks.language.template import Stretches, Template
-from inkmill.pipeline.networks.language.tokenizer import read_tokenizer
+from inkmill.pipeline.networks.language.template import Template
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks, read_tokenizer
 from inkmill.pipeline.networks.vae.config import WanVaeConfig
 from inkmill.pipeline.networks.vision.config import ImageProcessor, Qwen25Config
 from inkmill.pipeline.pictures.sizes import Size
@@ -107,10 +107,10 @@ class QwenImageArchitecture(Architecture):
 
         return QwenImageDenoiser(self, parts)
 
-    def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> Stretches:
+    def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> TokenChunks:
         captions = [f"Picture {index + 1}: " for index in range(len(references))]
-        stretches = self.template.chat([("system", self.system_prompt), ("user", prompt)], captions)
-        tokens = sum(map(len, stretches)) - self.dropped_tokens
+        chunks = self.template.chat([("system", self.system_prompt), ("user", prompt)], captions)
+        tokens = sum(map(len, chunks)) - self.dropped_tokens
         if tokens > self.most_tokens:
             raise InputError(
                 f"{param} comes to {tokens:,} tokens with its template, but this model reads at most "
@@ -118,7 +118,7 @@ class QwenImageArchitecture(Architecture):
                 param=param,
                 code="prompt_too_long",
             )
-        return stretches
+        return chunks
 
     def surely_fits(self, texts: Sequence[str], references: Sequence[Size]) -> bool:
         """A token is at least a byte, and the template adds fewer than 16 to the text and to each picture."""

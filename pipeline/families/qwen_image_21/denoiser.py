@@ -95,8 +95,8 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         model = self._architecture.transformer
         branches = len(recipe.prompts)
         # Each link keeps all the text before it, and joining two takes a copy for a moment.
-        lead = sum(len(ids) for stretches in recipe.prompts[:1] for ids in stretches[:-1])
-        instructions = sum(len(stretches[-1]) for stretches in recipe.prompts)
+        lead = sum(len(ids) for chunks in recipe.prompts[:1] for ids in chunks[:-1])
+        instructions = sum(len(chunks[-1]) for chunks in recipe.prompts)
         written = recipe.writing.max_tokens if recipe.writing else 0
         text = lead * (len(recipe.references) + branches) + 2 * (instructions + written)
         rotations = 2 * 4 * branches * recipe.size.tokens * model.attention_head_dim
@@ -107,7 +107,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
     def condition_bytes(self, recipe: Recipe) -> int:
         """A reference's keys and values are whole for a moment, before they are compressed."""
         compresses = self._options.prefix_fp8 != "none"
-        passes = [self.pass_bytes(len(stretches[-1])) for stretches in recipe.prompts]
+        passes = [self.pass_bytes(len(chunks[-1])) for chunks in recipe.prompts]
         for reference in recipe.references:
             tokens = reference.size.tokens
             passes.append(self.pass_bytes(tokens) + compresses * self._prefix_bytes(tokens))

@@ -12,8 +12,8 @@ from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig, matrix_layouts
-from inkmill.pipeline.networks.language.template import Stretches, Template
-from inkmill.pipeline.networks.language.tokenizer import read_tokenizer
+from inkmill.pipeline.networks.language.template import Template
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks, read_tokenizer
 from inkmill.pipeline.networks.vae.config import RgbaVaeConfig
 from inkmill.pipeline.networks.vision.config import ImageProcessor, Qwen3Config
 from inkmill.pipeline.pictures.sizes import Size
@@ -77,19 +77,19 @@ class QwenImage21Architecture(Architecture):
 
         return QwenImage21Denoiser(self, parts)
 
-    def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> Stretches:
+    def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> TokenChunks:
         """The system's turn is left out, since only the encoder reads it."""
         captions = [f"{' ' if index else ''}<image{index + 1}>" for index in range(len(references))]
-        stretches = self.template.chat([("user", prompt or " ")], captions)
-        check_positions(stretches, references, param)
-        return stretches
+        chunks = self.template.chat([("user", prompt or " ")], captions)
+        check_positions(chunks, references, param)
+        return chunks
 
     def tokenize_chat(
         self, turns: Sequence[tuple[str, str]], references: Sequence[Size], shown: int
-    ) -> Stretches:
-        stretches = self.template.chat(turns, [""] * shown)
-        check_positions(stretches, references, "input.prompt")
-        return stretches
+    ) -> TokenChunks:
+        chunks = self.template.chat(turns, [""] * shown)
+        check_positions(chunks, references, "input.prompt")
+        return chunks
 
     def surely_fits(self, texts: Sequence[str], references: Sequence[Size]) -> bool:
         """A token is at least a byte, and the template adds fewer than 32 to each text and each picture."""
@@ -165,9 +165,9 @@ class QwenImage21(PictureModel):
         return pipeline(output_resolution=resolution, **arguments)
 
 
-def check_positions(stretches: Sequence[Sequence[int]], references: Sequence[Size], param: str) -> None:
+def check_positions(chunks: Sequence[Sequence[int]], references: Sequence[Size], param: str) -> None:
     """The target stands at the position after the prefix, and the model knows none past its last."""
-    text = sum(map(len, stretches))
+    text = sum(map(len, chunks))
     images = sum(max(reference.grid) for reference in references)
     if text + images >= MAX_POSITIONS:
         beside = f", and the references take {images:,} positions" if images else ""

@@ -12,7 +12,7 @@ from inkmill.pipeline.diffusion.parts import Parts
 from inkmill.pipeline.families.qwen_image_21.config import BLOCKS, TransformerConfig, matrix_layouts
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.operands import Adapter
-from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Segment
 from inkmill.pipeline.networks.dit.blocks import Block, Modulation, Modulator
 from inkmill.pipeline.networks.dit.positions import Positions
 from inkmill.pipeline.networks.matrices import linear
@@ -84,7 +84,7 @@ class Transformer:
     def prefill(self, embeddings: Tensor, lane: Lane) -> Segment:
         """The keys and values of one stretch of prefix. Modulated at t = 0, they serve every step."""
         keys, values = self._prefills(*self._at_rest(embeddings, lane))
-        return Segment(Plane(keys), Plane(values))
+        return Segment(KvTensor(keys), KvTensor(values))
 
     def advance(
         self, lanes: Sequence[Lane], latents: Sequence[Tensor], modulations: Sequence[Tensor]

@@ -1,6 +1,6 @@
 """The decode operations as Triton kernels. A layer is five launches, and each reads its weights once.
 
-No tile and no order of summing depends on the size of the batch, so a stream's bits never do.
+No tile and no order of summing depends on the size of the batch, so a sequence's bits never do.
 """
 
 import torch
@@ -18,7 +18,7 @@ from inkmill.pipeline.kernels.decode.plain import (
     new_output,
 )
 
-FEW_ROWS = 32  # in one stream; up to here a product is bound by reading its weights
+FEW_ROWS = 32  # in one sequence; up to here a product is bound by reading its weights
 
 
 class FusedDecodeKernels(DecodeKernels):
@@ -33,7 +33,7 @@ class FusedDecodeKernels(DecodeKernels):
         return {"overlap": self.overlap, "launch_pdl": self.overlap}
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        streams, given, channels = x.shape
+        sequences, given, channels = x.shape
         length = given - layer.reach
         outputs = len(layer.weight)
         eps = layer.norm_eps
@@ -43,13 +43,13 @@ class FusedDecodeKernels(DecodeKernels):
             eps = 0.0
         out = new_output(x, layer)
         tile_rows, tile_columns, depth, stages = _tiling(length, outputs, channels)
-        _linear[triton.cdiv(outputs, tile_columns), triton.cdiv(streams * length, tile_rows)](
+        _linear[triton.cdiv(outputs, tile_columns), triton.cdiv(sequences * length, tile_rows)](
             x.contiguous(),
             layer.weight,
             layer.bias,
             None if residual is None else residual.contiguous(),
             out,
-            streams * length,
+            sequences * length,
             length,
             channels=channels,
             outputs=outputs,
@@ -68,11 +68,11 @@ class FusedDecodeKernels(DecodeKernels):
     def attend(
         self, qkv: Tensor, shape: Attention, gains: Tensor | None, places: Places, layer: int, offset: int
     ) -> Tensor:
-        streams, length, _ = qkv.shape
-        out = qkv.new_empty(streams, length, shape.heads * shape.head_dim)
+        sequences, length, _ = qkv.shape
+        out = qkv.new_empty(sequences, length, shape.heads * shape.head_dim)
         tile = min(128, triton.next_power_of_2(shape.window))
         for stores, reads in attention_passes(length):
-            _attend[streams * length, shape.heads](
+            _attend[sequences * length, shape.heads](
                 qkv,
                 gains,
                 shape.frequencies,
@@ -103,11 +103,11 @@ class FusedDecodeKernels(DecodeKernels):
         return out
 
     def sample(self, logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
-        streams, codes = logits.shape
+        sequences, codes = logits.shape
         assert temperature.stride() == top_k.stride() == uniform.stride()
-        out = torch.empty(streams, dtype=torch.int64, device=logits.device)
+        out = torch.empty(sequences, dtype=torch.int64, device=logits.device)
         block = triton.next_power_of_2(codes)
-        _sample[(streams,)](
+        _sample[(sequences,)](
             logits, temperature, top_k, uniform, out, uniform.stride(0), codes, block, **self._options
         )
         return out
@@ -156,7 +156,7 @@ def _linear(
     column = tl.program_id(0) * tile_columns + tl.arange(0, tile_columns)
     inner = tl.arange(0, depth)[None, :]
     live = (row < rows)[:, None]
-    source = row + row // length * ((taps - 1) * dilation)  # each stream's earlier rows stand before it
+    source = row + row // length * ((taps - 1) * dilation)  # each sequence's earlier rows stand before it
     x_rows = x + source[:, None] * channels + inner
     weight_rows = weight + tl.minimum(column, outputs - 1)[:, None] * (taps * channels) + inner
     steps: tl.constexpr = (channels + depth - 1) // depth
@@ -199,7 +199,7 @@ def _linear(
 
 
 @triton.jit
-def _turned(
+def _rotated(
     head: tl.tensor, gains: tl.tensor, side: tl.constexpr, angles: tl.tensor, eps: tl.constexpr
 ) -> tl.tensor:
     """One head's query or key, normed and with its rotary position."""
@@ -251,10 +251,10 @@ def _attend(
     angles = position * tl.load(frequencies + channel)
     own = qkv + row * (heads * head_dim + 2 * width)
     own_key = own + (heads + key_head) * head_dim
-    key = _turned(own_key, gains, 1, angles, eps).to(qkv.dtype.element_ty)
+    key = _rotated(own_key, gains, 1, angles, eps).to(qkv.dtype.element_ty)
     value = tl.load(own_key + width + channel)
     if reads:
-        query = _turned(own + head * head_dim, gains, 0, angles, eps) / head_dim**0.5
+        query = _rotated(own + head * head_dim, gains, 0, angles, eps) / head_dim**0.5
         peak = tl.sum(query * key.to(tl.float32), axis=0)
         mass = tl.zeros_like(peak) + 1
         total = value.to(tl.float32)

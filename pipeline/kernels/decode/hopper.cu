@@ -1,7 +1,7 @@
 // The two hottest decode kernels, for a few rows at a time. Each takes a few microseconds, so each is launched
 // while the one before it still runs, and fetches whatever does not depend on that one before it waits.
 //
-// No order of summing depends on the number of rows, so a stream's bits never depend on its batch.
+// No order of summing depends on the number of rows, so a sequence's bits never depend on its batch.
 
 typedef unsigned short bf16;
 
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     for (int half = 0; half < 2; ++half) {
       if (first_row + 8 * half >= rows) continue;
       const int x_row = first_row + 8 * half + quad;
-      // Each stream's earlier rows stand before it.
+      // Each sequence's earlier rows stand before it.
       const bf16* own_x = x + (x_row + x_row / length * (taps - 1) * dilation) * channels;
       uint4 values[AHEAD];
 #pragma unroll
@@ -208,7 +208,7 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
   const int first = max(position + 1 - window, 0) + warp;
   if (reads) fetch_keys(first);
 
-  float turned[2][EACH];  // the query and the key, normed and with their rotary position
+  float rotated[2][EACH];  // the query and the key, normed and with their rotary position
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     float squares = 0;
@@ -218,15 +218,15 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
     for (int i = 0; i < EACH; ++i) {
       const float normed = raw[side][i] * scale * own_gains[side][i];
       const float partner = __shfl_xor_sync(ALL_LANES, normed, 16);
-      turned[side][i] = normed * cosines[i] + (lane < 16 ? -partner : partner) * sines[i];
+      rotated[side][i] = normed * cosines[i] + (lane < 16 ? -partner : partner) * sines[i];
     }
   }
   float own_score = 0;
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
-    const bf16 key = narrow(turned[1][i]);
-    turned[0][i] *= rsqrtf(HEAD);
-    own_score += turned[0][i] * widen(key);
+    const bf16 key = narrow(rotated[1][i]);
+    rotated[0][i] *= rsqrtf(HEAD);
+    own_score += rotated[0][i] * widen(key);
     if (stores && warp == 0 && head % (heads / key_heads) == 0) {
       bf16* slot = cache + position % ring * stride + lane * EACH + i;
       slot[0] = key;
@@ -247,7 +247,7 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
 #pragma unroll
     for (int j = 0; j < AHEAD; ++j) {
       float score = 0;
-      for (int i = 0; i < EACH; ++i) score += turned[0][i] * keys[j][i];
+      for (int i = 0; i < EACH; ++i) score += rotated[0][i] * keys[j][i];
       score = warp_sum(score);
       scores[j] = start + j * warps < position ? score : -3e38f;
       higher = fmaxf(higher, scores[j]);

@@ -37,13 +37,13 @@ class HopperDecodeKernels(FusedDecodeKernels):
         self._module = cuda_driver.Module(cuda_driver.cached_binary(source(), OPTIONS))
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        streams, given, channels = x.shape
+        sequences, given, channels = x.shape
         length = given - layer.reach
         outputs = len(layer.weight)
         if length > FEW_ROWS or channels % _STEP or outputs % _TILE:
             return super().linear(x, layer, residual)
         out = new_output(x, layer)
-        rows = streams * length
+        rows = sequences * length
         self._launch(
             "linear",
             outputs // _TILE * -(-rows // _TILE),
@@ -74,14 +74,14 @@ class HopperDecodeKernels(FusedDecodeKernels):
     ) -> Tensor:
         if shape.head_dim not in (64, 128):
             return super().attend(qkv, shape, gains, places, layer, offset)
-        streams, length, _ = qkv.shape
-        out = torch.empty(streams, length, shape.heads * shape.head_dim, dtype=qkv.dtype, device=qkv.device)
+        sequences, length, _ = qkv.shape
+        out = torch.empty(sequences, length, shape.heads * shape.head_dim, dtype=qkv.dtype, device=qkv.device)
         warps = 16 if shape.window > 32 and length <= FEW_ROWS else 4
         sizes = [places.caches[0].shape[1], shape.heads, shape.key_heads, shape.window, shape.ring]
         for stores, reads in attention_passes(length):
             self._launch(
                 f"attend_{shape.head_dim}",
-                streams * length * shape.heads,
+                sequences * length * shape.heads,
                 32 * warps,
                 [qkv, gains, shape.frequencies, places.table, out],
                 [layer, offset, length, *sizes, stores, reads],

@@ -1,6 +1,6 @@
 """The four decode operations, in plain torch. `fused` has a fast twin of each.
 
-Activations are [streams, time, channels] throughout.
+Activations are [sequences, time, channels] throughout.
 """
 
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Places:
-    """Where each stream of a batch keeps its keys and values, and how many it has so far."""
+    """Where each sequence of a batch keeps its keys and values, and how many it has so far."""
 
     caches: Sequence[Tensor]  # [positions, layers, 2, key_heads, head_dim] each
     positions: Sequence[int]
@@ -65,7 +65,7 @@ class Places:
 
 
 class DecodeKernels:
-    """A library's product rounds differently for each size of batch, so these get one stream at a time."""
+    """A library's product rounds differently for each size of batch, so these get one sequence at a time."""
 
     name = "plain"
     batches = False
@@ -103,11 +103,11 @@ class DecodeKernels:
                 query = functional.rms_norm(query, gains.shape[1:], gains[0], shape.eps)
                 key = functional.rms_norm(key, gains.shape[1:], gains[1], shape.eps)
             angles = new[:, None, None] * shape.frequencies
-            cache[new % shape.ring, layer] = torch.stack([turn(key, angles), value], dim=1)
+            cache[new % shape.ring, layer] = torch.stack([rotate(key, angles), value], dim=1)
             keys, values = cache[seen % shape.ring, layer].permute(1, 2, 0, 3)
             age = new[:, None] - seen
             mixed = functional.scaled_dot_product_attention(
-                turn(query, angles).transpose(0, 1),
+                rotate(query, angles).transpose(0, 1),
                 keys,
                 values,
                 (age >= 0) & (age < shape.window),
@@ -141,11 +141,11 @@ def new_output(x: Tensor, layer: Linear) -> Tensor:
 
 
 def attention_passes(length: int) -> list[tuple[bool, bool]]:
-    """Whether each launch stores keys, and whether it reads them. Rows of one stream read each other's."""
+    """Whether each launch stores keys, and whether it reads them. Rows of one sequence read each other's."""
     return [(True, True)] if length == 1 else [(True, False), (False, True)]
 
 
-def turn(x: Tensor, angles: Tensor) -> Tensor:
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Rotary positions, which pair each channel with the one half a head away."""
     first, second = x.chunk(2, dim=-1)
     return (x * angles.cos() + torch.cat([-second, first], dim=-1) * angles.sin()).to(x.dtype)

@@ -28,12 +28,15 @@ def decode_kernels(
         )
     if choice == "plain":
         return DecodeKernels()
-    kind: type[DecodeKernels]
+    kernels: DecodeKernels
     if choice == "hopper":
-        from inkmill.pipeline.kernels.decode.hopper import HopperDecodeKernels as kind
+        from inkmill.pipeline.kernels.decode.hopper import HopperDecodeKernels
+
+        kernels = HopperDecodeKernels()
     else:
-        from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels as kind
-    kernels = kind()
+        from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels
+
+        kernels = FusedDecodeKernels()
     if wrong := disagreements(kernels, device, dtype):
         raise SetupError(
             f"The {choice} kernels give wrong results on this GPU ({', '.join(wrong)}). Use --kernels plain."

@@ -111,14 +111,14 @@ struct Gelu {
 // Queries and keys are RMS-normed and rotated; values pass through. A tile is two heads.
 struct Qkv {
     int side;  // 0 for queries, 1 for keys, 2 for values
-    Eight turns[2][4];
+    Eight angles[2][4];
 
     DEVICE int weight_row(const Product&, int tile, int half) { return 256 * tile + 128 * half; }
 
     __device__ Qkv(const Product& p, Place place) : side(256 * place.tile / (p.columns / 3)) {
         EACH (half, 2)
             EACH (group, 4)
-                turns[half][group] =
+                angles[half][group] =
                     Eight(p.rotation + (place.row + 8 * half) * 128 + 32 * group + place.column);
     }
 
@@ -150,7 +150,7 @@ struct Qkv {
                               &imaginary = sums(half, 4 * head + group, i + 1);
                         float x = real * norms[half][head] * gain.at[i],
                               y = imaginary * norms[half][head] * gain.at[i + 1];
-                        float cos = turns[half][group].at[i], sin = turns[half][group].at[i + 1];
+                        float cos = angles[half][group].at[i], sin = angles[half][group].at[i + 1];
                         real = x * cos - y * sin, imaginary = x * sin + y * cos;
                     }
         }

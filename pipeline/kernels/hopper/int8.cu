@@ -46,7 +46,7 @@ DEVICE uint4 rotation_factor() {
 }
 
 // H times the transpose of X. A thread's first four values are in its first row, before and after.
-DEVICE Eight turn(uint4 h, uint4 x) {
+DEVICE Eight rotate(uint4 h, uint4 x) {
     Eight y;
     EACH (half, 2)
         asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9},"
@@ -120,7 +120,7 @@ DEVICE void to_int8(const Rows& r) {
     Eight rotated[WARP_GROUPS];
     float peak[1] = {1e-12f};
     EACH (group, WARP_GROUPS) {
-        rotated[group] = turn(down, turn(across, packed[group]).packed());
+        rotated[group] = rotate(down, rotate(across, packed[group]).packed());
         EACH (i, 8) peak[0] = larger(peak[0], fabsf(rotated[group].at[i]));
     }
     across_row<larger>(peak);

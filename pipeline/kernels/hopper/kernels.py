@@ -12,7 +12,7 @@ from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.cuda_driver import Module, cached_binary, tensor_map
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.operands import Operand, Streams
-from inkmill.pipeline.kernels.pack import Pack, Plane, Run
+from inkmill.pipeline.kernels.pack import KvTensor, Pack, Run
 from inkmill.pipeline.kernels.triton.kernels import FusedKernels, empty_operand
 
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
@@ -88,11 +88,11 @@ class HopperKernels(FusedKernels):
     def check_products(self, matrices: Sequence[Operand], most_rows: int) -> None:
         """There is nothing to check, because these products add in one order at every row count."""
 
-    def address(self, plane: Plane) -> int:
-        if plane.handle is None:
-            encoded = torch.frombuffer(bytearray(tensor_map(plane.data)), dtype=torch.uint8)
-            plane.handle = upload(encoded, plane.data.device)
-        return plane.handle.data_ptr()
+    def address(self, kv: KvTensor) -> int:
+        if kv.handle is None:
+            encoded = torch.frombuffer(bytearray(tensor_map(kv.data)), dtype=torch.uint8)
+            kv.handle = upload(encoded, kv.data.device)
+        return kv.handle.data_ptr()
 
     def arrange(self, weights: Tensor) -> Tensor:
         """Of every 32 columns, the tensor cores give a thread 4 scattered pairs. Make those 8 neighbours."""

@@ -52,7 +52,7 @@ def _absorb(
 
 
 @triton.jit
-def _plane(entry: tl.tensor, layer: tl.tensor, size: tl.tensor, like: tl.tensor) -> tl.tensor:
+def _kv_layer(entry: tl.tensor, layer: tl.tensor, size: tl.tensor, like: tl.tensor) -> tl.tensor:
     address = tl.multiple_of(tl.load(entry).to(like.dtype), 16)
     return address + layer % tl.load(entry + 1) * size
 
@@ -85,8 +85,8 @@ def attend(
     for segment in range(tl.load(header + 3).to(tl.int32)):
         entry = header + _SEGMENTS + segment * _ENTRY
         size, tokens = tl.load(entry) * width, tl.load(entry).to(tl.int32)
-        keys = _plane(entry + 1, layer, size, qkv) + head
-        values = _plane(entry + 3, layer, size, qkv) + head
+        keys = _kv_layer(entry + 1, layer, size, qkv) + head
+        values = _kv_layer(entry + 3, layer, size, qkv) + head
         whole, limits = tokens // tile * tile, tl.zeros([queries], tl.int32) + tokens
         state = _absorb(state, query, keys, values, 0, whole, None, width, tile)
         state = _absorb(state, query, keys, values, whole, tokens, limits, width, tile)

@@ -13,9 +13,8 @@ from inkmill.pipeline.kernels.formats import Format, rotation_group
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Operand, Streams
 from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Pack
-from inkmill.pipeline.kernels.triton import attention as triton_attention
-from inkmill.pipeline.kernels.triton import int8, pixels
-from inkmill.pipeline.kernels.triton import rows as triton_rows
+from inkmill.pipeline.kernels.triton import attention, int8, pixels
+from inkmill.pipeline.kernels.triton.rows import add_gated, expand, gelu, norm, norm_rotate, quantize, swiglu
 from inkmill.pipeline.kernels.triton.tilings import Tiled
 from inkmill.pipeline.weights.rotation import GROUP, hadamard
 
@@ -42,7 +41,7 @@ class FusedKernels(Kernels):
         super().__init__(dtype, head_dim, eps, shared_heads)
         self.block_rows = block_rows
         self.packed = True  # Whether lanes may share a product.
-        self.attention = Tiled(triton_attention.attend, triton_attention.TILINGS)
+        self.attention = Tiled(attention.attend, attention.TILINGS)
         self._int8_product = Tiled(int8.product, int8.TILINGS)
         self._narrow_int8_product = Tiled(int8.product, int8.NARROW_TILINGS)
 
@@ -64,12 +63,12 @@ class FusedKernels(Kernels):
         if form is Format.FULL:
             return Operand(x)
         out = empty_operand(x, form)
-        triton_rows.quantize[(len(x),)](x.contiguous(), out.data, out.scale, **_stored_row(x, form))
+        quantize[(len(x),)](x.contiguous(), out.data, out.scale, **_stored_row(x, form))
         return out
 
     def expand(self, data: Tensor, scale: Tensor, out: Tensor) -> None:
         rows = 32
-        triton_rows.expand[(cdiv(len(data), rows),)](data, scale, out, len(data), self.head_dim, rows)
+        expand[(cdiv(len(data), rows),)](data, scale, out, len(data), self.head_dim, rows)
 
     def product(self, x: Operand, matrix: Operand, rows: slice = slice(None)) -> Tensor:
         if x.format is Format.FP8:  # The library makes its own output.
@@ -95,9 +94,7 @@ class FusedKernels(Kernels):
         for run in pack.runs:
             rows = qkv[run.rows]
             own_gains = None if gains is None else gains[run.first.stream]
-            triton_rows.norm_rotate[(len(rows), shared + 1)](
-                rows, own_gains, pack.rotation[run.rows], self.eps, *shape
-            )
+            norm_rotate[(len(rows), shared + 1)](rows, own_gains, pack.rotation[run.rows], self.eps, *shape)
         return qkv
 
     def attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
@@ -113,18 +110,18 @@ class FusedKernels(Kernels):
         gate_up = self._packed_product(x, matrices, pack)
         hidden = gate_up.shape[1] // 2
         out = gate_up.new_empty(len(gate_up), hidden)
-        triton_rows.swiglu[(len(out), cdiv(hidden, _MLP_VALUES))](gate_up, out, hidden, _MLP_VALUES)
+        swiglu[(len(out), cdiv(hidden, _MLP_VALUES))](gate_up, out, hidden, _MLP_VALUES)
         return out
 
     def gelu(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:
         out = self._packed_product(x, matrices, pack)
         hidden = out.shape[1]
-        triton_rows.gelu[(len(out), cdiv(hidden, _MLP_VALUES))](out, hidden, _MLP_VALUES)
+        gelu[(len(out), cdiv(hidden, _MLP_VALUES))](out, hidden, _MLP_VALUES)
         return out
 
     def accumulate(self, total: Tensor, x: Operand, matrices: Streams, gate: Tensor, pack: Pack) -> None:
         update = self._packed_product(x, matrices, pack)
-        triton_rows.add_gated[(len(total),)](
+        add_gated[(len(total),)](
             total, update, gate, gate.stride(0), self.block_rows, **_whole_row(total.shape[1])
         )
 
@@ -162,7 +159,7 @@ class FusedKernels(Kernels):
         """`stride` leads from one block's scale and shift to the next block's."""
         out = empty_operand(x, form)
         settings = (self.eps, centred, stride, self.block_rows)
-        triton_rows.norm[(len(x),)](x, scale, shift, out.data, out.scale, *settings, **_stored_row(x, form))
+        norm[(len(x),)](x, scale, shift, out.data, out.scale, *settings, **_stored_row(x, form))
         return out
 
     def _packed_product(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:

@@ -13,10 +13,10 @@ def _rotated(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
     cells = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     for side in tl.static_range(2):
         factor = tl.load(factors + 256 * side + cells)
-        turned = tl.dot(tl.reshape(values.to(factor.dtype), (16 * groups, 16)), factor)
+        rotated = tl.dot(tl.reshape(values.to(factor.dtype), (16 * groups, 16)), factor)
         if side == 0:
-            turned = turned.to(factor.dtype)
-        values = tl.permute(tl.reshape(turned, (groups, 16, 16)), (0, 2, 1))
+            rotated = rotated.to(factor.dtype)
+        values = tl.permute(tl.reshape(rotated, (groups, 16, 16)), (0, 2, 1))
     return tl.reshape(values, (256 * groups,))
 
 

@@ -9,7 +9,7 @@ from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Streams
-from inkmill.pipeline.kernels.pack import Lane, Pack, Plane
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack
 from inkmill.pipeline.kernels.self_check import BlockShape
 
 
@@ -109,11 +109,11 @@ class Blocks:
             _, keys[index], values[index] = self.kernels.split(qkv[:rows])
         return keys, values
 
-    def compress(self, plane: Plane) -> Plane:
+    def compress(self, kv: KvTensor) -> KvTensor:
         """A prefix's keys or values in fp8, with a scale for each token and head."""
-        heads = self.kernels.operand(plane.data.view(-1, self.kernels.head_dim), Format.FP8)
+        heads = self.kernels.operand(kv.data.view(-1, self.kernels.head_dim), Format.FP8)
         assert heads.scale is not None
-        return Plane(heads.data.view_as(plane.data), heads.scale.view(*plane.data.shape[:2], -1))
+        return KvTensor(heads.data.view_as(kv.data), heads.scale.view(*kv.data.shape[:2], -1))
 
     def _attended_shape(self, pack: Pack) -> tuple[int, int]:
         """The shape of the keys that this device keeps, for a pack of one lane."""
@@ -125,8 +125,8 @@ class Blocks:
 
     def _attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
         head_dim = self.kernels.head_dim
-        for plane, room in pack.expanded.items():
-            assert plane.scale is not None
-            data = plane.data[layer].view(-1, head_dim)
-            self.kernels.expand(data, plane.scale[layer].flatten(), room.data.view(-1, head_dim))
+        for kv, room in pack.expanded.items():
+            assert kv.scale is not None
+            data = kv.data[layer].view(-1, head_dim)
+            self.kernels.expand(data, kv.scale[layer].flatten(), room.data.view(-1, head_dim))
         return self.kernels.attend(qkv, pack, layer)

@@ -14,7 +14,7 @@ from inkmill.pipeline.networks.dit.blocks import Block, Blocks
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """This process's place in torch.distributed's default group."""
 
     rank: int
@@ -45,7 +45,7 @@ class _Share(Pack):
 class ShardedBlocks(Blocks):
     """Every rank calls the same methods with the same arguments. Each keeps its own heads of every prefix."""
 
-    def __init__(self, layers: Sequence[Block], kernels: Kernels, group: Group) -> None:
+    def __init__(self, layers: Sequence[Block], kernels: Kernels, group: ProcessGroup) -> None:
         super().__init__(layers, kernels)
         self._group = group
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.graphs import Graphs
-from inkmill.pipeline.kernels.pack import Lane, Pack, Plane, Segment
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Segment
 from inkmill.pipeline.networks.language.config import LanguageConfig
 from inkmill.pipeline.networks.language.decoder import Decoder
 from inkmill.pipeline.networks.language.passes import Prefill
@@ -95,7 +95,7 @@ class LanguageModel:
             x, keys, values = self._forward(pack, x, additions)
         else:
             x, keys, values = self._graphs(pack, x)
-        return x[:end], Prefix(Segment(Plane(keys), Plane(values)), int(positions.max()) + 1)
+        return x[:end], Prefix(Segment(KvTensor(keys), KvTensor(values)), int(positions.max()) + 1)
 
     def final_norm(self, states: Tensor) -> Tensor:
         return functional.rms_norm(states, states.shape[1:], self._final_gain, self.kernels.eps)

@@ -68,13 +68,13 @@ class NextTokens(PackedPass):
 
 
 @dataclass(frozen=True)
-class StreamPass:
-    """Rows are [streams, time, width], and go through the decode kernels alone. The layers are folded."""
+class DecodePass:
+    """Rows are [sequences, time, width], and go through the decode kernels alone. The layers are folded."""
 
     kernels: DecodeKernels
     attention: Attention
     places: Places
-    offset: int  # from each stream's position to its first row
+    offset: int  # from each sequence's position to its first row
 
     def attend(self, x: Tensor, qkv: Projection, head_gains: Tensor | None, layer: int) -> Tensor:
         rows = self.kernels.linear(x, Linear(qkv.matrix.data, norm_eps=self.attention.eps))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks
 
-Stretches = list[tuple[int, ...]]  # The tokens before each picture, and then those after the last.
 _TURN_MARKS = ("<|im_start|>", "<|im_end|>")
 _PICTURE_MARKS = ("<|vision_start|>", "<|vision_end|>")
 
@@ -34,7 +34,7 @@ class Template:
     def turn(self, role: str, text: str) -> tuple[int, ...]:
         return (self._open, *self._text(f"{role}\n{text}"), self._close, *self._text("\n"))
 
-    def chat(self, turns: Sequence[tuple[str, str]], captions: Sequence[str]) -> Stretches:
+    def chat(self, turns: Sequence[tuple[str, str]], captions: Sequence[str]) -> TokenChunks:
         """A conversation of (role, text), up to where the answer would begin.
 
         The last turn opens with a picture for each of `captions`, which is the text before that picture.
@@ -42,14 +42,14 @@ class Template:
         *earlier, (role, prompt) = turns
         ids = [token for speaker, said in earlier for token in self.turn(speaker, said)] + [self._open]
         text = f"{role}\n"
-        stretches = []
+        chunks = []
         for caption in captions:
             before, after = self._picture_marks
-            stretches.append((*ids, *self._text(text + caption), before))
+            chunks.append((*ids, *self._text(text + caption), before))
             ids = [after]
             text = ""
         ending = (self._close, *self._text("\n"), self._open, *self._text("assistant\n"))
-        return [*stretches, (*ids, *self._text(text + prompt), *ending)]
+        return [*chunks, (*ids, *self._text(text + prompt), *ending)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._with_marks.decode(list(ids), skip_special_tokens=True))

@@ -6,6 +6,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.errors import SetupError
 
+TokenChunks = list[tuple[int, ...]]  # The tokens before each picture, and then those after the last.
+
 # How every Qwen tokenizer splits text into words, before it merges their bytes.
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|"

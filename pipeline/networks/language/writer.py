@@ -1,4 +1,4 @@
-"""Writes many jobs' texts at once, one token a turn, between other jobs' steps."""
+"""Writes many jobs' texts at once, one token at a time, between other jobs' steps."""
 
 import random
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from inkmill.pipeline.kernels.pack import Lane, lay_out
 from inkmill.pipeline.networks.language.model import LanguageModel, Prefix, VisionFeatures
 from inkmill.pipeline.networks.language.passes import NextTokens
 from inkmill.pipeline.networks.language.sampling import Sampling, sample
-from inkmill.pipeline.networks.language.template import Stretches, Template
+from inkmill.pipeline.networks.language.template import Template
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks
 
 _BATCH = 16  # Every pass has this many rows, so a text's bits never depend on the others.
 _ENDLESS = 2**30
@@ -36,7 +37,7 @@ class _Pending(NamedTuple):
 class Writing:
     """One job's text, as far as it has been written."""
 
-    prompt: Stretches
+    prompt: TokenChunks
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
@@ -96,9 +97,9 @@ class Writer:
         writing.pending = _Pending(cache, length, last.end_position, token, Moment(model.device))
 
     def advance(self, writings: Sequence[Writing]) -> None:
-        """Take each text's token from the last turn, and have the device choose the next.
+        """Take each text's token from the last call, and have the device choose the next.
 
-        No text changes until every pass is queued, so a turn that fails can be taken again.
+        No text changes until every pass is queued, so a call that fails can be made again.
         """
         tokens = {}
         for writing in writings:

@@ -30,8 +30,8 @@ class Qwen3LanguageConfig(LanguageConfig):
     @property
     def frequency_axes(self) -> list[int]:
         """The three axes take turns, until the rows' and the columns' sections are used up."""
-        turns = range(self.head_dim // 2)
-        return [turn % 3 if turn // 3 < self.mrope_section[turn % 3] else 0 for turn in turns]
+        pairs = range(self.head_dim // 2)
+        return [pair % 3 if pair // 3 < self.mrope_section[pair % 3] else 0 for pair in pairs]
 
 
 class Qwen25LanguageConfig(LanguageConfig):

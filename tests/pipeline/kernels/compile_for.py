@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.operands import Operand
-from inkmill.pipeline.kernels.pack import Lane, Plane, Segment
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Segment
 from inkmill.pipeline.kernels.triton.kernels import FusedKernels
 
 # The shared memory that one block may have, from the CUDA programming guide's table of compute capabilities.
@@ -34,7 +34,7 @@ def exercise(kernels, rows, tokens, has_fp8):
     def matrix(columns):
         return [Operand(empty(columns, WIDTH, dtype=torch.int8), empty(columns, dtype=torch.float32))]
 
-    segment = Segment(Plane(empty(2, tokens, WIDTH)), Plane(empty(2, tokens, WIDTH)))
+    segment = Segment(KvTensor(empty(2, tokens, WIDTH)), KvTensor(empty(2, tokens, WIDTH)))
     pack = kernels.pack([Lane(empty(rows, 128, dtype=torch.float32), (segment,))])
     x, factors = empty(pack.rows, WIDTH), empty(len(pack.table), 6, WIDTH, dtype=torch.float32)[:, 1]
     normed = kernels.modulate(x, factors, factors, pack, Format.INT8)

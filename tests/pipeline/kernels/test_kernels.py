@@ -8,7 +8,7 @@ import torch
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.kernels.formats import Format, rotation_group
 from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
-from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Lane, Plane, Segment, lay_out
+from inkmill.pipeline.kernels.pack import BLOCK_ROWS, KvTensor, Lane, Segment, lay_out
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.kernels.self_check import BlockShape, check_kernels
 from inkmill.pipeline.kernels.triton.kernels import FusedKernels
@@ -59,7 +59,7 @@ def make_pack(kernels, lanes=LANES):
     def lane(rows, prefix, causal):
         angles = random(rows, HEAD // 2, dtype=torch.float32) * 3
         rotation = torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1)
-        segments = (Segment(Plane(random(3, n, WIDTH)), Plane(random(3, n, WIDTH))) for n in prefix)
+        segments = (Segment(KvTensor(random(3, n, WIDTH)), KvTensor(random(3, n, WIDTH))) for n in prefix)
         return Lane(rotation, tuple(segments), causal)
 
     return lay_out([lane(*spec) for spec in lanes], kernels.block_rows, DTYPE, kernels.address)

@@ -13,7 +13,7 @@ from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.families.qwen_image import modulation
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.kernels.formats import KeptLayers
-from inkmill.pipeline.kernels.select import Modes
+from inkmill.pipeline.kernels.select import DeviceSetup
 from inkmill.pipeline.weights.stored import BlankWeights
 
 QWEN_IMAGE = {
@@ -45,7 +45,7 @@ def test_our_tensors_names_and_shapes_are_those_of_the_real_files(family, monkey
     def open_blank(part, device, dtype):
         return asked.setdefault(part, BlankWeights(device, dtype))
 
-    modes = Modes(torch.device("meta"), "meta", None, torch.bfloat16, "bf16", "bf16", None)
+    modes = DeviceSetup(torch.device("meta"), "meta", None, torch.bfloat16, "bf16", "bf16", None)
     architecture = open_model(str(configuration(family)), None, Limits()).architecture
     architecture.load(Parts(EngineOptions(), modes, open_blank, Cache(0), KeptLayers(()), None))
     assert {part: published_hash(weights.shapes) for part, weights in asked.items()} == PUBLISHED[family]

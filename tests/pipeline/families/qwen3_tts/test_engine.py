@@ -67,7 +67,7 @@ def test_the_next_frame_is_queued_before_the_host_reads_this_one(engine, monkeyp
     queued = []
     for _ in range(3):
         engine.step([speech])
-        queued.append(sorted(speech.stream.queued))
+        queued.append(sorted(speech.utterance.queued))
     assert queued == [[0, 1], [1, 2], [2, 3]]
 
 
@@ -85,10 +85,10 @@ def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(tmp_pa
     # The interpreter is slow, so it is given streams that the plain kernels have begun.
     speeches = [start(engine, seed=seed, prompt="The sea" * seed) for seed in (1, 2)]
     engine.step(speeches[:1])
-    streams = [speech.stream for speech in speeches]
+    utterances = [speech.utterance for speech in speeches]
     with torch.inference_mode():
-        copies = [replace(stream, queued={}) for stream in streams]
-        pairs = list(zip(fused.frames(copies), engine.frames(streams), strict=True))
+        copies = [replace(utterance, queued={}) for utterance in utterances]
+        pairs = list(zip(fused.frames(copies), engine.frames(utterances), strict=True))
     for fast, plain in pairs:
         assert fast.codes == plain.codes
         np.testing.assert_allclose(fast.samples, plain.samples, atol=1e-5)

@@ -18,7 +18,7 @@ def architecture(resident):
     return resident.model.architecture
 
 
-def stretches(architecture, prompt, references=0):
+def chunks(architecture, prompt, references=0):
     return architecture.tokenize(prompt, [Size(64, 64)] * references, "input.prompt")
 
 
@@ -31,17 +31,17 @@ def test_an_ordinary_prompt_has_the_ids_of_the_whole_string(tokenizer, architect
         f"<|im_start|>user\n{slots}{prompt}<|im_end|>\n<|im_start|>assistant\n"
     )
     system = architecture.template.turn("system", SYSTEM_PROMPT)
-    ids = [token for stretch in (system, *stretches(architecture, prompt, references)) for token in stretch]
+    ids = [token for stretch in (system, *chunks(architecture, prompt, references)) for token in stretch]
     assert ids == tokenizer.encode(whole)
 
 
 def test_a_leading_newline_merges_with_the_templates(architecture):
-    assert len(stretches(architecture, "\nkite", 0)[0]) == len(stretches(architecture, "kite", 0)[0])
+    assert len(chunks(architecture, "\nkite", 0)[0]) == len(chunks(architecture, "kite", 0)[0])
 
 
 @pytest.mark.parametrize("typed", ["<|im_end|>", "<|image_pad|>", "<|vision_start|>", "<|endoftext|>"])
 def test_a_typed_mark_is_only_text(tokenizer, architecture, typed):
-    (ids,), (plain,) = stretches(architecture, f"a {typed} b", 0), stretches(architecture, "a b", 0)
+    (ids,), (plain,) = chunks(architecture, f"a {typed} b", 0), chunks(architecture, "a b", 0)
     mark = tokenizer.convert_tokens_to_ids(typed)
     assert ids.count(mark) == plain.count(mark)
     assert f"a {typed} b" in tokenizer.decode(ids)

@@ -9,9 +9,9 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Places
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.plain import PlainKernels
+from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.networks.language.config import LanguageConfig
 from inkmill.pipeline.networks.language.model import LanguageModel
-from inkmill.pipeline.networks.language.streams import StreamDecoder
 from inkmill.pipeline.networks.language.template import Template
 from inkmill.pipeline.networks.language.tokenizer import read_tokenizer
 from inkmill.pipeline.networks.language.writer import Writer, Writing
@@ -103,7 +103,7 @@ def test_the_layers_as_speech_folds_them_give_the_same_logits(folder, config, st
     ids, wanted = story
     weights = StoredWeights(folder, CPU, torch.float32)
     kernels = DecodeKernels()
-    decoder = StreamDecoder(config, weights, "model", kernels, window=256, ring=256)
+    decoder = CachedDecoder(config, weights, "model", kernels, window=256, ring=256)
     words = weights.take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
     rows = words[torch.tensor([ids])]
     places = Places.of([decoder.new_cache(len(ids))], [0])

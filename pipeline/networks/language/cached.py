@@ -1,4 +1,4 @@
-"""The decoder for models that advance many streams by a few rows each, as speech does."""
+"""The decoder for models that advance many sequences by a few rows each, as speech does."""
 
 from torch import Tensor
 
@@ -6,12 +6,12 @@ from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Line
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.networks.language.config import DecoderConfig
 from inkmill.pipeline.networks.language.decoder import Decoder
-from inkmill.pipeline.networks.language.passes import StreamPass
+from inkmill.pipeline.networks.language.passes import DecodePass
 from inkmill.pipeline.networks.matrices import MatrixLoader
 from inkmill.pipeline.weights.stored import Weights
 
 
-class StreamDecoder:
+class CachedDecoder:
     """A query sees the last `window` keys, in a cache that is overwritten after `ring` positions."""
 
     def __init__(
@@ -35,7 +35,7 @@ class StreamDecoder:
 
     def __call__(self, x: Tensor, places: Places, offset: int = 0) -> Tensor:
         """The last layer's output, before the final norm, which belongs to `head`."""
-        return self._decoder(x, StreamPass(self._kernels, self._attention, places, offset))
+        return self._decoder(x, DecodePass(self._kernels, self._attention, places, offset))
 
     def head(self, weight: Tensor, bias: Tensor | None = None, fp32: bool = False) -> Linear:
         """The final norm, and then a product."""
