@@ -12,9 +12,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from inkmill.client.errors import InkmillError
 from inkmill.client.records import File, Job, Output
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_FORMATS = {".png", ".jpeg", ".webp", ".gif", ".bmp", ".tiff", ".avif", ".heic", ".pdf", ".txt"}
+_FORMATS |= {".wav", ".flac", ".mp3", ".opus", ".aac", ".pcm", ".m4a"}
+_SPELLINGS = {".jpg": ".jpeg", ".tif": ".tiff", ".ogg": ".opus"}
 
 
 def to_json(value: object) -> object:
@@ -61,10 +65,21 @@ def destinations(job: Job, target: str | os.PathLike[str]) -> list[Path]:
         path /= job.id
     paths = []
     for output in job.output:
+        _check_extension(path, output)
         stem = path.stem if output.index == 0 else f"{path.stem}-{output.index + 1}"
         named = path.with_name(stem + (path.suffix or extension(output)))
         paths.append(path if _is_stream(path) else named)
     return paths
+
+
+def _check_extension(path: Path, output: Output) -> None:
+    """Programs go by a file's extension, so it must not stand for another format than the bytes have."""
+    named, made = (_SPELLINGS.get(each.lower(), each.lower()) for each in (path.suffix, extension(output)))
+    if named in _FORMATS and named != made:
+        raise InkmillError(
+            f"{path.name} ends in {path.suffix}, but job {output.job_id} made {output.content_type}. "
+            f"Save it as {path.with_suffix(extension(output)).name}, or submit with another output_format."
+        )
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -110,7 +110,7 @@ class Client:
     def save(self, job: Job | str, target: str | os.PathLike[str]) -> list[Path]:
         """Wait for the job, and write its outputs as `target`, `target-2` and so on, or into a folder.
 
-        Nothing is converted, so choose the format with the input's `output_format`.
+        Nothing is converted, so another format's extension is refused. The input's `output_format` chooses.
         """
         return self._run(self._flows.save(job, target))
 

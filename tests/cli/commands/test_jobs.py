@@ -24,3 +24,15 @@ def test_a_job_is_canceled(service):
     job = service.submit(prompt="[slow]", num_inference_steps=200)
     assert json.loads(inkmill(service, "jobs", "cancel", job["id"], "--json").out)[0]["status"] == "canceled"
     assert service.get(job)["status"] == "canceled"
+
+
+def test_an_output_is_not_saved_under_another_formats_extension(service, tmp_path):
+    job = service.finish(service.submit())
+    for name in ("a.jpg", "a.GIF", "a.wav", "a.txt"):
+        refused = inkmill(service, "jobs", "show", job["id"], "-o", tmp_path / name)
+        assert (refused.code, "Save it as a.png" in refused.err) == (1, True)
+    assert not list(tmp_path.iterdir())
+    job = service.finish(service.submit(output_format="jpeg"))
+    for name in ("a.JPG", "a.jpeg", "a.bin"):
+        inkmill(service, "jobs", "show", job["id"], "-o", tmp_path / name)
+        assert (tmp_path / name).read_bytes() == service.download(job)
