@@ -54,9 +54,13 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         key, job = uuid.uuid4().hex, None
         try:
             job = client.submit(values, idempotency_key=key, **job_options(args))
-            for warning in job.warnings:
+            early_warnings = job.warnings
+            for warning in early_warnings:
                 say(f"Warning: {warning}")
             job = _watch(client, job, typing)
+            for warning in job.warnings:
+                if warning not in early_warnings:
+                    say(f"Warning: {warning}")
         except KeyboardInterrupt:
             with connect(args) as hasty:
                 # If Ctrl-C came during the POST, the job may exist. Repeating the key finds out its id.

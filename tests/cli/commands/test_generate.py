@@ -109,3 +109,13 @@ def test_it_shows_its_place_in_the_queue_and_ctrl_c_cancels(cluster, tmp_path):
     assert [(job["input"]["prompt"], job["status"]) for job in newest(cluster)] == [
         ("a red star", "canceled")
     ]
+
+
+def test_warnings_that_come_after_submission_are_printed_too(service, tmp_path):
+    # A job that waits for another is planned, and so warned about, only when that one has ended.
+    parent = service.submit(prompt="[slow]", num_inference_steps=10)
+    flags = ("--image", f"job:{parent['id']}", "--output-quality", 50, "--json", *QUICK_FLAGS)
+    made = inkmill(service, "generate", "make it blue", "-o", tmp_path / "a.png", *flags)
+    warnings = json.loads(made.out)["warnings"]
+    assert warnings
+    assert [made.err.count(warning) for warning in warnings] == [1] * len(warnings)
