@@ -68,7 +68,8 @@ async def _start(request: Request) -> tuple[Call, Chat, bool]:
     caller, body = await authenticate(request), await read_body(request)
     fields = flatten(body)
     chat = take(Chat, fields)
-    chat.content_format = chat.content_format or _readable_format(request.headers)
+    if any(name in request.headers.get("user-agent", "") for name in _TEXT_ONLY_CLIENTS):
+        chat.content_format = chat.content_format or "markdown"
     service = service_of(request)
     models = candidates(service, fields, _KINDS)
     models = [model for model in models if set(model.makes) & set(chat.modalities or _KINDS)] or models
@@ -85,15 +86,6 @@ def _translate(chat: Chat, fields: Fields, body: Body, model: Served) -> Transla
     translation = translate(model, kind, fields | said, body, _SPELLINGS)
     translation.warnings.extend(warnings)
     return translation
-
-
-def _readable_format(headers: Mapping[str, str]) -> Literal["parts", "markdown"]:
-    # LiteLLM's provider `openai` borrows OpenAI's client, with its User-Agent. Its only marks are that it
-    # asks for the raw response, and states its timeout as a float.
-    is_litellm = "x-stainless-raw-response" in headers and "." in headers.get("x-stainless-read-timeout", "")
-    if is_litellm or any(name in headers.get("user-agent", "") for name in _TEXT_ONLY_CLIENTS):
-        return "markdown"
-    return "parts"
 
 
 def _kind(model: Served, chat: Chat, fields: Fields) -> str:

@@ -128,5 +128,7 @@ def test_what_would_change_an_answer_in_words_is_refused(ask, fields, param):
 
 
 def test_openais_own_client_gets_parts_when_it_asks_for_the_raw_response(sdk):
-    raw = sdk.chat.completions.with_raw_response.create(model="sandbox", messages=user("a"), extra_body=QUICK)
+    raw = sdk.chat.completions.with_raw_response.create(
+        model="sandbox", messages=user("a"), extra_body=QUICK, timeout=60.0
+    )
     assert raw.parse().choices[0].message.content[0]["type"] == "image_url"

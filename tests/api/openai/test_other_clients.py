@@ -20,6 +20,7 @@ service = {"api_base": url, "api_key": key, "extra_body": fields}
 messages = [{"role": "user", "content": "a red star"}]
 first = litellm.completion("hosted_vllm/sandbox", messages, **service).choices[0].message
 messages += [first.model_dump(), {"role": "user", "content": "make it blue"}]
+service["extra_body"] |= {"content_format": "markdown"}
 second = litellm.completion("openai/sandbox", messages, **service).choices[0].message
 print(json.dumps([second.content, second.images[0]["image_url"]["url"]]))
 """
