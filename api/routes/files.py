@@ -40,11 +40,15 @@ class FileView(BaseModel):
     content_type: str
     bytes: int
     sha256: str
-    created_at: Moment
+    created_at: Moment = Field(description="OpenAI's SDKs, known by their User-Agent, get Unix seconds.")
     object: Literal["file"] = Field(description="This field and those after it are for OpenAI's clients.")
     filename: str
     purpose: str
     status: Literal["processed"]
+
+
+class _OpenAiFileView(FileView):
+    created_at: int  # type: ignore[assignment]
 
 
 @router.post(
@@ -57,18 +61,19 @@ async def upload_file(request: Request) -> Response:
     """It is kept as long as a job is, from its last use."""
     caller = await authenticate(request)
     upload = await keep_upload(request, caller, "file", beside=("purpose",))
-    return as_response(_view(upload), 201)
+    return as_response(_view(request, upload), 201)
 
 
 @router.get("/v1/files/{file_id}", response_model=FileView)
 async def describe_file(request: Request, file_id: str) -> Response:
-    return as_response(_view(await find_upload(request, await authenticate(request), file_id)))
+    return as_response(_view(request, await find_upload(request, await authenticate(request), file_id)))
 
 
-def _view(upload: Upload) -> FileView:
-    return FileView(
-        **dict(upload), created_at=upload.created, object="file", filename=upload.name, status="processed"
-    )
+def _view(request: Request, upload: Upload) -> FileView:
+    fields = dict(upload, object="file", filename=upload.name, status="processed")
+    if "OpenAI/" in request.headers.get("user-agent", ""):
+        return _OpenAiFileView(**fields, created_at=int(upload.created))
+    return FileView(**fields, created_at=upload.created)
 
 
 async def find_upload(request: Request, caller: Caller, file_id: str) -> Upload:

@@ -1,5 +1,7 @@
 """Masks, backgrounds and adapters, however each route spells them."""
 
+from datetime import datetime
+
 import openai
 import pytest
 
@@ -55,6 +57,10 @@ def test_a_form_keeps_its_prompt_as_text_and_what_was_left_blank_means_the_defau
 
 def test_a_file_from_files_create_is_a_reference_in_an_edit_and_in_a_chat(service, sdk):
     file = sdk.files.create(file=("scene.png", PHOTO), purpose="vision")
+    ours = datetime.fromisoformat(service.http.get(f"/v1/files/{file.id}").json()["created_at"])
+    assert (
+        file.created_at == sdk.files.retrieve(file.id).created_at == pytest.approx(ours.timestamp(), abs=1.1)
+    )
     assert (file.object, file.filename, file.purpose, file.bytes) == (
         "file",
         "scene.png",
