@@ -60,7 +60,10 @@ class ImageModel(ForwardedModel[Request]):
         }
 
     def check(self, request: Request) -> None:
-        size = _asked_size(request)
+        if not request.images:  # An edit's size may depend on its reference, so `complete` checks it.
+            self._check_size(request, _asked_size(request))
+
+    def _check_size(self, request: Request, size: Size | None) -> None:
         if size is None:
             return
         width, height = size
@@ -88,7 +91,8 @@ class ImageModel(ForwardedModel[Request]):
             shapes.append(picture.image.size)
             seeds.append(picture.seed)
             warnings += picture.warnings
-        size = _asked_size(request)
+        size = _asked_size(request, shapes)
+        self._check_size(request, size)
         warnings += idle_output_fields(request)
         sized = request.model_copy(update={"size": None, **(size._asdict() if size else {})})
         return self.advise(with_reference_seeds(sized, seeds), shapes, warnings)
@@ -202,11 +206,15 @@ async def _read_reply(reply: Reply, errand: Errand) -> tuple[list[_Picture] | No
     return pictures, "".join(reasoning)
 
 
-def _asked_size(request: ImageRequest) -> Size | None:
+def _asked_size(request: ImageRequest, shapes: Sequence[tuple[int, int]] = ()) -> Size | None:
     """The size to ask the upstream for. With neither side given it is None, and the upstream chooses."""
     width, height = read_size(request.size, request.width, request.height)
     if width is None and height is None:
         return None
+    if shapes and width is not None and height is None:
+        return Size(*shapes[0]).scaled(width / shapes[0][0])
+    if shapes and height is not None and width is None:
+        return Size(*shapes[0]).scaled(height / shapes[0][1])
     return Size(_USUAL_SIDE if width is None else width, _USUAL_SIDE if height is None else height)
 
 

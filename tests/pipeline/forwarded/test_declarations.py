@@ -1,12 +1,15 @@
 import json
 
 import pytest
+from PIL import Image
 
 from inkmill.pipeline.catalog import find_family
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Limits
+from inkmill.pipeline.pictures.inline import data_url
 from tests.cli.calls import inkmill
 from tests.pipeline.forwarded.models import MODELS, picture, post, recording
+from tests.pipeline.pictures.forms import saved
 
 ONE = [picture()]
 
@@ -97,3 +100,14 @@ def test_each_row_of_a_sheet_has_the_fields_of_its_own_model(front, tmp_path):
     assert "line 2: voice is 'ryan', but its model has no such field" in stray.err
     assert 'line 3: There is no model "flux"' in check("a,,,\nb,flux,,\n", "--model", "plain").err
     assert "No model was named" in check("a,,,\n").err
+
+
+@pytest.mark.parametrize("model", ["plain", "edit", "hunyuan"])
+def test_an_edit_that_gives_one_side_keeps_its_references_shape(front, model):
+    def check(**side):
+        fields = {"prompt": "a", "images": [data_url(saved(Image.new("RGB", (96, 64))), "image/png")]} | side
+        return front.http.post("/v1/jobs/check", json={"model": model, "input": fields}).json()
+
+    assert check(width=768)["input"]["height"] == 512
+    assert check(height=512)["input"]["width"] == 768
+    assert "6144x4096" in check(height=4096)["error"]["message"]
