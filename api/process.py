@@ -13,15 +13,14 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from inkmill.api.addresses import AddressPolicy
 from inkmill.api.app import create_app
 from inkmill.api.chores.discovery import Discovery, Opener
-from inkmill.api.chores.pairing import CHECK_SECONDS
 from inkmill.api.chores.retention import Retention
 from inkmill.api.chores.webhooks import WebhookSender
 from inkmill.api.http.auth import Authenticator
 from inkmill.api.http.connections import Connection
-from inkmill.api.outbound import Outbound
+from inkmill.api.outbound import AddressPolicy, Outbound
+from inkmill.api.pairing import CHECK_SECONDS
 from inkmill.api.service import Service
 from inkmill.infra.accounts.api_keys import Keyring, new_webhook_secret
 from inkmill.infra.errors import Misconfigured
@@ -63,7 +62,7 @@ async def serve(
         elif channel == Key.PARENT_NEWS():
             service.dependents.due.set()
         else:
-            service.changes.announce(message)
+            service.jobs.changes.announce(message)
 
     listener = _listen(settings)
     chores = [
@@ -121,7 +120,7 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         super().__init__(config)
-        self._changes = service.changes
+        self._changes = service.jobs.changes
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

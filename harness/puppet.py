@@ -41,13 +41,15 @@ class Narrator:
     def features(self):
         return {}
 
-    def links(self, request):
-        sample = validate(Script, request, under="input").sample
-        return [Link("input.sample", sample)] if sample else []
+    def parse(self, request):
+        return validate(Script, request, under="input")
 
-    def plan(self, request, attachments):
+    def links(self, script):
+        return [Link("sample", script.sample)] if script.sample else []
+
+    def plan(self, script, attachments):
         labels = {"sample": attachments[0].label} if attachments else {}
-        return Plan(validate(Script, request).model_dump() | labels, [], 1, 1, 1)
+        return Plan(script.model_dump() | labels, [], 1, 1, 1)
 
 
 class Claim:

@@ -139,20 +139,22 @@ class DeclaredModel(ABC, Generic[Request]):
         """The capabilities that a plan's input calls for."""
         return self._added().intersection(filled)
 
-    def links(self, request: Mapping[str, JsonValue]) -> list[Link]:
+    def parse(self, request: Mapping[str, JsonValue]) -> Request:
         parsed = validate(self.input_type, request, under="input")
         self.check(parsed)
+        return parsed
+
+    def links(self, parsed: Request) -> list[Link]:
         links = []
         for name in self.file_fields:
             if isinstance(value := getattr(parsed, name), list):
-                links += [Link(f"input.{name}[{index}]", source) for index, source in enumerate(value)]
+                links += [Link(name, source, index) for index, source in enumerate(value)]
             elif value is not None:
-                links.append(Link(f"input.{name}", value))
+                links.append(Link(name, value))
         return links
 
-    def plan(self, request: Mapping[str, JsonValue], attachments: Sequence[Attachment]) -> Plan:
+    def plan(self, parsed: Request, attachments: Sequence[Attachment]) -> Plan:
         warnings: list[str] = []
-        parsed = validate(self.input_type, request, under="input")
         parsed = self.complete(parsed, [file.data for file in attachments], warnings)
         filled, labels = parsed.model_dump(mode="json"), (file.label for file in attachments)
         for name in self.file_fields:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from pydantic import BaseModel, JsonValue
 
@@ -40,8 +40,14 @@ Shelf = LoraStore  # Its name in the first release, which plug-ins may import.
 class Link:
     """A file that a request names: a data URL, bare base64, an http(s) URL or `job:ID/INDEX`."""
 
-    param: str  # where it stands in the request, such as "input.images[2]"
+    field: str
     source: str
+    index: int | None = None  # its place, if the field is a list
+
+    @property
+    def param(self) -> str:
+        """Where it stands in the request, such as `input.images[2]`."""
+        return f"input.{self.field}" if self.index is None else f"input.{self.field}[{self.index}]"
 
 
 @dataclass(frozen=True)
@@ -82,10 +88,13 @@ class Model(Protocol):
     def features(self) -> dict[str, JsonValue]:
         """More fields for its card, such as whether it can write. It may block."""
 
-    def links(self, request: Mapping[str, JsonValue]) -> list[Link]:
-        """Check all that can be checked without the files, and list them. Raises InputError."""
+    def parse(self, request: Mapping[str, JsonValue]) -> Any:
+        """Check all that can be checked without the files, and give an `input_type`. Raises InputError."""
 
-    def plan(self, request: Mapping[str, JsonValue], attachments: Sequence[Attachment]) -> Plan:
+    def links(self, parsed: Any) -> list[Link]:
+        """The files that it names."""
+
+    def plan(self, parsed: Any, attachments: Sequence[Attachment]) -> Plan:
         """Finish checking, given one attachment a link. It decodes files, so it blocks. Raises InputError."""
 
 

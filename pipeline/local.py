@@ -85,8 +85,7 @@ def plan_job(model: Model, prompt: str, input: Mapping[str, Any]) -> tuple[Plan,
         elif given is not None:
             files.append(_read(given, f"input.{name}"))
             request[name] = _FILE
-    model.links(request)
-    return model.plan(request, [Attachment(data, _FILE) for data in files]), files
+    return model.plan(model.parse(request), [Attachment(data, _FILE) for data in files]), files
 
 
 def open_pipeline(model: str | Path, options: dict[str, Any]) -> Pipeline:

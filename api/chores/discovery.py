@@ -41,5 +41,5 @@ class Discovery:
                     "A worker's model cannot be served", extra={"model": worker.model, "cause": str(error)}
                 )
             else:
-                service.models = {**service.models, worker.model: model}  # a route may be reading the old one
+                service.models.add(worker.model, model)
                 log.info("Serving a worker's model", extra={"model": worker.model})

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from fastapi import Request
 
-from inkmill.api.addresses import is_loopback
+from inkmill.api.outbound import is_loopback
 from inkmill.infra.accounts.api_keys import OPERATOR, Keyring, Quota
 from inkmill.infra.errors import Forbidden, KeyRevoked, Misconfigured, Unauthorized
 from inkmill.infra.queue.job import Job

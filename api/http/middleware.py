@@ -1,6 +1,7 @@
 """What every request passes through: the limits on its body, and the one shape of error."""
 
 import logging
+from collections import Counter
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
@@ -10,12 +11,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from inkmill.api.http.body_budget import BodyBudget, RequestBody
-from inkmill.api.routes.metrics import Answers
 from inkmill.infra.errors import BadRequest, NotFound, ServiceError, TooLarge, Unavailable
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.validation import shown
 
 log = logging.getLogger(__name__)
+
+Answers = Counter[tuple[str, str, int]]  # by method, route and status
 
 EXPECTED = (ServiceError, InputError, HTTPException, RequestValidationError)
 _METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")

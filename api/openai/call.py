@@ -14,9 +14,9 @@ from typing import Self
 from fastapi import Request
 
 from inkmill.api.http.auth import Caller
+from inkmill.api.http.headers import read_idempotency_key
 from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.translation import Translation
-from inkmill.api.routes.jobs import read_idempotency_key
 from inkmill.api.service import Service, service_of
 from inkmill.infra.errors import BadRequest, Conflict, ServiceError, Unavailable
 from inkmill.infra.queue.job import Job, Status
@@ -42,7 +42,7 @@ class Call:
     async def start(cls, request: Request, caller: Caller, translation: Translation) -> Self:
         key = read_idempotency_key(request)
         try:
-            job = await service_of(request).submit(
+            job = await service_of(request).submissions.submit(
                 caller,
                 translation.job,
                 idempotency_key=key,
@@ -64,7 +64,7 @@ class Call:
 
         async def wait() -> Job:
             async with self.holding():
-                return succeeded(await self.service.wait(self.caller, self.job_id, None))
+                return succeeded(await self.service.jobs.wait(self.caller, self.job_id, None))
 
         return await while_connected(self.request.receive, wait())
 
@@ -76,7 +76,7 @@ class Call:
         except BaseException:
             if not self.resumable:
                 with suppress(ServiceError):
-                    await self.service.cancel(self.caller, self.job_id)
+                    await self.service.jobs.cancel(self.caller, self.job_id)
             raise
 
 

@@ -112,8 +112,10 @@ async def _chunks(call: Call, writes: bool, usage_apart: bool) -> Events:
 
     sent = ""
     async with call.holding():
-        yield chunk(await call.service.get(call.caller, call.job_id), {"role": "assistant", "content": ""})
-        async for job, _ in call.service.follow(call.caller, call.job_id):
+        yield chunk(
+            await call.service.jobs.get(call.caller, call.job_id), {"role": "assistant", "content": ""}
+        )
+        async for job, _ in call.service.jobs.follow(call.caller, call.job_id):
             goes_on = job.written.startswith(sent)
             if writes and not goes_on:
                 message = (

@@ -22,7 +22,7 @@ def candidates(service: Service, fields: Fields, kinds: Sequence[str]) -> list[S
     able = [model for model in served if set(kinds) & set(model.makes)]
     found = able or served
     if name and (name in service.models or not name.lower().startswith(_OPENAI_MODELS)):
-        found = [Served(name, service.model(name)[1].input_type)]
+        found = [Served(name, service.models.choose(name)[1].input_type)]
     if found[0] not in able:
         offer = f"Use {', '.join(model.name for model in able)}." if able else "No model on this server does."
         message = f"model is {shown(found[0].name)}, which makes no {' or '.join(kinds)}. {offer}"
@@ -44,7 +44,7 @@ def first_able(
         with suppress(BadRequest, InputError):
             translation = translate(model)
             refused.append((len(translation.input.keys() - model.usable), translation))
-            service.models[model.name].links(translation.input)
+            service.models[model.name].parse(translation.input)
             return translation
     if not refused:
         return translate(models[0])

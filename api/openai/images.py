@@ -98,7 +98,7 @@ async def _events(call: Call, kind: str, reply: Reply) -> Events:
 
     sent, wanted = 0, reply.partial_images
     async with call.holding():
-        async for job, preview in call.service.follow(call.caller, call.job_id, previews=wanted > 0):
+        async for job, preview in call.service.jobs.follow(call.caller, call.job_id, previews=wanted > 0):
             # Spread evenly: two previews come after one third and two thirds of the steps.
             if preview and sent < wanted and preview.step * (wanted + 1) >= (sent + 1) * job.order.steps:
                 content = {"b64_json": await asyncio.to_thread(_partial, job, preview)}

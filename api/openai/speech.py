@@ -90,7 +90,7 @@ async def _listen(call: Call) -> AsyncGenerator[tuple[str, bytes], None]:
     service, heard = call.service, Heard()
     token, count, start = "", 0, 0
     async with call.holding():
-        async for job, _ in service.follow(call.caller, call.job_id, steps=False):
+        async for job, _ in service.jobs.follow(call.caller, call.job_id, steps=False):
             if job.token != token:
                 token, count, start = job.token, 0, 0
             chunks: list[bytes] = []
@@ -110,7 +110,7 @@ async def _events(call: Call) -> Events:
             for start in range(0, len(data), _EVENT_BYTES):
                 piece = base64.b64encode(data[start : start + _EVENT_BYTES]).decode()
                 yield event({"type": "speech.audio.delta", "audio": piece}, "speech.audio.delta")
-    warnings = warnings_of(await call.service.get(call.caller, call.job_id))
+    warnings = warnings_of(await call.service.jobs.get(call.caller, call.job_id))
     done = {"type": "speech.audio.done", "usage": _NO_USAGE, "job_id": call.job_id, "warnings": warnings}
     yield event(done, "speech.audio.done")
 

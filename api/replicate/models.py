@@ -37,11 +37,11 @@ def find_version(service: Service, version: str, warnings: list[str]) -> str:
         if version_id(name) == version:
             return name
     # The Python client sends the id of `OWNER/NAME:ID` alone, and only Replicate knows whose it is.
-    if service.default_model is None:
+    if service.models.default is None:
         message = f"version is {shown(version)}, which names none of this server's models. Leave it out."
         raise NotFound(message, param="version", code="model_not_found")
-    warnings.append(f"version {shown(version)} is not known here, so {service.default_model} ran.")
-    return service.default_model
+    warnings.append(f"version {shown(version)} is not known here, so {service.models.default} ran.")
+    return service.models.default
 
 
 @router.get("/models/{owner}/{name}")

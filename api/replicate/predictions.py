@@ -10,6 +10,7 @@ from pydantic import BaseModel, JsonValue
 
 from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.http.bodies import read_json
+from inkmill.api.http.headers import preferred_wait, read_idempotency_key
 from inkmill.api.http.links import ANY_SITE, link_holder
 from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.translation import Served
@@ -17,7 +18,6 @@ from inkmill.api.replicate.inputs import translate_input
 from inkmill.api.replicate.models import find_model, find_version
 from inkmill.api.replicate.routing import PREFIX, new_router
 from inkmill.api.replicate.views import MARK, as_output, marked, output_path, view_prediction
-from inkmill.api.routes.jobs import preferred_wait, read_idempotency_key
 from inkmill.api.service import Service, service_of
 from inkmill.infra.errors import BadRequest, NotFound, Unavailable
 from inkmill.infra.queue.job import Job
@@ -69,20 +69,20 @@ async def list_predictions(
 async def get_prediction(request: Request, job_id: str) -> Response:
     caller = await authenticate(request)
     service = service_of(request)
-    return JSONResponse(await _view(service, caller, await service.get(caller, job_id)))
+    return JSONResponse(await _view(service, caller, await service.jobs.get(caller, job_id)))
 
 
 @router.post("/predictions/{job_id}/cancel")
 async def cancel_prediction(request: Request, job_id: str) -> Response:
     caller = await authenticate(request)
     service = service_of(request)
-    return JSONResponse(await _view(service, caller, await service.cancel(caller, job_id)))
+    return JSONResponse(await _view(service, caller, await service.jobs.cancel(caller, job_id)))
 
 
 @router.get("/predictions/{job_id}/output/{file_name}")
 async def get_prediction_output(request: Request, job_id: str, file_name: str) -> Response:
     service = service_of(request)
-    job = await service.get(link_holder(request, service.links, output_path(job_id, file_name)), job_id)
+    job = await service.jobs.get(link_holder(request, service.links, output_path(job_id, file_name)), job_id)
     index = int(file_name.partition(".")[0])
     if index >= len(job.outputs):
         raise NotFound("This file has expired or was erased.", code="output_expired")
@@ -105,7 +105,7 @@ async def _create(request: Request, asked_model: str | None) -> Response:
     job = await _submit(request, caller, asked_model, waits=wait_seconds > 0)
     if wait_seconds:
         with suppress(Unavailable, NotFound):  # It was accepted, and the caller must learn its id.
-            waiting = service.wait(caller, job.id, deadline - time.monotonic())
+            waiting = service.jobs.wait(caller, job.id, deadline - time.monotonic())
             job = await while_connected(request.receive, waiting)
     prediction = await _view(service, caller, job)
     if not job.status.ended:  # `run` takes any other status in this answer for the end.
@@ -132,7 +132,7 @@ async def _submit(request: Request, caller: Caller, asked_model: str | None, *, 
         "webhook": body.webhook or body.webhook_completed,
         "metadata": {MARK: mark},
     }
-    return await service.submit(
+    return await service.submissions.submit(
         caller, job, idempotency_key=read_idempotency_key(request), warnings=warnings + translation.warnings
     )
 

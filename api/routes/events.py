@@ -71,7 +71,7 @@ async def watch_job(
         caller = link_holder(request, service.links, events_path(job_id))
     else:
         caller = await authenticate(request)
-    await service.get(caller, job_id)  # so that a missing job is a 404, and not an event
+    await service.jobs.get(caller, job_id)  # so that a missing job is a 404, and not an event
     events = _events(service, caller, job_id, previews, by_link)
     return EventStream(events, headers=ANY_SITE if by_link else None)
 
@@ -79,7 +79,7 @@ async def watch_job(
 async def _events(service: Service, caller: Caller, job_id: str, previews: bool, by_link: bool) -> Events:
     last = None
     text = ""
-    async for job, preview in service.follow(caller, job_id, previews=previews):
+    async for job, preview in service.jobs.follow(caller, job_id, previews=previews):
         view = service.view(job, caller.base_url)
         progress = ProgressEvent(**dict(view), **dict(view.progress))
         yield NOTHING if progress == last else event(progress, "progress")

@@ -48,7 +48,7 @@ class FileView(BaseModel):
 
 
 class _OpenAiFileView(FileView):
-    created_at: int  # type: ignore[assignment]
+    created_at: int
 
 
 @router.post(

@@ -9,6 +9,7 @@ from inkmill.api.http.auth import authenticate
 from inkmill.api.http.bodies import json_body, read_json
 from inkmill.api.routes.queries import chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
+from inkmill.api.submit.request import check_webhook
 from inkmill.api.submit.submission import receiver_of
 from inkmill.api.views import GroupView, as_response, view_group
 from inkmill.infra.errors import Conflict, NotFound
@@ -34,7 +35,7 @@ async def close_group(request: Request, name: str, owner: Owner = None) -> Respo
     webhook = validate(CloseRequest, await read_json(request, if_empty={})).webhook
     receiver = None
     if webhook is not None:
-        await service.intake.check_webhook(webhook)
+        await check_webhook(service.outbound, webhook)
         receiver = f"group-{receiver_of(group.owner, webhook)}"
     group = await service.groups.close(group, webhook, receiver) or group
     if webhook not in (None, group.webhook):

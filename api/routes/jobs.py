@@ -1,28 +1,26 @@
 """The routes under /v1/jobs."""
 
-import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 
 from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.http.bodies import read_json
+from inkmill.api.http.headers import LONGEST_WAIT_SECONDS, preferred_wait, read_idempotency_key
 from inkmill.api.http.streaming import while_connected
+from inkmill.api.openai.call import Call
+from inkmill.api.openai.speech import AudioStream
 from inkmill.api.routes.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.submit.names import GroupName
 from inkmill.api.views import JobPage, JobView, PlanView, as_response
-from inkmill.infra.errors import BadRequest, NotFound, Unavailable
+from inkmill.infra.errors import Conflict, NotFound, Unavailable
 from inkmill.infra.queue.job import Job, Status
 from inkmill.infra.redis.keyspace import scope
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
-
-LONGEST_WAIT_SECONDS = 600
-_LONGEST_IDEMPOTENCY_KEY = 255
-_PREFER_WAIT = re.compile(r'(?:^|[,;])\s*wait\s*(?:=\s*"?([^,;"]*)"?\s*)?(?:$|[,;])', re.IGNORECASE)
 
 # The body and these headers are read by hand: after the key has been checked, and faster than FastAPI would.
 _BODY = {
@@ -44,7 +42,7 @@ _HEADERS = [
 async def submit_job(request: Request) -> Response:
     caller, service = await authenticate(request), service_of(request)
     wait_seconds, idempotency_key = preferred_wait(request), read_idempotency_key(request)
-    job = await service.submit(caller, await read_json(request), idempotency_key=idempotency_key)
+    job = await service.submissions.submit(caller, await read_json(request), idempotency_key=idempotency_key)
     return await _accepted(request, caller, job, wait_seconds)
 
 
@@ -57,10 +55,10 @@ async def get_job(
     ] = 0,
 ) -> Response:
     caller, service = await authenticate(request), service_of(request)
-    job = await service.get(caller, job_id)
+    job = await service.jobs.get(caller, job_id)
     if not job.status.ended and (seconds := wait or preferred_wait(request)):
         seconds = min(seconds, LONGEST_WAIT_SECONDS)
-        job = await while_connected(request.receive, service.wait(caller, job_id, seconds))
+        job = await while_connected(request.receive, service.jobs.wait(caller, job_id, seconds))
     return as_response(service.view(job, caller.base_url))
 
 
@@ -100,14 +98,14 @@ async def list_jobs(
 async def check_job(request: Request) -> Response:
     """Every check that submitting makes, files included, with nothing stored, queued or charged."""
     caller = await authenticate(request)
-    return as_response(await service_of(request).check(caller, await read_json(request)))
+    return as_response(await service_of(request).submissions.check(caller, await read_json(request)))
 
 
 @router.post("/{job_id}/cancel", response_model=JobView)
 async def cancel_job(request: Request, job_id: str) -> Response:
     """A job that has ended stays as it is."""
     caller, service = await authenticate(request), service_of(request)
-    return as_response(service.view(await service.cancel(caller, job_id), caller.base_url))
+    return as_response(service.view(await service.jobs.cancel(caller, job_id), caller.base_url))
 
 
 @router.post(
@@ -117,7 +115,9 @@ async def retry_job(request: Request, job_id: str) -> Response:
     """A new job with an ended one's request, seed and files."""
     caller = await authenticate(request)
     wait_seconds = preferred_wait(request)
-    job = await service_of(request).retry(caller, job_id, read_idempotency_key(request))
+    idempotency_key = read_idempotency_key(request)
+    service = service_of(request)
+    job = await service.submissions.retry(caller, await service.jobs.get(caller, job_id), idempotency_key)
     return await _accepted(request, caller, job, wait_seconds)
 
 
@@ -126,41 +126,53 @@ async def resend_webhook(request: Request, job_id: str) -> Response:
     """Send an ended job's webhook again."""
     caller = await authenticate(request)
     service = service_of(request)
-    return as_response(service.view(await service.resend_webhook(caller, job_id), caller.base_url), 202)
+    return as_response(service.view(await service.jobs.resend_webhook(caller, job_id), caller.base_url), 202)
 
 
 @router.delete("/{job_id}", status_code=204)
 async def delete_job(request: Request, job_id: str) -> Response:
     """Stop the job, and erase it with its inputs and outputs."""
-    await service_of(request).delete(await authenticate(request), job_id)
+    service = service_of(request)
+    await service.jobs.get(await authenticate(request), job_id)
+    await service.eraser.erase_job(job_id)
     return Response(status_code=204)
+
+
+@router.get("/{job_id}/outputs/{index}", response_class=Response)
+async def get_output(
+    request: Request,
+    job_id: str,
+    index: Annotated[int, Path(ge=0)],
+    wait: Annotated[float, Query(ge=0, allow_inf_nan=False, description="Seconds to wait for the job.")] = 0,
+) -> Response:
+    """One output's bytes, for callers that cannot follow a link to the store."""
+    caller = await authenticate(request)
+    service = service_of(request)
+    job = await while_connected(
+        request.receive, service.jobs.wait(caller, job_id, min(wait, LONGEST_WAIT_SECONDS))
+    )
+    if job.status is not Status.SUCCEEDED:
+        message = f"This job's status is {job.status}. Only one that has succeeded has outputs."
+        raise Conflict(message, code="unusable_job")
+    if index >= len(job.outputs):
+        raise NotFound(f"This job's outputs are numbered from 0 to {len(job.outputs) - 1}.", param="index")
+    return Response(await service.read(job.outputs[index]), media_type=job.outputs[index].content_type)
+
+
+@router.get("/{job_id}/audio", response_class=Response)
+async def listen_to_job(request: Request, job_id: str) -> Response:
+    """The job's audio from its start, as it is made. Hanging up does not cancel the job."""
+    caller = await authenticate(request)
+    job = await service_of(request).jobs.get(caller, job_id)
+    if job.order.input.get("output") != "audio":
+        raise Conflict("This job makes no audio.", code="unusable_job")
+    return AudioStream(Call(request, caller, job_id, resumable=True))
 
 
 async def _accepted(request: Request, caller: Caller, job: Job, wait_seconds: float) -> Response:
     service = service_of(request)
     if wait_seconds:
         with suppress(Unavailable, NotFound):  # It was accepted, and the caller must learn its id.
-            job = await while_connected(request.receive, service.wait(caller, job.id, wait_seconds))
+            job = await while_connected(request.receive, service.jobs.wait(caller, job.id, wait_seconds))
     location = f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"
     return as_response(service.view(job, caller.base_url), 202, Location=location)
-
-
-def preferred_wait(request: Request) -> float:
-    if not (asked := _PREFER_WAIT.search(",".join(request.headers.getlist("prefer")))):
-        return 0
-    if asked[1] is None:
-        return 60  # as Replicate has it
-    with suppress(ValueError):
-        if (seconds := float(asked[1])) >= 0:
-            return min(seconds, LONGEST_WAIT_SECONDS)
-    raise BadRequest(f"Prefer has wait={asked[1][:20]}, but should have wait=SECONDS.", param="Prefer")
-
-
-def read_idempotency_key(request: Request) -> str | None:
-    key = request.headers.get("idempotency-key")
-    if key is not None and not 0 < len(key) <= _LONGEST_IDEMPOTENCY_KEY:
-        message = (
-            f"Idempotency-Key has {len(key)} characters, but should have 1 to {_LONGEST_IDEMPOTENCY_KEY}."
-        )
-        raise BadRequest(message, param="Idempotency-Key")
-    return key

@@ -1,7 +1,6 @@
-"""The routes for API keys and their usage."""
+"""The routes for API keys."""
 
 import logging
-from datetime import UTC, date, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -9,20 +8,18 @@ from pydantic import BaseModel, Field
 
 from inkmill.api.http.auth import authenticate
 from inkmill.api.http.bodies import json_body, read_json
-from inkmill.api.routes.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
+from inkmill.api.routes.queries import refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.submit.names import Label
 from inkmill.api.views import Moment, as_response
 from inkmill.infra.accounts.api_keys import OPERATOR, USUAL_QUOTA, ApiKey, Quota
-from inkmill.infra.accounts.usage import DailyUsage, read_usage
-from inkmill.infra.errors import BadRequest, Conflict, Forbidden, NotFound
+from inkmill.infra.errors import Conflict, Forbidden, NotFound
 from inkmill.infra.queue.job import Priority
 from inkmill.pipeline.validation import shown, validate
 
 log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1", tags=["Keys"])
 
-_MOST_USAGE_DAYS = 3700
 _Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
 _Seconds = Annotated[float, Field(ge=0, le=10**12, strict=True)]
 
@@ -65,10 +62,6 @@ class NewKeyView(KeyView):
 
 class KeyList(BaseModel):
     data: list[KeyView]
-
-
-class UsageList(BaseModel):
-    data: list[DailyUsage]
 
 
 @router.post("/keys", status_code=201, response_model=NewKeyView, openapi_extra=json_body(KeyRequest))
@@ -126,8 +119,16 @@ async def revoke_key(
     await service.keyring.revoke(key)
     log.info("Key revoked", extra={"owner": key.id})
     if erase:
-        await service.erase_owner(key.id)
+        await service.eraser.erase_owner(key.id)
     return Response(status_code=204)
+
+
+@router.get("/webhooks/secret")
+async def get_webhook_secret(request: Request) -> dict[str, str]:
+    """The secret that signs this key's webhooks."""
+    caller = await authenticate(request)
+    secret = await service_of(request).authenticator.webhook_secret(caller.owner)
+    return {"secret": secret, "key": secret}  # `key` is Replicate's name for it
 
 
 @router.get("/me", response_model=KeyView)
@@ -140,29 +141,6 @@ async def get_own_key(request: Request) -> Response:
             KeyView(id=OPERATOR, label=OPERATOR, operator=True, created_at=None, revoked_at=None)
         )
     return as_response(_view(key))
-
-
-@router.get("/usage", response_model=UsageList)
-async def get_usage(
-    request: Request,
-    first: Annotated[date | None, Query(alias="from", description="Default: the first of the month.")] = None,
-    last: Annotated[date | None, Query(alias="to", description="It is included. Default: today.")] = None,
-    owner: Annotated[str | None, Query(description="For operators: one key's id or label.")] = None,
-) -> Response:
-    """By UTC day, key and model. A key sees its own, and an operator all."""
-    caller = await authenticate(request)
-    refuse_unknown_parameters(request)
-    today = datetime.now(UTC).date()
-    first = first or min(last or today, today).replace(day=1)
-    last = last or max(first, today)
-    if first > last:
-        raise BadRequest(f"from is {first}, but should not be after to, which is {last}.", param="from")
-    last = min(last, today)
-    if (last - first).days > _MOST_USAGE_DAYS:
-        first = date.fromordinal(last.toordinal() - _MOST_USAGE_DAYS)
-    is_all = caller.operator and owner in (None, EVERYONE)
-    owner = None if is_all else await chosen_owner(request, caller, owner)
-    return as_response(UsageList(data=await read_usage(service_of(request).database, owner, first, last)))
 
 
 async def _require_operator(request: Request) -> None:

@@ -14,12 +14,12 @@ from prometheus_client.core import (
     Metric,
 )
 
+from inkmill.api.http.middleware import Answers
 from inkmill.api.views import FleetView
 from inkmill.infra.queue.fleet import WorkerState
 from inkmill.infra.queue.job import Status
 
 Totals = Mapping[str, Mapping[str, float]]  # by model, then by the counter's name in Redis
-Answers = Counter[tuple[str, str, int]]  # by method, route and status
 
 _BUILD = InfoMetricFamily("inkmill_build", "This process's version.", {"version": version("inkmill")})
 _GAUGES = {
@@ -55,11 +55,11 @@ class Health:
 
 
 def exposition(fleet: FleetView, totals: Totals, answers: Answers, health: Health) -> bytes:
-    return generate_latest(_Reading(fleet, totals, answers, health))
+    return generate_latest(_Collector(fleet, totals, answers, health))
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Collector:
     fleet: FleetView
     totals: Totals
     answers: Answers

@@ -70,9 +70,9 @@ class Description:
         self._description: Json = {}
 
     def __call__(self) -> Json:
-        if self._described is not self._service.models:
+        if self._described is not self._service.models.data:
             self._description = self._describe()
-            self._described = self._service.models
+            self._described = self._service.models.data
         return self._description
 
     def _describe(self) -> Json:

@@ -9,12 +9,17 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
-from pydantic import JsonValue
+from pydantic import BaseModel, JsonValue
 
 from inkmill.api.http.auth import Caller
-from inkmill.api.outbound import parse_url
+from inkmill.api.models import Models
+from inkmill.api.outbound import Outbound, parse_url
+from inkmill.api.pairing import Pairing
+from inkmill.api.submit.fetch import Fetcher
 from inkmill.api.submit.names import destination_for, with_format_of
-from inkmill.api.submit.request import Intake, JobRequest, needs_of
+from inkmill.api.submit.planning import Planner, needs_of, outline
+from inkmill.api.submit.request import JobRequest, check_priority, check_webhook, read_request
+from inkmill.api.views import PlanView
 from inkmill.infra.errors import Conflict, KeyRevoked, NotFound, TooMany, Unavailable
 from inkmill.infra.queue.groups import Groups
 from inkmill.infra.queue.job import Job, Need, Order, Priority, Source, Status, new_id
@@ -22,10 +27,12 @@ from inkmill.infra.queue.jobs import Application, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
 from inkmill.pipeline.family import Link, Model
+from inkmill.pipeline.lora.library import refuse_others_loras
 
 log = logging.getLogger(__name__)
 
 _MOST_RETRIES_FOLLOWED = 100
+_NO_UPLOADS: Mapping[str, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -40,54 +47,77 @@ class Draft:
     deadline_seconds: float | None = None
 
 
+@dataclass(frozen=True)
+class _Parsed:
+    """A request that has passed every check that needs none of its files."""
+
+    request: JobRequest
+    model_name: str
+    model: Model
+    input: BaseModel
+    links: Sequence[Link]
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Submissions:
-    """Makes jobs, from requests and from jobs that have ended."""
+    """Makes jobs in one pass: parse the request, fetch its files, plan, store the files, and enqueue."""
 
-    def __init__(
-        self, intake: Intake, queue: JobQueue, groups: Groups, store: Store, settings: Settings
-    ) -> None:
-        self._intake = intake
-        self._queue = queue
-        self._groups = groups
-        self._store = store
-        self._moderated = settings.moderation_url is not None
-
-    async def check(self, caller: Caller, request: JobRequest, model: Model) -> Order:
-        """The order that `submit` would make. Nothing is stored, queued or charged."""
-        request, warnings = await self._check_before_files(caller, request, model)
-        links = model.links(request.input)
-        async with self._intake.slot(caller):
-            return (await self._draft(caller, request, model, links, {}, warnings)).order
+    models: Models
+    fetcher: Fetcher
+    planner: Planner
+    outbound: Outbound
+    pairing: Pairing
+    queue: JobQueue
+    groups: Groups
+    store: Store
+    settings: Settings
 
     async def submit(
         self,
         caller: Caller,
-        application: Application,
-        request: JobRequest,
-        model: Model,
-        uploads: Mapping[str, bytes],
-        warnings: Sequence[str],
+        body: JsonValue,
+        *,
+        idempotency_key: str | None = None,
+        uploads: Mapping[str, bytes] = _NO_UPLOADS,
+        warnings: Sequence[str] = (),
     ) -> Job:
-        request, more_warnings = await self._check_before_files(caller, request, model)
-        links = model.links(request.input)
-        if links:  # Check the limits before fetching any file, and do not count the request twice.
-            if earlier := await self._queue.admit(application):
+        """`body` is that of POST /v1/jobs. A link whose source is a key of `uploads` gets those bytes."""
+        self.pairing.refuse_if_mismatched()
+        parsed = await self._parse(caller, body, warnings)
+        application = Application(
+            id=new_id(caller.owner, idempotency_key),
+            owner=caller.owner,
+            model=parsed.model_name,
+            fingerprint=await asyncio.to_thread(fingerprint, body, uploads) if idempotency_key else "",
+            quota=caller.quota,
+            group=parsed.request.group,
+        )
+        if parsed.links:  # Check the limits before fetching any file, and do not count the request twice.
+            if earlier := await self.queue.admit(application):
                 return earlier
             application = replace(application, quota=caller.quota.model_copy(update={"per_minute": None}))
-        async with self._intake.slot(caller) if links else nullcontext():
-            draft = await self._draft(caller, request, model, links, uploads, [*warnings, *more_warnings])
-            return await self._enqueue(application, draft)
+        async with self.fetcher.slot(caller) if parsed.links else nullcontext():
+            return await self._enqueue(application, await self._draft(caller, parsed, uploads))
+
+    async def check(self, caller: Caller, body: JsonValue) -> PlanView:
+        """What `submit` would make of a body. Nothing is stored, queued or charged."""
+        parsed = await self._parse(caller, body, ())
+        async with self.fetcher.slot(caller):
+            order = (await self._draft(caller, parsed, _NO_UPLOADS)).order
+        return PlanView(model=parsed.model_name, input=order.input, warnings=order.warnings)
 
     async def retry(self, caller: Caller, job: Job, idempotency_key: str | None) -> Job:
         """A new job with an ended one's order and files, and the same owner."""
+        self.pairing.refuse_if_mismatched()
         if not job.status.ended:
             message = f"This job's status is {job.status}. Only one that has ended can be retried."
             raise Conflict(message, code="job_not_ended")
-        self._intake.check_priority(caller, job.priority)
+        check_priority(caller, job.priority)
         order = job.order
-        update: dict[str, object] = {"moderated": self._moderated}
+        update: dict[str, object] = {"moderated": self.settings.moderation_url is not None}
         update["sources"] = [await self._latest(source) for source in order.sources]
-        group = await self._groups.get(job.owner, job.group) if job.group else None
+        group = await self.groups.get(job.owner, job.group) if job.group else None
         is_closed = bool(group and group.closed)
         if is_closed:
             update["warnings"] = [*order.warnings, "Its group is closed, so this retry belongs to none."]
@@ -100,7 +130,7 @@ class Submissions:
             quota=caller.quota,
             group=None if is_closed else job.group,
         )
-        async with self._intake.slot(caller):
+        async with self.fetcher.slot(caller):
             draft = Draft(
                 order,
                 await self._files_of(order),
@@ -111,45 +141,41 @@ class Submissions:
             )
             return await self._enqueue(application, draft, retry_of=job.id)
 
-    async def _check_before_files(
-        self, caller: Caller, request: JobRequest, model: Model
-    ) -> tuple[JobRequest, list[str]]:
+    async def _parse(self, caller: Caller, body: JsonValue, warnings: Sequence[str]) -> _Parsed:
+        request = read_request(caller, body, self.settings)
+        name, model = self.models.choose(request.model)
         if request.destination and "output_format" in model.input_type.model_fields:
-            request = request.model_copy(update={"input": with_format_of(request.destination, request.input)})
-        warnings = await self._intake.check_webhook(request.webhook) if request.webhook is not None else []
-        return request, warnings
+            request.input = with_format_of(request.destination, request.input)
+        if request.webhook is not None:
+            warnings = [*warnings, *await check_webhook(self.outbound, request.webhook)]
+        parsed = model.parse(request.input)
+        if not caller.operator:
+            refuse_others_loras(request.input, caller.owner)
+        return _Parsed(request, name, model, parsed, model.links(parsed), warnings)
 
-    async def _draft(
-        self,
-        caller: Caller,
-        request: JobRequest,
-        model: Model,
-        links: Sequence[Link],
-        uploads: Mapping[str, bytes],
-        warnings: Sequence[str],
-    ) -> Draft:
-        self._intake.check_loras(caller, request.input)
-        files = await self._intake.attach(caller, links, uploads) if links else []
+    async def _draft(self, caller: Caller, parsed: _Parsed, uploads: Mapping[str, bytes]) -> Draft:
+        request = parsed.request
+        files = await self.fetcher.fetch(caller, parsed.links, uploads) if parsed.links else []
         attachments = [file for file in files if not isinstance(file, Source)]
         sources = []
         if len(attachments) == len(files):
-            plan = await self._intake.plan(model, request.input, attachments)
+            plan = await self.planner.plan(parsed.model, parsed.input, attachments)
         else:
             sources = [
                 file if isinstance(file, Source) else Source(label=file.label, seed=file.seed)
                 for file in files
             ]
-            plan = self._intake.outline(model, request.input, links, sources)
+            plan = outline(request.input, parsed.input, parsed.links, sources)
         order = Order(
             input=plan.input,
             outputs=plan.outputs,
             steps=plan.steps,
-            warnings=[*warnings, *plan.warnings],
+            warnings=[*parsed.warnings, *plan.warnings],
             metadata=request.metadata or {},
             webhook=request.webhook,
             base_url=caller.base_url if request.webhook else "",
             destination=destination_for(request.destination, plan.input) if request.destination else None,
-            moderated=self._moderated,
+            moderated=self.settings.moderation_url is not None,
             sources=sources,
         )
         return Draft(
@@ -166,10 +192,10 @@ class Submissions:
         keys = [layout.input_key(application.id, nonce, index) for index in range(len(draft.files))]
         for key, data in zip(keys, draft.files, strict=True):
             if data is not None:
-                await asyncio.to_thread(self._store.put, key, data, "application/octet-stream")
+                await asyncio.to_thread(self.store.put, key, data, "application/octet-stream")
         order = draft.order.model_copy(update={"files": keys})
         try:
-            job = await self._queue.submit(
+            job = await self.queue.submit(
                 application,
                 order,
                 cost=draft.cost,
@@ -191,24 +217,24 @@ class Submissions:
     async def _discard(self, keys: Sequence[str]) -> None:
         if keys:
             with suppress(Unavailable):  # If this fails, the sweep finds them.
-                await asyncio.to_thread(self._store.delete, keys)
+                await asyncio.to_thread(self.store.delete, keys)
 
     async def _latest(self, source: Source) -> Source:
         """If a source's parent did not succeed and has been retried, point the source at the latest retry."""
-        parent = await self._queue.get(source.parent) if source.parent else None
+        parent = await self.queue.get(source.parent) if source.parent else None
         for _ in range(_MOST_RETRIES_FOLLOWED):
             if not parent or parent.status is Status.SUCCEEDED or not parent.retried_as:
                 break
             label = f"job:{parent.retried_as}/{source.index}"
             source = source.model_copy(update={"parent": parent.retried_as, "label": label})
-            parent = await self._queue.get(parent.retried_as)
+            parent = await self.queue.get(parent.retried_as)
         return source
 
     async def _files_of(self, order: Order) -> list[bytes | None]:
         files = []
         for position, key in enumerate(order.files):
             is_awaited = bool(order.sources and order.sources[position].parent)
-            data = None if is_awaited else await asyncio.to_thread(self._store.get, key)
+            data = None if is_awaited else await asyncio.to_thread(self.store.get, key)
             if data is None and not is_awaited:
                 raise NotFound("One of the job's input files is gone from the store.", code="input_missing")
             files.append(data)

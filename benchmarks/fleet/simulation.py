@@ -46,7 +46,8 @@ def h100_costs() -> list[float]:
         model = catalog.open_model(str(write_configuration(Path(folder), Shape())), None, Limits())
         return [
             model.plan(
-                {"prompt": ""} | fields, [Attachment(picture.getvalue(), "")] * ("images" in fields)
+                model.parse({"prompt": ""} | fields),
+                [Attachment(picture.getvalue(), "")] * ("images" in fields),
             ).cost
             for _, fields in MIX
         ]

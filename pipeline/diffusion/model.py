@@ -1,6 +1,6 @@
 """A native picture model as the API sees it: checks a request, fills in its defaults and prices it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,7 +26,7 @@ from inkmill.pipeline.pictures import masks
 from inkmill.pipeline.pictures.read import Picture, read_picture
 from inkmill.pipeline.pictures.seeds import with_reference_seeds
 from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size
-from inkmill.pipeline.validation import shown, validate
+from inkmill.pipeline.validation import shown
 from inkmill.pipeline.weights.digests import file_digests
 
 if TYPE_CHECKING:
@@ -101,9 +101,9 @@ class PictureModel(DeclaredModel[Request]):
         size = drawn_size(self.architecture, request)
         return price(self.architecture, request, size, references).total(request.n) / request.n
 
-    def plan(self, request: Mapping[str, JsonValue], attachments: Sequence[Attachment]) -> Plan:
-        parsed = validate(self.input_type, self._library.apply(request), under="input")
-        self.check(parsed)  # A LoRA may have brought defaults of its own.
+    def plan(self, parsed: Request, attachments: Sequence[Attachment]) -> Plan:
+        if parsed.loras:  # They may bring defaults of their own.
+            parsed = self.parse(self._library.apply(parsed.model_dump(mode="json", exclude_unset=True)))
         architecture = self.architecture
         steps = self.steps(parsed)
         check_steps(parsed, steps)

@@ -19,8 +19,7 @@ def model(tmp_path_factory):
 
 def plan(model, files=(), **request):
     request = {"prompt": "kite", "images": ["file"] * len(files)} | request
-    model.links(request)
-    return model.plan(request, [Attachment(data, "label") for data in files])
+    return model.plan(model.parse(request), [Attachment(data, "label") for data in files])
 
 
 def size_of(planned):

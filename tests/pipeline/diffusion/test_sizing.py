@@ -121,5 +121,5 @@ def test_each_edit_of_a_chain_with_one_seed_has_its_own_noise_every_time(bench):
 
 def test_only_the_output_with_the_references_seed_is_given_other_noise(bench):
     request = {"prompt": "", "images": ["file"], "seed": 4, "n": 3}
-    plan = bench.model.plan(request, [Attachment(picture(0, 64, 64), "job:made", 5)])
+    plan = bench.model.plan(bench.model.parse(request), [Attachment(picture(0, 64, 64), "job:made", 5)])
     assert (plan.input["reference_seeds"], plan.warnings) == ([5], [])

@@ -69,9 +69,9 @@ def test_a_field_with_no_effect_is_warned_of(front, model, fields, idle):
 
 def test_the_first_qwen_image_edit_takes_one_reference():
     model = find_family("Qwen-Image-Edit")("Qwen/Qwen-Image-Edit", None, Limits(), None)
-    assert len(model.links({"prompt": "a", "images": ONE})) == 1
+    assert len(model.links(model.parse({"prompt": "a", "images": ONE}))) == 1
     with pytest.raises(InputError, match="at most 1"):
-        model.links({"prompt": "a", "images": ONE * 2})
+        model.parse({"prompt": "a", "images": ONE * 2})
 
 
 def test_every_model_has_its_own_card_and_load_and_an_unknown_one_is_told_of_them(front):

@@ -25,7 +25,7 @@ def test_a_lower_quality_makes_a_smaller_file_and_the_default_is_95(bench, outpu
 
 def test_output_fields_that_have_no_effect_are_warned_of(bench):
     request = {"prompt": "", "images": ["file"], "output_quality": 50}
-    warnings = bench.model.plan(request, [Attachment(picture(0, 64, 64), "file")]).warnings
+    warnings = bench.model.plan(bench.model.parse(request), [Attachment(picture(0, 64, 64), "file")]).warnings
     assert [warning.split()[0] for warning in warnings] == ["input.output_quality"]
 
 

@@ -130,8 +130,9 @@ def test_two_ranks_draw_what_one_does(cluster, qwen_image_edit, editor):
 
 def plan(model, files=(), **request):
     request = {"prompt": "kite", "images": ["file"] * len(files)} | request
-    model.links(request)
-    return model.plan(request, [Attachment(data, "label") for data in [*files, *[A] * ("mask" in request)]])
+    return model.plan(
+        model.parse(request), [Attachment(data, "label") for data in [*files, *[A] * ("mask" in request)]]
+    )
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,8 @@ def test_a_model_that_cannot_write_or_may_not_says_so_and_refuses(checkpoint):
         assert model.features()["writes"] is False
         for request in ({"rewrite": "think"}, {"output": "text"}):
             with pytest.raises(InputError, match=reason):
-                model.links({"prompt": "a kite"} | request)
-    plan = open_model(str(checkpoint), None, Limits()).plan({"prompt": "", "output": "text"}, [])
+                model.parse({"prompt": "a kite"} | request)
+    model = open_model(str(checkpoint), None, Limits())
+    plan = model.plan(model.parse({"prompt": "", "output": "text"}), [])
     with pytest.raises(InputError, match="--no-writing"):
         Bench(checkpoint, device="cpu", no_writing=True).engine.prepare(plan.input, [], owner="", indexes=[0])

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from inkmill.api.submit.request import Intake, needs_of
+from inkmill.api.submit.planning import Planner, needs_of
 from inkmill.infra.errors import BadRequest, Unavailable
 from inkmill.infra.queue.dependencies import Dependencies
 from inkmill.infra.queue.job import Failure, Job, Status
@@ -32,14 +32,14 @@ class Dependents:
         dependencies: Dependencies,
         queue: JobQueue,
         store: Store,
-        intake: Intake,
-        models: Callable[[], Mapping[str, Model]],
+        planner: Planner,
+        models: Mapping[str, Model],
     ) -> None:
         self.due = asyncio.Event()
         self._dependencies = dependencies
         self._queue = queue
         self._store = store
-        self._intake = intake
+        self._planner = planner
         self._models = models
 
     async def pass_on_due(self) -> None:
@@ -98,7 +98,7 @@ class Dependents:
         return seeds
 
     async def _plan(self, job: Job) -> None:
-        model = self._models().get(job.model)
+        model = self._models.get(job.model)
         if model is None:
             raise _ModelUnknown
         order = job.order
@@ -108,7 +108,7 @@ class Dependents:
             if data is None:
                 raise InputError("One of the job's input files is gone from the store.", code="input_missing")
             attachments.append(Attachment(data, source.label, job.parent_seeds.get(position, source.seed)))
-        plan = await self._intake.plan(model, order.input, attachments)
+        plan = await self._planner.plan(model, model.parse(order.input), attachments)
         planned = order.model_copy(
             update={
                 "input": plan.input,

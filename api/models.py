@@ -1,0 +1,25 @@
+"""The models that this API serves."""
+
+from collections import UserDict
+from collections.abc import Mapping
+
+from inkmill.infra.errors import BadRequest
+from inkmill.pipeline.family import Model
+from inkmill.pipeline.validation import shown
+
+
+class Models(UserDict[str, Model]):
+    def __init__(self, declared: Mapping[str, Model]) -> None:
+        super().__init__(declared)
+        # A worker that brings a second model must not break the callers who name none.
+        self.default = next(iter(declared)) if len(declared) == 1 else None
+
+    def add(self, name: str, model: Model) -> None:
+        self.data = {**self.data, name: model}  # A route may be going through the old ones.
+
+    def choose(self, name: str | None) -> tuple[str, Model]:
+        name = self.default if name is None else name
+        if name is None or name not in self:
+            message = f"model is {shown(name)}, but this server has {', '.join(self)}."
+            raise BadRequest(message, param="model", code="model_not_found")
+        return name, self[name]
