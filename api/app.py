@@ -10,7 +10,7 @@ from fastapi_offline import FastAPIOffline
 from inkmill.api import console, openai, replicate
 from inkmill.api.http.middleware import EXPECTED, RequestMiddleware, answer_error
 from inkmill.api.routes import events, files, groups, health, jobs, keys, models, usage
-from inkmill.api.routes.openapi import Description
+from inkmill.api.routes.openapi import describer, webhooks
 from inkmill.api.service import Service
 from inkmill.api.views import ErrorView
 from inkmill.infra.settings.section import comma_separated
@@ -21,12 +21,13 @@ def create_app(service: Service) -> FastAPI:
         title="inkmill",
         version=version("inkmill"),
         redoc_url=None,
+        webhooks=webhooks,
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},  # or the page would send our address to swagger.io
         generate_unique_id_function=lambda route: route.name,
         responses={status: {"model": ErrorView} for status in ("4XX", "5XX")},
     )
-    app.openapi = Description(app, service)  # type: ignore[method-assign]
+    app.openapi = describer(app, service.models)  # type: ignore[method-assign]
     app.state.service = service
     app.state.answers = Counter()
     app.add_middleware(RequestMiddleware, service.settings.max_body_bytes, app.state.answers)

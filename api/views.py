@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from fastapi import Response
-from pydantic import BaseModel, Field, JsonValue, PlainSerializer
+from pydantic import BaseModel, Field, JsonValue, PlainSerializer, WithJsonSchema
 
 from inkmill.infra.queue.fleet import ModelCard, WorkerReport
 from inkmill.infra.queue.groups import Group
@@ -17,7 +17,9 @@ def rfc3339(seconds: float) -> str:
 
 
 Moment = Annotated[
-    float, PlainSerializer(rfc3339, return_type=str), Field(json_schema_extra={"format": "date-time"})
+    float,
+    PlainSerializer(rfc3339, return_type=str),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
 ]
 
 

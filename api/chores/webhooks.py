@@ -97,8 +97,8 @@ class WebhookSender:
             next_attempt_at=now + retry_seconds if retry_seconds else None,
         )
         await persist(partial(self._outbox.record, owed, delivery, retry_seconds))
-        about = {"job": subject.id} if isinstance(subject, Job) else {"owner": subject.owner}
-        log.info(f"Webhook {delivery.status}", extra={**about, "attempt": attempts, "problem": problem})
+        ids = {"job": subject.id} if isinstance(subject, Job) else {"owner": subject.owner}
+        log.info(f"Webhook {delivery.status}", extra={**ids, "attempt": attempts, "problem": problem})
 
     def _event(self, subject: Job | Group) -> object:
         assert subject.finished

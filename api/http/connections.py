@@ -1,4 +1,7 @@
-"""uvicorn's fast HTTP protocol, with what it lacks: limits on headers, and bodies behind an `Upgrade`."""
+"""uvicorn's fast HTTP protocol, with what it lacks: limits on headers, and bodies behind an `Upgrade`.
+
+Its other protocol, h11, keeps those bodies, but is slower and waits for ever for a request's headers.
+"""
 
 import asyncio
 import json

@@ -14,6 +14,7 @@ from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import Body, Fields, read_body
 from inkmill.api.openai.messages import Message, markdown, read_messages
+from inkmill.api.openai.replies import ChatCompletion
 from inkmill.api.openai.translation import REFERENCES, Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.infra.errors import BadRequest, ServiceError
@@ -38,10 +39,12 @@ class Chat(BaseModel):
     content_format: Literal["parts", "markdown"] | None = None
 
 
-_BODY = {"content": {"application/json": {"schema": {"type": "object", "description": Chat.__doc__}}}}
+_SCHEMA = {"type": "object", "description": Chat.__doc__}
+_EXAMPLE = {"messages": [{"role": "user", "content": "a red kite"}]}
+_BODY = {"content": {"application/json": {"schema": _SCHEMA, "example": _EXAMPLE}}}
 
 
-@router.post("/v1/chat/completions", openapi_extra={"requestBody": _BODY})
+@router.post("/v1/chat/completions", response_model=ChatCompletion, openapi_extra={"requestBody": _BODY})
 async def create_chat_completion(request: Request) -> Response:
     """Answers with text, or with data URLs at `choices[0].message.content[i].image_url.url`."""
     call, chat, writes = await _start(request)
@@ -139,8 +142,8 @@ async def _data_urls(call: Call, job: Job) -> list[str]:
 
 
 def _completion(job: Job, kind: str, choice: Mapping[str, object]) -> dict[str, object]:
-    about = {"id": f"chatcmpl-{job.id}", "object": kind, "created": int(job.created), "model": job.model}
-    return {**about, "choices": [{"index": 0, **choice}]}
+    envelope = {"id": f"chatcmpl-{job.id}", "object": kind, "created": int(job.created), "model": job.model}
+    return {**envelope, "choices": [{"index": 0, **choice}]}
 
 
 def _summary(job: Job) -> dict[str, object]:

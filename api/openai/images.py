@@ -18,6 +18,7 @@ from inkmill.api.http.streaming import NOTHING, Events, EventStream, event
 from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import Body, Fields, read_body
+from inkmill.api.openai.replies import ImagesReply
 from inkmill.api.openai.translation import Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.infra.queue.job import Job, Output, Preview
@@ -44,9 +45,14 @@ class Reply(BaseModel):
 
 
 _SCHEMA = {"schema": Reply.model_json_schema() | {"additionalProperties": True}}
+_EXAMPLE = {"example": {"prompt": "a red kite"}}
 
 
-@router.post("/generations", openapi_extra={"requestBody": {"content": {"application/json": _SCHEMA}}})
+@router.post(
+    "/generations",
+    response_model=ImagesReply,
+    openapi_extra={"requestBody": {"content": {"application/json": _SCHEMA | _EXAMPLE}}},
+)
 async def create_image(request: Request) -> Response:
     """Blocks until the job ends."""
     return await _answer(request, "image_generation")
@@ -54,6 +60,7 @@ async def create_image(request: Request) -> Response:
 
 @router.post(
     "/edits",
+    response_model=ImagesReply,
     openapi_extra={"requestBody": {"content": {"multipart/form-data": _SCHEMA, "application/json": _SCHEMA}}},
 )
 async def create_image_edit(request: Request) -> Response:
@@ -78,7 +85,7 @@ async def _answer(request: Request, kind: str) -> Response:
     job = await call.result()
     data = [await _image(call, job, output, reply) for output in job.outputs]
     answer = {"created": int(job.created), "data": data, "seed": job.outputs[0].seed}
-    answer |= _about(job, job.outputs[0])
+    answer |= _describe(job, job.outputs[0])
     if (background := job.order.input.get("background")) in ("transparent", "opaque"):
         answer["background"] = background
     return Response(pydantic_core.to_json(answer), media_type="application/json")
@@ -94,7 +101,7 @@ async def _events(call: Call, kind: str, reply: Reply) -> Events:
     def announce(stage: str, job: Job, picture: Output | Preview, content: dict[str, object]) -> bytes:
         fixed = {"type": f"{kind}.{stage}", "created_at": int(time.time()), "quality": "auto"}
         background = {"background": job.order.input.get("background") or "auto"}
-        return event(fixed | background | _about(job, picture) | content, f"{kind}.{stage}")
+        return event(fixed | background | _describe(job, picture) | content, f"{kind}.{stage}")
 
     sent, wanted = 0, reply.partial_images
     async with call.holding():
@@ -110,7 +117,7 @@ async def _events(call: Call, kind: str, reply: Reply) -> Events:
             yield announce("completed", job, output, {**image, "usage": _NO_USAGE})
 
 
-def _about(job: Job, picture: Output | Preview) -> dict[str, object]:
+def _describe(job: Job, picture: Output | Preview) -> dict[str, object]:
     return {
         "model": job.model,
         "size": f"{picture.width}x{picture.height}",
@@ -121,11 +128,11 @@ def _about(job: Job, picture: Output | Preview) -> dict[str, object]:
 
 
 async def _image(call: Call, job: Job, output: Output, reply: Reply) -> dict[str, object]:
-    about: dict[str, object] = {**output.details, "seed": output.seed}
+    details: dict[str, object] = {**output.details, "seed": output.seed}
     if reply.response_format == "url":
         url = call.service.view(job, call.caller.base_url).output[job.outputs.index(output)].url
-        return about | {"url": url}
-    return about | {"b64_json": base64.b64encode(await call.service.read(output)).decode()}
+        return details | {"url": url}
+    return details | {"b64_json": base64.b64encode(await call.service.read(output)).decode()}
 
 
 def _format(job: Job) -> OutputFormat:

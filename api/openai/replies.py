@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, JsonValue
 
 
-class _AboutImage(BaseModel):
+class _ImageFields(BaseModel):
     model: str
     size: str
     output_format: Literal["png", "webp", "jpeg"]
@@ -23,13 +23,13 @@ class GeneratedImage(BaseModel, extra="allow"):
     revised_prompt: str | None = None
 
 
-class ImagesReply(_AboutImage):
+class ImagesReply(_ImageFields):
     created: int
     data: list[GeneratedImage]
     seed: int
 
 
-class PartialImageEvent(_AboutImage):
+class PartialImageEvent(_ImageFields):
     type: Literal["image_generation.partial_image", "image_edit.partial_image"]
     created_at: int
     quality: str
@@ -37,7 +37,7 @@ class PartialImageEvent(_AboutImage):
     partial_image_index: int
 
 
-class CompletedImageEvent(_AboutImage, GeneratedImage):
+class CompletedImageEvent(_ImageFields, GeneratedImage):
     type: Literal["image_generation.completed", "image_edit.completed"]
     created_at: int
     quality: str

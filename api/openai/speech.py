@@ -36,9 +36,16 @@ class Reply(BaseModel):
 
 
 _SCHEMA = {"schema": Reply.model_json_schema() | {"additionalProperties": True}}
+_EXAMPLE = {"example": {"input": "Good morning."}}
+_AUDIO = {"audio/*": {"schema": {"type": "string", "format": "binary"}}}
 
 
-@router.post("/v1/audio/speech", openapi_extra={"requestBody": {"content": {"application/json": _SCHEMA}}})
+@router.post(
+    "/v1/audio/speech",
+    response_class=Response,
+    responses={200: {"content": _AUDIO}},
+    openapi_extra={"requestBody": {"content": {"application/json": _SCHEMA | _EXAMPLE}}},
+)
 async def create_speech(request: Request) -> Response:
     """Answers with the audio as it is made. `X-Job-Id` names the job, which keeps the whole file."""
     caller, body = await authenticate(request), await read_body(request)
@@ -137,10 +144,12 @@ class AudioStream(Response):
             async for content_type, data in audio:
                 if data and not self._begun:
                     self._begun = True
-                    about = [
+                    headers = [
                         (b"content-type", content_type.encode()),
                         (b"x-job-id", self._call.job_id.encode()),
                     ]
-                    await send({"type": "http.response.start", "status": 200, "headers": about + UNBUFFERED})
+                    await send(
+                        {"type": "http.response.start", "status": 200, "headers": headers + UNBUFFERED}
+                    )
                 if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})

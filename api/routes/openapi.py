@@ -1,25 +1,24 @@
-"""The OpenAPI description: FastAPI's own, with the bodies, events and webhooks that it cannot see."""
+"""The OpenAPI description: FastAPI's own, with the events and the served models' inputs."""
 
-from collections.abc import Mapping
-from functools import reduce
+import copy
+from collections.abc import Callable, Mapping
+from functools import lru_cache, reduce
 from operator import or_
 from typing import Any, Literal
 
-from fastapi import FastAPI
-from fastapi.openapi.utils import get_openapi
+from fastapi import APIRouter, FastAPI, Response
 from pydantic import BaseModel, Field, create_model
 from pydantic.json_schema import models_json_schema
 
+from inkmill.api.models import Models
 from inkmill.api.openai import replies
 from inkmill.api.routes.events import ErrorEvent, PreviewEvent, ProgressEvent, TextEvent
-from inkmill.api.service import Service
 from inkmill.api.submit.request import JobRequest
 from inkmill.api.views import GroupView, JobView, Moment
 
 Json = dict[str, Any]
 
 _REFERENCE = "#/components/schemas/{model}"
-_EXAMPLE_PROMPT = "a red kite"
 
 
 class JobWebhook(BaseModel):
@@ -38,65 +37,53 @@ class GroupWebhook(BaseModel):
     data: GroupView
 
 
-_JSON = "application/json"
-_EVENTS = "text/event-stream"
-_IMAGES: Json = {
-    _JSON: [replies.ImagesReply],
-    _EVENTS: [replies.PartialImageEvent, replies.CompletedImageEvent],
+_RECEIPT = {"description": "Any 2XX status means that it was received."}
+webhooks = APIRouter(default_response_class=Response, responses={"default": _RECEIPT})
+
+
+@webhooks.post("job")
+def job_ended(body: JobWebhook) -> None: ...
+
+
+@webhooks.post("group")
+def group_ended(body: GroupWebhook) -> None: ...
+
+
+# The data of each route's events. FastAPI cannot give one answer a second media type with a model of its own.
+_EVENTS: Mapping[str, list[type[BaseModel]]] = {
+    "/v1/jobs/{job_id}/events": [ProgressEvent, TextEvent, PreviewEvent, JobView, ErrorEvent],
+    "/v1/images/generations": [replies.PartialImageEvent, replies.CompletedImageEvent],
+    "/v1/images/edits": [replies.PartialImageEvent, replies.CompletedImageEvent],
+    "/v1/chat/completions": [replies.ChatChunk],
+    "/v1/audio/speech": [replies.SpeechDeltaEvent, replies.SpeechDoneEvent],
 }
-# The answers of the routes that write their own. For a stream, these are the types of its events' data.
-_ANSWERS: Mapping[str, Mapping[str, list[Any]]] = {
-    "/v1/jobs/{job_id}/events": {_EVENTS: [ProgressEvent, TextEvent, PreviewEvent, JobView, ErrorEvent]},
-    "/v1/images/generations": _IMAGES,
-    "/v1/images/edits": _IMAGES,
-    "/v1/chat/completions": {_JSON: [replies.ChatCompletion], _EVENTS: [replies.ChatChunk]},
-    "/v1/audio/speech": {"audio/*": [], _EVENTS: [replies.SpeechDeltaEvent, replies.SpeechDoneEvent]},
-}
-_WEBHOOKS: Mapping[str, type[BaseModel]] = {"job": JobWebhook, "group": GroupWebhook}
-_EXAMPLES: Mapping[str, Json] = {
-    "/v1/images/generations": {"prompt": _EXAMPLE_PROMPT},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": _EXAMPLE_PROMPT}]},
-    "/v1/audio/speech": {"input": "Good morning."},
-}
 
 
-class Description:
-    """Stands in for `app.openapi`. It is made afresh when a worker has brought another model."""
-
-    def __init__(self, app: FastAPI, service: Service) -> None:
-        self._app = app
-        self._service = service
-        self._described: object = None
-        self._description: Json = {}
-
-    def __call__(self) -> Json:
-        if self._described is not self._service.models.data:
-            self._description = self._describe()
-            self._described = self._service.models.data
-        return self._description
-
-    def _describe(self) -> Json:
-        description = get_openapi(title=self._app.title, version=self._app.version, routes=self._app.routes)
-        components = description["components"]
-        components["schemas"] = _answer_schemas() | components["schemas"] | _request_schemas(self._service)
-        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        description["security"] = [{"key": []}]
-        description["webhooks"] = {name: _webhook(body) for name, body in _WEBHOOKS.items()}
-        for path, answers in _ANSWERS.items():
-            [operation] = description["paths"][path].values()
-            operation["responses"]["200"]["content"] = {
-                media_type: {"schema": _one_of(types)} for media_type, types in answers.items()
-            }
-        for path, example in _EXAMPLES.items():
-            description["paths"][path]["post"]["requestBody"]["content"][_JSON]["example"] = example
-        return description
+def describer(app: FastAPI, models: Models) -> Callable[[], Json]:
+    """Stands in for `app.openapi`. It describes afresh when a worker has brought another model."""
+    describe = lru_cache(1)(lambda _names: _describe(app, models))
+    return lambda: describe(tuple(models))
 
 
-def _request_schemas(service: Service) -> Json:
-    inputs = reduce(or_, (model.input_type for model in service.models.values()))
+def _describe(app: FastAPI, models: Models) -> Json:
+    description = copy.deepcopy(FastAPI.openapi(app))
+    components = description["components"]
+    components["schemas"] = _event_schemas() | components["schemas"] | _request_schemas(models)
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    description["security"] = [{"key": []}]
+    for path, events in _EVENTS.items():
+        [operation] = description["paths"][path].values()
+        references = [{"$ref": _REFERENCE.format(model=event.__name__)} for event in events]
+        content = operation["responses"]["200"].setdefault("content", {})
+        content["text/event-stream"] = {"schema": {"anyOf": references}}
+    return description
+
+
+def _request_schemas(models: Models) -> Json:
+    inputs = reduce(or_, (model.input_type for model in models.values()))
     declared = create_model("JobRequest", __base__=JobRequest, input=(inputs, ...))
     request = declared.model_json_schema(ref_template=_REFERENCE)
-    request["examples"] = [{"model": next(iter(service.models)), "input": {"prompt": _EXAMPLE_PROMPT}}]
+    request["examples"] = [{"model": next(iter(models)), "input": {"prompt": "a red kite"}}]
     return _without_defaults(request.pop("$defs") | {"JobRequest": request})
 
 
@@ -110,20 +97,7 @@ def _without_defaults(schemas: Json) -> Json:
     return schemas
 
 
-def _answer_schemas() -> Json:
-    types = [each for answers in _ANSWERS.values() for listed in answers.values() for each in listed]
-    types += _WEBHOOKS.values()
-    _, schema = models_json_schema([(each, "serialization") for each in types], ref_template=_REFERENCE)
+def _event_schemas() -> Json:
+    events = [event for listed in _EVENTS.values() for event in listed]
+    _, schema = models_json_schema([(event, "serialization") for event in events], ref_template=_REFERENCE)
     return _without_defaults(schema["$defs"])
-
-
-def _one_of(types: list[type[BaseModel]]) -> Json:
-    references = [{"$ref": _REFERENCE.format(model=each.__name__)} for each in types]
-    if not references:
-        return {"type": "string", "format": "binary"}
-    return references[0] if len(references) == 1 else {"anyOf": references}
-
-
-def _webhook(body: type[BaseModel]) -> Json:
-    request = {"required": True, "content": {_JSON: {"schema": _one_of([body])}}}
-    return {"post": {"requestBody": request, "responses": {"2XX": {"description": "It was received."}}}}

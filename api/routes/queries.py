@@ -19,8 +19,8 @@ def refuse_unknown_parameters(request: Request) -> None:
     for name in request.query_params:
         if name not in known:
             nearest = get_close_matches(name.lower(), known, n=1)
-            advice = f"Did you mean {nearest[0]}?" if nearest else f"It takes {', '.join(known) or 'none'}."
-            message = f"This route has no parameter {shown(name)}. {advice}"
+            hint = f"Did you mean {nearest[0]}?" if nearest else f"It takes {', '.join(known) or 'none'}."
+            message = f"This route has no parameter {shown(name)}. {hint}"
             raise BadRequest(message, param=name[:60], code="unknown_field")
         if len(request.query_params.getlist(name)) > 1:
             raise BadRequest(f"{name} is given more than once, but takes one value.", param=name)
