@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from tqdm import tqdm
 
 from inkmill.cli.flags import Subparsers
-from inkmill.client import Client, InkmillError
+from inkmill.client import Client, Group, InkmillError
 from inkmill.client.files import is_url
 from inkmill.client.transport import DEFAULT_URL
 
@@ -90,6 +90,12 @@ def say(message: str) -> None:
 def printable(text: str) -> str:
     """Remove control characters, because a prompt may hold escape codes that a terminal would obey."""
     return _CONTROLS.sub(" ", text)
+
+
+def describe_group(group: Group) -> str:
+    state = "closed" if group.closed else "open"
+    counts = ", ".join(f"{count:,} {status}" for status, count in group.counts.items() if count)
+    return printable(f"Group {group.name} ({'ended' if group.ended else state}): {counts}.")
 
 
 def print_json(value: object) -> None:

@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 
-from inkmill.cli.model_flags import Fields, nickname
+from inkmill.cli.inputs.flags import Fields, nickname
 from inkmill.client.schema import read_fields
 
 FILE_NAME = "filename"

@@ -4,8 +4,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from inkmill.cli.commands.groups import describe
-from inkmill.cli.remote import Mistake, say
+from inkmill.cli.remote import Mistake, describe_group, say
 from inkmill.client import APIError, Client, Group
 from inkmill.client.files import write_whole
 
@@ -51,7 +50,7 @@ def cancel_batch(client: Client, folder: Path) -> None:
     name = _recorded(folder)
     if name is None or close_group(client, name) is None:
         raise Mistake(f"No batch has jobs that were submitted for {folder}.")
-    say(describe(client.cancel_group(name)))
+    say(describe_group(client.cancel_group(name)))
 
 
 def _recorded(folder: Path) -> str | None:

@@ -1,11 +1,11 @@
-"""Settles what each of a sheet's columns is for, and refuses one that would be left unread by mistake."""
+"""Decides what each of a sheet's columns is for, and refuses one that would be left unread by mistake."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 
 from inkmill.cli.batch.columns import AROUND, FILE_NAME, NOTE, names_media, probably_meant, recognise
 from inkmill.cli.batch.table import Record
-from inkmill.cli.model_flags import Fields
+from inkmill.cli.inputs.flags import Fields
 from inkmill.cli.remote import Mistake, say
 
 # The field that each heading names, for one model. A column of the user's own has None.

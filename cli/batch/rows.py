@@ -14,9 +14,9 @@ from typing import NoReturn, cast
 from inkmill.cli.batch.columns import AROUND, FILE_NAME, recognise
 from inkmill.cli.batch.headings import Meanings, read_headings
 from inkmill.cli.batch.table import Record
-from inkmill.cli.model_flags import Fields, imply_from_suffix
+from inkmill.cli.inputs.flags import Fields, imply_from_suffix
+from inkmill.cli.inputs.values import parse_value
 from inkmill.cli.remote import Mistake
-from inkmill.cli.values import parse_value
 from inkmill.client import APIError
 from inkmill.client.files import is_file
 from inkmill.client.flows import Options

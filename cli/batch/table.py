@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inkmill.cli.batch.columns import recognise
-from inkmill.cli.model_flags import Fields
+from inkmill.cli.inputs.flags import Fields
 from inkmill.cli.remote import Mistake
 
 _SEPARATORS = ",;\t|"

@@ -12,10 +12,10 @@ from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
 from inkmill.cli.batch.table import read_table
-from inkmill.cli.decoding import add_encoding, decode
 from inkmill.cli.flags import Subparsers
+from inkmill.cli.inputs.decoding import add_encoding, decode
+from inkmill.cli.inputs.flags import Fields, add_command, job_options
 from inkmill.cli.main import INTERRUPTED
-from inkmill.cli.model_flags import Fields, add_command, job_options
 from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, address, connect, local_path, print_json, say
 from inkmill.client import AsyncClient
 from inkmill.client.flows import Options

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from inkmill.cli.decoding import add_encoding, decode
 from inkmill.cli.flags import Subparsers
+from inkmill.cli.inputs.decoding import add_encoding, decode
+from inkmill.cli.inputs.flags import Fields, add_command, imply_from_suffix, job_options
 from inkmill.cli.main import INTERRUPTED
-from inkmill.cli.model_flags import Fields, add_command, imply_from_suffix, job_options
 from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, connect, local_path, print_json, printable, say
 from inkmill.client import Client, InkmillError, Job, JobFailed, Output, Progress, Text
 

@@ -3,7 +3,13 @@
 import argparse
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import PATIENT_RETRY_SECONDS, add_action, connect, print_json, printable
+from inkmill.cli.remote import (
+    PATIENT_RETRY_SECONDS,
+    add_action,
+    connect,
+    describe_group,
+    print_json,
+)
 from inkmill.client import Group
 
 
@@ -17,12 +23,6 @@ def register(subparsers: Subparsers) -> None:
     for each in (show, wait, close, cancel):
         each.add_argument("name")
     close.add_argument("--webhook", metavar="URL", help="Gets one signed POST when all its jobs have ended.")
-
-
-def describe(group: Group) -> str:
-    state = "closed" if group.closed else "open"
-    counts = ", ".join(f"{count:,} {status}" for status, count in group.counts.items() if count)
-    return printable(f"Group {group.name} ({'ended' if group.ended else state}): {counts}.")
 
 
 def _show(args: argparse.Namespace) -> int:
@@ -51,5 +51,5 @@ def _print(args: argparse.Namespace, group: Group) -> int:
     if args.json:
         print_json(group.raw)
     else:
-        print(describe(group))
+        print(describe_group(group))
     return 0

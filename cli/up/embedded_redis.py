@@ -45,8 +45,8 @@ def redis_program() -> Path:
     try:
         return conda_program("redis-server", PINNED_VERSION, "redis-server")
     except Misconfigured as error:
-        advice = f"Install Redis {OLDEST_REDIS} or later on the PATH, or give --redis-url."
-        raise Misconfigured(f"{error}\n{advice}") from None
+        hint = f"Install Redis {OLDEST_REDIS} or later on the PATH, or give --redis-url."
+        raise Misconfigured(f"{error}\n{hint}") from None
 
 
 class EmbeddedRedis:

@@ -208,7 +208,7 @@ def _remove_data_folder(data: Path) -> None:
 
 
 def _died_while_loading(cause: signal.Signals) -> str:
-    advice = "`inkmill doctor` checks the driver and the libraries."
+    hint = "`inkmill doctor` checks the driver and the libraries."
     if cause is signal.SIGKILL:
-        advice = "That is usually the system, when it runs out of memory."
-    return f"A worker died {_MOST_FAILED_STARTS} times before it was ready, last by {cause.name}. {advice}"
+        hint = "That is usually the system, when it runs out of memory."
+    return f"A worker died {_MOST_FAILED_STARTS} times before it was ready, last by {cause.name}. {hint}"

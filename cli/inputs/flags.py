@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from inkmill.cli.flags import Subparsers
+from inkmill.cli.inputs.values import parse_value
 from inkmill.cli.remote import add_address, connect, reporting
-from inkmill.cli.values import parse_value
 from inkmill.client import InkmillError, Unreachable
 from inkmill.client.flows import Options
 from inkmill.client.schema import Field, read_fields

@@ -49,21 +49,23 @@ def parse_number(text: str, *, whole: bool, maximum: float | None = None) -> int
     """Read a number whose decimal mark may be a point or a comma. The field's type and range decide."""
     plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").removeprefix("'")
     match = _NUMBER.fullmatch(_GROUPING_MARK.sub("", plain)) if len(plain) < 60 else None
-    readings = _readings(match["digits"]) if match else []
-    if not match or not readings:
+    candidates = _candidates(match["digits"]) if match else []
+    if not match or not candidates:
         raise ValueError(f"but should be a {'whole ' if whole else ''}number")
     if match["exponent"]:
-        readings = [readings[0].scaleb(int(match["exponent"]))]
-        if whole and int(readings[0].as_tuple().exponent) > 0:
+        candidates = [candidates[0].scaleb(int(match["exponent"]))]
+        if whole and int(candidates[0].as_tuple().exponent) > 0:
             raise ValueError("which has lost its last digits. Format the column as text and write them all")
-    readings = [-reading if match["sign"] == "-" else reading for reading in readings]
-    if whole and not (readings := [reading for reading in readings if reading == int(reading)]):
+    candidates = [-candidate if match["sign"] == "-" else candidate for candidate in candidates]
+    if whole and not (candidates := [candidate for candidate in candidates if candidate == int(candidate)]):
         raise ValueError("but should be a whole number")
-    readings = [reading for reading in readings if maximum is None or reading <= maximum] or readings[:1]
-    if len(readings) > 1 and (whole or "," in text):
-        one, other = (f"{reading.normalize():f}" for reading in readings)
+    candidates = [
+        candidate for candidate in candidates if maximum is None or candidate <= maximum
+    ] or candidates[:1]
+    if len(candidates) > 1 and (whole or "," in text):
+        one, other = (f"{candidate.normalize():f}" for candidate in candidates)
         raise ValueError(f"which could mean {one} or {other}. Write one of those")
-    return int(readings[0]) if whole else float(readings[0])
+    return int(candidates[0]) if whole else float(candidates[0])
 
 
 def _numbers(field: Field, text: str) -> object:
@@ -75,8 +77,8 @@ def _numbers(field: Field, text: str) -> object:
     return numbers[0] if is_single else numbers
 
 
-def _readings(digits: str) -> list[Decimal]:
-    """List the numbers that the digits may mean. The reading with a decimal mark comes first."""
+def _candidates(digits: str) -> list[Decimal]:
+    """List the numbers that the digits may mean. The one with a decimal mark comes first."""
     found: list[Decimal] = []
     for point, group in (".,", ",.") if "." in digits else (",.", ".,"):
         whole = rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{2,3}})*[{group}][0-9]{{3}})"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inkmill.cli.values import parse_number
+from inkmill.cli.inputs.values import parse_number
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from inkmill.cli.batch.columns import probably_meant, recognise
-from inkmill.cli.model_flags import nickname
-from inkmill.cli.values import parse_value
+from inkmill.cli.inputs.flags import nickname
+from inkmill.cli.inputs.values import parse_value
 from inkmill.client.schema import read_fields
 from tests.cli.calls import inkmill
 

@@ -1,0 +1,1 @@
+"""From what a person typed or saved to a job's input."""
