@@ -24,16 +24,14 @@ from harness.full_size import (
     LOSSY,
     PROMPT,
     Bench,
-    configuration,
     free_memory,
     picture,
     reference_pipeline,
 )
 from harness.random_checkpoint import RandomWeights
 from harness.small_checkpoint import error
-from inkmill.pipeline import catalog
-from inkmill.pipeline.diffusion.runtime.sampler import noise
-from inkmill.pipeline.family import Limits
+from inkmill.cli.checks.parity import draw_with_diffusers
+from inkmill.pipeline.diffusion.denoiser import noise
 from inkmill.pipeline.kernels.hopper.kernels import HopperKernels
 from inkmill.pipeline.pictures.sizes import Size
 
@@ -79,7 +77,6 @@ def start_of(family: str, case: Case) -> Tensor:
 
 def theirs(pipeline: Any, family: str, case: Case) -> Tensor:
     """How far the steps moved the noise."""
-    model = catalog.open_model(str(configuration(family)), None, Limits())
     start = start_of(family, case)
     arguments = {
         "num_inference_steps": STEPS,
@@ -91,8 +88,7 @@ def theirs(pipeline: Any, family: str, case: Case) -> Tensor:
     if case.references:
         arguments["image"] = [Image.open(io.BytesIO(data)) for data in case.files]
     return (
-        model.draw_with_diffusers(pipeline, SIDE, prompt=LONG_PROMPT, **arguments).images[0].cpu().float()
-        - start
+        draw_with_diffusers(pipeline, SIDE, prompt=LONG_PROMPT, **arguments).images[0].cpu().float() - start
     )
 
 

@@ -14,7 +14,7 @@ from benchmarks.report import Report
 from benchmarks.timing import diffusers_step_ms, peak_gib, race, seconds, stepping
 from harness.full_size import PROMPT, Bench, picture, reference_pipeline
 from harness.random_checkpoint import RandomLoras
-from inkmill.pipeline.diffusion.runtime.task import ImageTask
+from inkmill.pipeline.diffusion.task import ImageTask
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.pack import Lane

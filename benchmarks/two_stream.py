@@ -13,6 +13,7 @@ from benchmarks.report import Report
 from benchmarks.timing import diffusers_step_ms, peak_gib, race, seconds, stepping
 from harness.full_size import Bench, picture, reference_pipeline
 from harness.random_checkpoint import RandomLoras
+from inkmill.cli.checks.parity import draw_with_diffusers
 
 _TEXT_ROWS = {"qwen-image": 32, "qwen-image-edit": 224}
 
@@ -72,7 +73,7 @@ def two_stream_peer(report: Report, bench: Bench) -> None:
     pipeline = reference_pipeline(torch.bfloat16, family)
     pipeline.transformer.compile_repeated_blocks(fullgraph=True)
     images = {"image": [Image.open(io.BytesIO(data)) for data in job["files"]]} if job["files"] else {}
-    draw = partial(bench.model.draw_with_diffusers, pipeline, 1024, prompt=job["prompt"], **images)
+    draw = partial(draw_with_diffusers, pipeline, 1024, prompt=job["prompt"], **images)
     theirs = diffusers_step_ms(draw, steps=6)
     task = bench.start(**job)
     ours = race({"inkmill_ms": stepping(bench, task)}, 1.6, 1)

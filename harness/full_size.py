@@ -15,9 +15,9 @@ from filelock import FileLock
 from harness import random_checkpoint, random_qwen_image
 from harness.random_checkpoint import RandomWeights, Shape, empty_components, stored_name
 from inkmill import pipeline
+from inkmill.cli.checks import parity
 from inkmill.pipeline import catalog
-from inkmill.pipeline.diffusion import parity
-from inkmill.pipeline.diffusion.runtime.task import ImageTask
+from inkmill.pipeline.diffusion.task import ImageTask
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits, LoraStore
 from inkmill.pipeline.local import InputWarning, Pipeline

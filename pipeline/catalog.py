@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
+from typing import NamedTuple
 
-from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.config import ConfigFile, ModelIndex
+from inkmill.pipeline.checkpoint import Checkpoint, ConfigFile
+from inkmill.pipeline.diffusion.config import ModelIndex
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits, LoraStore, Model
 
@@ -14,20 +15,32 @@ ENTRY_POINTS = "inkmill.families"
 DEFAULT_FAMILY = "qwen-image-2.1"
 DEFAULT_MODEL = "Qwen/Qwen-Image-2.1"
 
-# Each family's place under inkmill.pipeline, and the model that it serves unless told another.
+
+class _BuiltIn(NamedTuple):
+    place: str  # under inkmill.pipeline
+    usual_model: str | None = None
+    kind: str | None = (
+        None  # its checkpoints' `_class_name` in model_index.json, or `model_type` in config.json
+    )
+
+
 _BUILT_IN = {
-    DEFAULT_FAMILY: ("families.qwen_image_21.model:QwenImage21", DEFAULT_MODEL),
-    "qwen-image": ("families.qwen_image.model:QwenImage", "Qwen/Qwen-Image-2512"),
-    "qwen-image-edit": ("families.qwen_image.edit:QwenImageEdit", "Qwen/Qwen-Image-Edit-2511"),
-    "hunyuan-image-3.0": ("forwarded.hunyuan_image:HunyuanImage", "tencent/HunyuanImage-3.0-Instruct"),
-    "qwen3-tts": ("families.qwen3_tts.model:Qwen3Tts", "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"),
-    "openai-image": ("forwarded.openai_image:OpenAIImage", None),
-}
-# The native family for each name that a checkpoint's model_index.json may give its pipeline.
-_BY_PIPELINE = {
-    "QwenImage21Pipeline": DEFAULT_FAMILY,
-    "QwenImagePipeline": "qwen-image",
-    "QwenImageEditPlusPipeline": "qwen-image-edit",
+    DEFAULT_FAMILY: _BuiltIn(
+        "families.qwen_image_21.model:QwenImage21", DEFAULT_MODEL, "QwenImage21Pipeline"
+    ),
+    "qwen-image": _BuiltIn(
+        "families.qwen_image.model:QwenImage", "Qwen/Qwen-Image-2512", "QwenImagePipeline"
+    ),
+    "qwen-image-edit": _BuiltIn(
+        "families.qwen_image.edit:QwenImageEdit", "Qwen/Qwen-Image-Edit-2511", "QwenImageEditPlusPipeline"
+    ),
+    "hunyuan-image-3.0": _BuiltIn(
+        "forwarded.hunyuan_image:HunyuanImage", "tencent/HunyuanImage-3.0-Instruct"
+    ),
+    "qwen3-tts": _BuiltIn(
+        "families.qwen3_tts.model:Qwen3Tts", "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice", "qwen3_tts"
+    ),
+    "openai-image": _BuiltIn("forwarded.openai_image:OpenAIImage"),
 }
 
 
@@ -43,15 +56,18 @@ def open_model(source: str, revision: str | None, limits: Limits, loras: LoraSto
     Raises SetupError.
     """
     checkpoint = Checkpoint.locate(source, revision)
-    if checkpoint.has("config.json") and checkpoint.read("config.json", _Root).model_type == "qwen3_tts":
-        return find_family("qwen3-tts")(source, revision, limits, loras)
-    pipeline = checkpoint.read("model_index.json", ModelIndex).pipeline
-    if pipeline not in _BY_PIPELINE:
+    families = {entry.kind: name for name, entry in _BUILT_IN.items() if entry.kind}
+    kind = checkpoint.read("config.json", _Root).model_type if checkpoint.has("config.json") else None
+    file, key = "config.json", "model_type"
+    if kind is None or (kind not in families and checkpoint.has("model_index.json")):
+        kind = checkpoint.read("model_index.json", ModelIndex).pipeline
+        file, key = "model_index.json", "_class_name"
+    if kind not in families:
         raise SetupError(
-            f"In model_index.json of the model {source}, _class_name is {pipeline}, but the native families "
-            f"run {', '.join(_BY_PIPELINE)}. For another model, give --family and --upstream."
+            f"In {file} of the model {source}, {key} is {kind}, but the native families "
+            f"run {', '.join(families)}. For another model, give --family and --upstream."
         )
-    return find_family(_BY_PIPELINE[pipeline])(source, revision, limits, loras)
+    return find_family(families[kind])(source, revision, limits, loras)
 
 
 def find_family(name: str) -> Family:
@@ -67,7 +83,7 @@ def find_family(name: str) -> Family:
 def usual_model(family: str) -> str:
     """The model that a family serves when none is named. Raises SetupError if it has none."""
     name = _find(family).name
-    if name not in _BUILT_IN or not (source := _BUILT_IN[name][1]):
+    if name not in _BUILT_IN or not (source := _BUILT_IN[name].usual_model):
         raise SetupError(
             f"The family {name} has no default model. Name one with --model, or as {name}:MODEL."
         )
@@ -76,7 +92,7 @@ def usual_model(family: str) -> str:
 
 def _find(name: str) -> EntryPoint:
     if (plain := name.lower()) in _BUILT_IN:
-        return EntryPoint(plain, f"inkmill.pipeline.{_BUILT_IN[plain][0]}", ENTRY_POINTS)
+        return EntryPoint(plain, f"inkmill.pipeline.{_BUILT_IN[plain].place}", ENTRY_POINTS)
     offered = {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINTS)}
     if plain not in offered:
         raise SetupError(f"There is no family {name}. There are {', '.join([*_BUILT_IN, *sorted(offered)])}.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.validation import validate
@@ -18,6 +18,12 @@ Config = TypeVar("Config", bound=BaseModel)
 SANDBOX = "sandbox"
 _SINGLE_FILE_ADVICE = "Give such a file to --transformer, and the model that it belongs to with --model."
 _CONFIGURATION = ("model_index.json", "inkmill.json", "*config.json")
+
+
+class ConfigFile(BaseModel):
+    """A JSON file of a checkpoint. A missing key means what its library assumes, and others are ignored."""
+
+    model_config = ConfigDict(frozen=True)
 
 
 @dataclass(frozen=True)

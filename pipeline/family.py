@@ -115,3 +115,11 @@ class CalibratedModel(Protocol):
 
     def note_weights(self) -> None:
         """Tell the APIs which weights this worker has loaded. It may block."""
+
+
+@runtime_checkable
+class ModelWithKernels(Protocol):
+    """A native model whose kernels `inkmill doctor` can try before any weights are fetched."""
+
+    def try_kernels(self, options: EngineOptions) -> str:
+        """Prove them on the device, and say what was found. Raises SetupError."""

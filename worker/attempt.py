@@ -21,7 +21,7 @@ from inkmill.infra.store.layout import output_key
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError, UpstreamFault
 from inkmill.worker.backend import Backend, Work
-from inkmill.worker.estimates import Remainder
+from inkmill.worker.guests import Remainder
 from inkmill.worker.live import showing_text
 from inkmill.worker.moderation import Moderator
 
@@ -86,13 +86,9 @@ class Attempt:
 
     @property
     def remainder(self) -> Remainder:
-        job = self.job
-        work = self._work
-        if work is None:
-            return Remainder(job.cost, job.order.steps, False, self.urgent, owner=job.owner)
-        return Remainder(
-            work.cost_left, work.steps_left, self.begun, self.urgent, work.step_cost, job.owner, work.guest
-        )
+        if self._work:
+            return self._work.remainder
+        return Remainder(self.job.cost, self.job.order.steps, False, self.urgent, owner=self.job.owner)
 
     def may_deliver_within(self, seconds: float) -> bool:
         return self._work is not None and self._work.begun and self._work.may_deliver_within(seconds)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from inkmill.infra.queue.job import Job, Priority
 from inkmill.pipeline.engine import Artifact, Provenance
+from inkmill.worker.guests import Remainder
 
 
 class Work(Protocol):
@@ -20,8 +21,7 @@ class Work(Protocol):
         """The model has done its part, and only uploads remain."""
 
     @property
-    def guest(self) -> bool:
-        """It takes turns with the jobs that came before it."""
+    def remainder(self) -> Remainder: ...
 
     @property
     def lora_digests(self) -> Mapping[str, str]: ...
@@ -34,18 +34,7 @@ class Work(Protocol):
         """The steps that have been taken, summed over its outputs."""
 
     @property
-    def steps_left(self) -> int:
-        """The steps that its slowest output has left."""
-
-    @property
     def cost(self) -> float: ...
-
-    @property
-    def cost_left(self) -> float: ...
-
-    @property
-    def step_cost(self) -> float:
-        """What it adds to each step of the jobs beside it."""
 
     @property
     def gpu_seconds(self) -> float: ...

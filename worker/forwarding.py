@@ -17,6 +17,7 @@ from inkmill.pipeline.errors import UpstreamFault
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.upstream import Upstream
 from inkmill.pipeline.validation import validate
+from inkmill.worker.guests import Remainder
 from inkmill.worker.live import LiveAudio
 
 log = logging.getLogger(__name__)
@@ -118,7 +119,6 @@ class ForwardingBackend:
 class ForwardedWork:
     """One call for each output, in turn, so that output i has `seed + i` and is kept once it is made."""
 
-    guest = False
     lora_digests: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
@@ -156,21 +156,17 @@ class ForwardedWork:
         return self._made * self._job.order.steps
 
     @property
-    def steps_left(self) -> int:
-        return 0 if self.computed else 1  # an upstream reports none
-
-    @property
     def cost(self) -> float:
         return self._job.cost * len(self._indexes) / self._job.order.outputs
 
     @property
-    def cost_left(self) -> float:
+    def remainder(self) -> Remainder:
+        """An upstream reports no steps, so all that is left counts as one."""
         unmade = self.cost * (1 - self._made / len(self._indexes))
-        return min(unmade, max(self.cost - self.gpu_seconds / self._backend.pace, _LEAST_SHARE_LEFT * unmade))
-
-    @property
-    def step_cost(self) -> float:
-        return self.cost_left / max(self.steps_left, 1)
+        by_the_clock = self.cost - self.gpu_seconds / self._backend.pace
+        cost_left = min(unmade, max(by_the_clock, _LEAST_SHARE_LEFT * unmade))
+        urgent = self._job.priority is Priority.HIGH
+        return Remainder(cost_left, int(not self.computed), self.begun, urgent, cost_left, self._job.owner)
 
     @property
     def gpu_seconds(self) -> float:

@@ -1,31 +1,29 @@
-"""Lets other owners' short jobs take turns with a long one. Plain Python: no device, no Redis, no clock.
+"""Which of a worker's jobs take turns, and when each will end. Plain Python: no device, no Redis, no clock.
 
 A worker runs its jobs in order of arrival: these are the hosts. A job that would otherwise wait longer than
 it runs becomes a guest, and its owner then gets as much of the device as the hosts have together.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
-
-from inkmill.worker.native.scheduler import Batch
-from inkmill.worker.native.ticket import Ticket
+from dataclasses import dataclass
 
 _SHORTER_PER_GUEST = 4  # Each further owner's job must be so much shorter, which keeps their number small.
 
 
-class HeldJob(Protocol):
-    @property
-    def owner(self) -> str: ...
+@dataclass(frozen=True)
+class Remainder:
+    """What is left of one job."""
 
-    @property
-    def guest(self) -> bool: ...
+    cost_left: float
+    steps: int  # the steps that its slowest output has left
+    begun: bool
+    urgent: bool
+    step_cost: float = 0  # `cost_left` also has the decoding, which comes after the last step.
+    owner: str = ""
+    guest: bool = False  # It takes turns with the others.
 
-    @property
-    def cost_left(self) -> float: ...
 
-
-def guest_cost_limit(ahead: Sequence[HeldJob], owner: str | None = None) -> float:
+def guest_cost_limit(ahead: Sequence[Remainder], owner: str | None = None) -> float:
     """The cost below which a job of `owner`, or of a newcomer, becomes a guest of the jobs `ahead`."""
     hosts = [job for job in ahead if not job.guest]
     if any(job.owner == owner for job in hosts):
@@ -34,50 +32,38 @@ def guest_cost_limit(ahead: Sequence[HeldJob], owner: str | None = None) -> floa
     return float(sum(job.cost_left for job in hosts) / _SHORTER_PER_GUEST ** len(other_guests))
 
 
-class TimeSlicer:
-    """Orders a runner's tickets before each step, so that `next_batch` serves whoever is due."""
-
-    def __init__(self) -> None:
-        self._leads: dict[str, float] = {}  # how much more each guest owner has had than the hosts
-
-    def order(self, tickets: Sequence[Ticket]) -> list[Ticket]:
-        """`tickets` are in order of arrival. Whoever would be least ahead after its step goes first."""
-        for place, ticket in enumerate(tickets):
-            if not (ticket.begun or ticket.guest or ticket.alone):
-                ahead = [other for other in tickets[:place] if other.urgent == ticket.urgent]
-                outranked = any(other.priority.outranks(ticket.priority) for other in ahead)
-                ticket.guest = not outranked and ticket.cost < guest_cost_limit(ahead, ticket.owner)
-        if not any(ticket.guest for ticket in tickets):
-            return list(tickets)
-
-        after_step: dict[str | None, float] = {}
-        for ticket in tickets:
-            party = _party(ticket)
-            lead = self._leads.get(party, 0) if party else 0
-            after_step.setdefault(party, lead + _step_cost(ticket))
-        return sorted(tickets, key=lambda ticket: after_step[_party(ticket)])
-
-    def charge(self, tickets: Sequence[Ticket], batch: Batch) -> None:
-        """Count the step that `batch` is about to take."""
-        costs: defaultdict[str | None, float] = defaultdict(float)
-        for ticket, sample in batch:
-            costs[_party(ticket)] += sample.step_cost
-        if all(ticket.guest for ticket in tickets):
-            # With no host to compare with, the guest that has had least stands in for one.
-            costs[None] = min((self._leads.get(ticket.owner, 0) for ticket in tickets), default=0)
-        # A guest may fall behind by one step at most. The lead of one that has left shrinks to zero.
-        floors = {ticket.owner: -_step_cost(ticket) for ticket in tickets if ticket.guest}
-        leads = {
-            owner: max(self._leads.get(owner, 0) + costs[owner] - costs[None], floors.get(owner, 0))
-            for owner in {*self._leads, *floors}
+def costs_ahead(jobs: Sequence[Remainder]) -> list[float]:
+    """The other work that comes before each job's end. `jobs` are in order of arrival."""
+    ahead = [0.0] * len(jobs)
+    done = 0.0
+    for urgent in (True, False):
+        parties: dict[str | None, list[int]] = {}
+        for index, job in enumerate(jobs):
+            if job.urgent == urgent:
+                parties.setdefault(job.owner if job.guest else None, []).append(index)
+        totals = {
+            party: sum(jobs[index].cost_left for index in members) for party, members in parties.items()
         }
-        self._leads = {owner: lead for owner, lead in leads.items() if lead}
+        for party, members in parties.items():
+            for index, within in _ahead_within_party(jobs, members).items():
+                own = within + jobs[index].cost_left
+                others = sum(min(own, total) for other, total in totals.items() if other != party)
+                ahead[index] = done + within + others
+        done += sum(totals.values())
+    return ahead
 
 
-def _party(ticket: Ticket) -> str | None:
-    """A guest's owner, or None for a host."""
-    return ticket.owner if ticket.guest else None
-
-
-def _step_cost(ticket: Ticket) -> float:
-    return next((sample.step_cost for sample in ticket.unfinished), 0)
+def _ahead_within_party(jobs: Sequence[Remainder], members: Sequence[int]) -> dict[int, float]:
+    """The cost ahead of each of `members`. Those that have begun step together, and the rest follow."""
+    stepping = sorted((index for index in members if jobs[index].begun), key=lambda index: jobs[index].steps)
+    step_cost = sum(jobs[index].step_cost for index in stepping)
+    ahead = {}
+    done = 0.0
+    for index in [*stepping, *(index for index in members if not jobs[index].begun)]:
+        job = jobs[index]
+        ahead[index] = done
+        if job.begun:  # Each of its steps is shared with the jobs that have more steps left.
+            step_cost -= job.step_cost
+            ahead[index] += job.steps * step_cost
+        done += job.cost_left
+    return ahead

@@ -13,8 +13,7 @@ from inkmill.infra.queue.fleet import WorkerState
 from inkmill.infra.queue.job import Priority
 from inkmill.infra.queue.leases import GuestRoom, Standing
 from inkmill.worker.attempt import Attempt, Services
-from inkmill.worker.estimates import Remainder, costs_ahead
-from inkmill.worker.guests import guest_cost_limit
+from inkmill.worker.guests import Remainder, costs_ahead, guest_cost_limit
 
 log = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ from inkmill.pipeline.device.gpus import chosen_gpu, gib, gpus
 from inkmill.pipeline.device.preflight import TorchBuild, check_machine
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.family import Model, NativeModel
+from inkmill.pipeline.family import Model, ModelWithKernels, NativeModel
 from inkmill.pipeline.forwarded.model import ForwardedModel
 from inkmill.pipeline.forwarded.upstream import Upstream
 from inkmill.pipeline.weights.files import check_local_files
@@ -103,7 +103,9 @@ class Doctor:
         on_gpus = [options for options in self._options if chosen_gpu(options.device)]
         if not on_gpus:
             raise _NotChecked("A CPU runs the plain kernels.")
-        return " ".join(map(self._try_kernels, on_gpus))
+        if not isinstance(self._model, ModelWithKernels):
+            raise _NotChecked("This family has no trial of its kernels.")
+        return " ".join(map(self._model.try_kernels, on_gpus))
 
     def upstream(self) -> str:
         settings = self._settings
@@ -167,22 +169,6 @@ class Doctor:
         """The engine's options for each device that `--device` lists."""
         options = engine_options(self._settings)
         return [replace(options, device=name) for name in comma_separated(options.device or "") or [None]]
-
-    def _try_kernels(self, options: EngineOptions) -> str:
-        if self._model.family == "qwen3-tts":
-            from inkmill.pipeline.families.qwen3_tts.loading import try_layer as try_speech_layer
-
-            name, seconds = try_speech_layer(options)
-            return f"The {name} kernels are sound. A layer of the talker takes {1000 * seconds:.3f} ms."
-        from inkmill.pipeline.diffusion.layer_trial import ONE_STREAM, TWO_STREAMS, try_layer
-
-        two_streams = self._model.family in ("qwen-image", "qwen-image-edit")
-        trial = try_layer(options, TWO_STREAMS if two_streams else ONE_STREAM)
-        timing = f"A layer takes {1000 * trial.layer_seconds:.2f} ms at 1024x1024 in {trial.precision}."
-        if not trial.errors:
-            return f"The plain kernels are in use. {timing}"
-        worst = max(trial.errors.values())
-        return f"The {trial.kernels} kernels are within {worst:.1%} of their plain twins. {timing}"
 
     def _ask_redis(self, question: Callable[[Database], Awaitable[Answer]]) -> Answer:
         async def ask() -> Answer:

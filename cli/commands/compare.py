@@ -42,11 +42,11 @@ def run(args: argparse.Namespace) -> int:
     import numpy as np
     from PIL import Image
 
+    from inkmill.cli.checks.parity import Diffusers, cases
     from inkmill.cli.up.private_service import private_service
     from inkmill.client import Client, InkmillError
     from inkmill.pipeline import catalog
     from inkmill.pipeline.diffusion.model import PictureModel
-    from inkmill.pipeline.diffusion.parity import Diffusers, cases
     from inkmill.pipeline.family import Limits
 
     model = catalog.open_model(args.model, args.revision, Limits())

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.config import Defaults, Extras, ModelIndex, SchedulerConfig
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.config import Defaults, Extras, ModelIndex
+from inkmill.pipeline.diffusion.cost import OPERATIONS_PER_SECOND, Costs, value_bytes
+from inkmill.pipeline.diffusion.fields import Request
+from inkmill.pipeline.diffusion.schedule import SchedulerConfig, schedule
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.denoiser import Denoiser
     from inkmill.pipeline.diffusion.parts import Parts
 
-OPERATIONS_PER_SECOND = 640e12  # Costs are seconds on an H100, which sustains this.
+_WRITTEN_SHARE = 1 / 4  # Most texts end well short of their limit.
 
 
 class Architecture(ABC):
@@ -76,19 +78,34 @@ class Architecture(ABC):
     def load(self, parts: "Parts") -> "Denoiser[Any]":
         """Import torch, and put the weights on the device. Raises SetupError."""
 
-    def tokenize_chat(
-        self, turns: Sequence[tuple[str, str]], references: Sequence[Size], shown: int
-    ) -> TokenChunks:
-        """A family that writes gives a conversation's tokens, with the first `shown` references in it."""
+    def tokenize_chat(self, request: Request, references: Sequence[Size]) -> TokenChunks:
+        """A family that writes gives the tokens that its rewrite or its answer follows. Raises InputError."""
         raise NotImplementedError
 
-    def surely_fits(self, texts: Sequence[str], references: Sequence[Size]) -> bool:
-        """Whether these are so short that the API need not load a tokenizer to know that they fit."""
+    def surely_fits(self, request: Request, references: Sequence[Size]) -> bool:
+        """Whether its texts are so short that the API need not load a tokenizer to know that they fit."""
         return False
 
-    def word(self, request: Request, prompt: str) -> str:
+    def full_prompt(self, request: Request, prompt: str) -> str:
         """What the model is told, when it should draw `prompt`."""
         return prompt
+
+    def revised_prompt(self, request: Request, written: str) -> str:
+        """The prompt to draw, given all that the model wrote in its rewrite."""
+        return written
+
+    def branch_prompts(self, request: Request, prompt: str) -> dict[str, str]:
+        """What each guidance branch reads, by its field's name, with `prompt` for the request's own."""
+        return {
+            name: self.full_prompt(request, prompt) if name == "prompt" else text
+            for name, text in request.prompts.items()
+        }
+
+    def schedule(self, request: Request, size: Size) -> list[float]:
+        """The noise level before each step, and after the last."""
+        scheduler = self.scheduler.with_shift(request.shift)
+        own = request.sigmas or self.sample_sigmas
+        return schedule(scheduler, size.tokens, request.num_inference_steps, own, request.terminal_shift)
 
     def shaping_reference(self, request: Request) -> int:
         """The index of the reference that gives an edit its shape."""
@@ -117,6 +134,20 @@ class Architecture(ABC):
     def parameters(self) -> int:
         return sum(layout.inner * sum(layout.parts.values()) for layout in self.layouts().values())
 
+    def price(self, request: Request, size: Size, references: Sequence[Size]) -> Costs:
+        """The costs of a planned request, whose step count and computed steps are final."""
+        branches = len(request.prompts)
+        start = self.condition_cost(references, branches)
+        written = _WRITTEN_SHARE * request.max_tokens
+        if request.output == "text":
+            return Costs(start, self.token_cost, written, 0)
+        if request.writes:
+            start += written * self.token_cost
+        steps = request.num_inference_steps
+        if isinstance(request.steps_computed, list):
+            steps = len(request.steps_computed)
+        return Costs(start, branches * self.pass_cost(size, references), steps, self.decode_cost(size))
+
     def pass_cost(self, size: Size, references: Sequence[Size]) -> float:
         """One pass of the transformer, for one guidance branch."""
         return 2 * self.parameters * size.tokens / OPERATIONS_PER_SECOND
@@ -131,10 +162,3 @@ class Architecture(ABC):
     def least_memory_bytes(self, options: EngineOptions) -> int:
         """The least GPU memory that holds the weights and one default job."""
         return self.parameters * value_bytes(options.precision, options)
-
-
-def value_bytes(precision: str | None, options: EngineOptions) -> int:
-    """The size of one weight on a GPU. With no `precision`, it is that of the working precision."""
-    if precision in ("fp8", "int8"):
-        return 1
-    return 4 if options.precision == "fp32" else 2

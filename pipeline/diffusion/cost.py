@@ -1,13 +1,10 @@
-"""What a job's work costs, in seconds on an H100."""
+"""What a job's work costs: in seconds on an H100, and in memory."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.request.fields import Request
-from inkmill.pipeline.pictures.sizes import Size
+from inkmill.pipeline.engine import EngineOptions
 
-_WRITTEN_SHARE = 1 / 4  # Most texts end well short of their limit.
+OPERATIONS_PER_SECOND = 640e12  # Costs are seconds on an H100, which sustains this.
 
 
 class Costs(NamedTuple):
@@ -20,18 +17,8 @@ class Costs(NamedTuple):
         return self.start + outputs * (self.steps * self.step + self.finish)
 
 
-def price(architecture: Architecture, request: Request, size: Size, references: Sequence[Size]) -> Costs:
-    """The costs of a planned request, whose step count and computed steps are final."""
-    branches = len(request.prompts)
-    start = architecture.condition_cost(references, branches)
-    written = _WRITTEN_SHARE * request.max_tokens
-    if request.output == "text":
-        return Costs(start, architecture.token_cost, written, 0)
-    if request.writes:
-        start += written * architecture.token_cost
-    steps = request.num_inference_steps
-    if isinstance(request.steps_computed, list):
-        steps = len(request.steps_computed)
-    return Costs(
-        start, branches * architecture.pass_cost(size, references), steps, architecture.decode_cost(size)
-    )
+def value_bytes(precision: str | None, options: EngineOptions) -> int:
+    """The size of one weight on a GPU. With no `precision`, it is that of the working precision."""
+    if precision in ("fp8", "int8"):
+        return 1
+    return 4 if options.precision == "fp32" else 2

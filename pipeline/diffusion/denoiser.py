@@ -1,7 +1,7 @@
 """The half of a picture family that runs on the device. It is all that the engine knows of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,19 +9,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from inkmill.pipeline.device.cache import Sized
 from inkmill.pipeline.device.timeline import Moment, upload
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.runtime.task import Recipe, Reference
+from inkmill.pipeline.diffusion.task import Recipe, Reference
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import padded_rows
-from inkmill.pipeline.networks.language.model import VisionFeatures
 from inkmill.pipeline.networks.language.writer import Writer
 from inkmill.pipeline.networks.matrices import MatrixLoader
 from inkmill.pipeline.networks.vae.autoencoder import Vae
-from inkmill.pipeline.networks.vision.encoder import Encoder
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.pictures.write import on_white
 
+Features = TypeVar("Features", bound=Sized)
 Branch = TypeVar("Branch")  # What a family keeps of one prompt of one job, for all of that job's steps.
 
 
@@ -43,8 +43,7 @@ class Pass(NamedTuple):
 class Denoiser(ABC, Generic[Branch]):
     """A family's networks. A subclass implements `condition`, `advance` and `read_out`."""
 
-    encoder: Encoder  # Only `features` needs it.
-    writer: Writer | None = None
+    writer: Writer | None = None  # A family that has one implements `begin_writing` too.
 
     def __init__(self, parts: Parts, loader: MatrixLoader, vae: Vae, width: int) -> None:
         """`loader` has loaded the transformer, so it knows how to place an adapter on it."""
@@ -66,6 +65,14 @@ class Denoiser(ABC, Generic[Branch]):
     @abstractmethod
     def read_out(self, branch: Branch, hidden: Tensor, step: int) -> Tensor:
         """The velocity, [tokens, channels] in fp32, from the last block's output or from a forecast of it."""
+
+    def begin_writing(self, recipe: Recipe) -> None:
+        """Have `writer` read the job's conversation. `condition` follows when the text has ended."""
+        raise NotImplementedError
+
+    def noise(self, seed: int, size: Size) -> Tensor:
+        """An image's first latents, [tokens, channels] in fp32 on the host. Any thread may call it."""
+        return noise(seed, self.vae.config.z_dim, size, self.dtype, self.vae.patch)
 
     def guide(self, wanted: Tensor, unwanted: Tensor, scale: float) -> Tensor:
         """Push the prompt's velocity away from the negative prompt's."""
@@ -109,9 +116,17 @@ class Denoiser(ABC, Generic[Branch]):
             lambda: self.vae.encode(upload(reference.pixels, self.device)),
         )
 
-    def features(self, owner: str, reference: Reference) -> VisionFeatures:
-        """What the encoder's vision tower makes of a reference, which is kept as its latents are."""
+    def features(self, owner: str, reference: Reference, see: Callable[[Tensor], Features]) -> Features:
+        """What a vision tower, `see`, makes of a reference. It is kept as the latents are."""
         return self.cache.get(
-            (reference.digest, owner, "features"),
-            lambda: self.encoder.tower.see(upload(reference.view, self.device)),
+            (reference.digest, owner, "features"), lambda: see(upload(reference.view, self.device))
         )
+
+
+def noise(seed: int, channels: int, size: Size, dtype: torch.dtype, patch: int = 1) -> Tensor:
+    """[tokens, channels * patch ** 2]: what diffusers draws from a CPU generator, in this precision."""
+    rows, columns = size.grid
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(channels, rows, patch, columns, patch, generator=generator, dtype=dtype)
+    by_token = drawn.float().numpy().transpose(1, 3, 0, 2, 4).copy()  # numpy is the quicker at this
+    return torch.from_numpy(by_token).view(size.tokens, -1)

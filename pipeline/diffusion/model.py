@@ -1,32 +1,31 @@
 """A native picture model as the API sees it: checks a request, fills in its defaults and prices it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
 from pydantic import Field, JsonValue
 
-from inkmill.pipeline.checkpoint import SANDBOX, Checkpoint
+from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import DeclaredModel
 from inkmill.pipeline.device import preflight
-from inkmill.pipeline.device.gpus import chosen_gpu, gib, wake
+from inkmill.pipeline.device.gpus import wake
 from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.cost import price
-from inkmill.pipeline.diffusion.request import checks, prompts
+from inkmill.pipeline.diffusion.fields import WRITING_FIELDS, Request
+from inkmill.pipeline.diffusion.fit import check_fit
+from inkmill.pipeline.diffusion.request import checks
 from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
 from inkmill.pipeline.diffusion.request.computed_steps import check_steps, choose_steps
-from inkmill.pipeline.diffusion.request.fields import WRITING_FIELDS, Request
 from inkmill.pipeline.diffusion.request.sizing import asked_size, drawn_size, reference_size, with_sizes
 from inkmill.pipeline.engine import Engine, EngineOptions
-from inkmill.pipeline.errors import InputError, SetupError
+from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Attachment, Limits, LoraStore, Plan
 from inkmill.pipeline.lora.library import LoraLibrary
 from inkmill.pipeline.pictures import masks
 from inkmill.pipeline.pictures.read import Picture, read_picture
 from inkmill.pipeline.pictures.seeds import with_reference_seeds
 from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size
-from inkmill.pipeline.validation import shown
 from inkmill.pipeline.weights.digests import file_digests
 
 if TYPE_CHECKING:
@@ -89,9 +88,13 @@ class PictureModel(DeclaredModel[Request]):
 
     def check(self, request: Request) -> None:
         checks.refuse_contradictions(request, self.architecture)
-        self._check_writing(request)
+        checks.check_writing(request, self.architecture, self.limits)
         if None not in asked_size(request) or not request.images:
-            with_sizes(self.architecture, request, [], self.limits)
+            self.sized(request, [])
+
+    def sized(self, request: Request, shapes: Sequence[Size]) -> Request:
+        """Fill in `width`, `height` and `draw_size`, given the references' own sizes. Raises InputError."""
+        return with_sizes(self.architecture, request, shapes, self.limits)
 
     def steps(self, request: Request) -> int:
         return len(request.sigmas or self.architecture.sample_sigmas or ()) or request.num_inference_steps
@@ -99,7 +102,7 @@ class PictureModel(DeclaredModel[Request]):
     def cost(self, request: Request, references: Sequence[Size] = ()) -> float:
         """One output's cost, at the request's final size and steps. It has its share of the job's setup."""
         size = drawn_size(self.architecture, request)
-        return price(self.architecture, request, size, references).total(request.n) / request.n
+        return self.architecture.price(request, size, references).total(request.n) / request.n
 
     def plan(self, parsed: Request, attachments: Sequence[Attachment]) -> Plan:
         if parsed.loras:  # They may bring defaults of their own.
@@ -118,18 +121,18 @@ class PictureModel(DeclaredModel[Request]):
             seeds.append(picture.seed if file.seed is None else file.seed)
             if index == 0 and parsed.mask is not None:
                 parsed = self._with_mask_read(parsed, attachments[-1], picture.image, warnings)
-        sized = with_sizes(architecture, with_reference_seeds(parsed, seeds), shapes, self.limits)
+        sized = self.sized(with_reference_seeds(parsed, seeds), shapes)
         references = [reference_size(architecture, sized, index, shape) for index, shape in enumerate(shapes)]
         if parsed.mask is not None and architecture.takes_mask_hint:
             references.append(references[0])
-        self._check_prompts(parsed, references)
+        checks.check_prompts(parsed, architecture, references)
         warnings += checks.warn(parsed, architecture, sized, shapes, steps)
 
         final = sized.model_copy(update={"num_inference_steps": steps})
         size = drawn_size(architecture, final)
         computed = choose_steps(architecture, final, size, self.calibrations, warnings)
         final = final.model_copy(update={"steps_computed": computed})
-        filled = final.model_dump(exclude={"size", "aspect_ratio"})
+        filled = final.model_dump(mode="json", exclude={"size", "aspect_ratio"})
         filled["images"] = [file.label for file in pictures]
         filled["mask"] = None if parsed.mask is None else attachments[-1].label
         if parsed.output == "text":
@@ -142,31 +145,7 @@ class PictureModel(DeclaredModel[Request]):
     def check_device(self, options: EngineOptions) -> None:
         preflight.check_machine(options)
         self.check_tokenizer()
-        architecture = self.architecture
-        if architecture.heads % options.gpus:
-            degrees = (
-                str(count) for count in range(1, architecture.heads + 1) if not architecture.heads % count
-            )
-            raise SetupError(
-                f"--gpus is {options.gpus}, but must divide the model's {architecture.heads} heads: "
-                f"{', '.join(degrees)}."
-            )
-        if options.prefix_fp8 != "none" and not architecture.has_prefix:
-            raise SetupError(f"--prefix-fp8 compresses a prefix cache, and {self.source} has none.")
-        if options.transformer and not options.model_named:
-            architecture.check_lone_transformer(options.transformer)
-        gpu = chosen_gpu(options.device)
-        needed = architecture.least_memory_bytes(options)
-        if gpu and gpu.memory_bytes < needed:
-            eight_bits = EngineOptions(precision="int8", encoder_precision="int8")
-            ways = (EngineOptions(offload=True), eight_bits, replace(eight_bits, offload=True))
-            offloaded, lossy, both = (gib(architecture.least_memory_bytes(way)) for way in ways)
-            raise SetupError(
-                f"{self.source} needs about {gib(needed)} of GPU memory, and the {gpu.name} has "
-                f"{gib(gpu.memory_bytes)}. Use a larger GPU, --offload ({offloaded}, exact but slower), "
-                f"--precision int8 --encoder-precision int8 ({lossy}, lossy), both ({both}), "
-                f"or --model {SANDBOX}."
-            )
+        check_fit(self.architecture, options)
 
     def load(self, options: EngineOptions, open_weights: "Opener | None" = None) -> Engine:
         """`open_weights` stands in for the checkpoint's files, as a benchmark's random weights do."""
@@ -177,18 +156,15 @@ class PictureModel(DeclaredModel[Request]):
         from inkmill.pipeline.diffusion.runtime.loading import load_engine
         from inkmill.pipeline.diffusion.runtime.ranks import Leader
 
+        load = partial(load_engine, self.architecture, self.request_type, open_weights=open_weights)
         if options.gpus > 1:
-            return Leader(self.architecture, options, self._loras)
-        return load_engine(self.architecture, options, self._loras, open_weights=open_weights)
+            return Leader(load, options, self._loras)
+        return load(options, self._loras)
 
     def note_weights(self) -> None:
         """Tell the APIs which weights this worker has loaded, so that they use no others' calibrations."""
         if self.calibrations:
             self.calibrations.note_loaded(self.architecture.checkpoint)
-
-    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
-        """Call this family's pipeline in diffusers, for `inkmill compare`."""
-        return pipeline(**{"width": resolution, "height": resolution} | arguments)
 
     @property
     def _writes(self) -> bool:
@@ -219,35 +195,3 @@ class PictureModel(DeclaredModel[Request]):
         image = self._read(file, masks.PARAM, warnings).image
         reading = masks.read_mask(image, picture, request.mask_mode, warnings).reading
         return request.model_copy(update={"mask_mode": reading})
-
-    def _check_writing(self, request: Request) -> None:
-        if request.writes and not self._writes:
-            field = "output" if request.output == "text" else "rewrite"
-            why = (
-                "the operator has switched writing off"
-                if self.architecture.writes
-                else "this model cannot write"
-            )
-            message = f"input.{field} is {shown(getattr(request, field))}, but {why}. Leave it out."
-            raise InputError(message, param=f"input.{field}", code="cannot_write")
-        said = len(request.system_prompt or "") + sum(len(turn.content) for turn in request.history)
-        limit = self.limits.max_prompt_characters
-        if said > limit:
-            raise InputError(
-                f"input.system_prompt and history have {said:,} characters, but may have {limit:,} together.",
-                param="input.history" if request.history else "input.system_prompt",
-            )
-
-    def _check_prompts(self, request: Request, references: Sequence[Size]) -> None:
-        architecture = self.architecture
-        turns = prompts.conversation(request) if request.writes else []
-        branches = prompts.branch_prompts(architecture, request, request.prompt)
-        if architecture.surely_fits([*branches.values(), *(text for _, text in turns)], references):
-            return
-        try:
-            for field, prompt in branches.items():
-                architecture.tokenize(prompt, references, f"input.{field}")
-            if turns:
-                architecture.tokenize_chat(turns, references, len(request.images))
-        except SetupError:  # This process cannot get the tokenizer. The worker checks in any case.
-            return

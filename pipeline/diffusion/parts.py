@@ -7,6 +7,7 @@ import torch
 
 from inkmill.pipeline.device.cache import Cache
 from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels
 from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.formats import KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
@@ -14,12 +15,9 @@ from inkmill.pipeline.kernels.select import DeviceSetup
 from inkmill.pipeline.kernels.self_check import check_kernels
 from inkmill.pipeline.networks.dit.blocks import Block, Blocks
 from inkmill.pipeline.networks.dit.sharding import ProcessGroup, ShardedBlocks
+from inkmill.pipeline.networks.language.config import LanguageConfig
 from inkmill.pipeline.networks.language.model import LanguageModel
-from inkmill.pipeline.networks.language.template import Template
-from inkmill.pipeline.networks.language.writer import Writer
 from inkmill.pipeline.networks.matrices import MatrixLoader
-from inkmill.pipeline.networks.vision.config import EncoderConfig, ImageProcessor
-from inkmill.pipeline.networks.vision.encoder import Encoder
 from inkmill.pipeline.weights.stored import Weights
 
 TOKEN_BUDGET = 4096  # One 1024x1024 image fills an H100, and more rows only make everyone wait.
@@ -67,15 +65,13 @@ class Parts:
         check_kernels(kernels, self.device, blocks[0].shape, {form for _, form in kinds})
         return ShardedBlocks(blocks, kernels, self.group) if self.group else Blocks(blocks, kernels)
 
-    def encoder(self, config: EncoderConfig, processor: ImageProcessor, writes: bool = False) -> Encoder:
-        text = config.text_config
-        kernels = self.setup.encoder_kernels(text.head_dim, text.rms_norm_eps, text.shared_heads)
-        loader = MatrixLoader(
-            self.weights("text_encoder"), self.device, kernels, self.setup.encoder_format, self.kept
-        )
-        return Encoder(config, processor, loader, self.options.offload, writes)
+    def text_encoder(self, config: LanguageConfig) -> MatrixLoader:
+        """A loader for a language model that reads prompts, in `--encoder-precision`."""
+        kernels = self.setup.encoder_kernels(config.head_dim, config.rms_norm_eps, config.shared_heads)
+        weights = self.weights("text_encoder")
+        return MatrixLoader(weights, self.device, kernels, self.setup.encoder_format, self.kept)
 
-    def writer(self, model: LanguageModel, template: Template) -> Writer:
+    def decode_kernels(self, model: LanguageModel) -> DecodeKernels:
+        """The kernels with which this model's `Writer` takes a token at a time."""
         choice = "plain" if model.kernels.name == "plain" else self.options.kernels
-        kernels = decode_kernels([model.config.head_dim], choice, self.device, self.setup.dtype)
-        return Writer(model, template, kernels)
+        return decode_kernels([model.config.head_dim], choice, self.device, self.setup.dtype)

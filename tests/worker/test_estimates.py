@@ -1,4 +1,4 @@
-from inkmill.worker.estimates import Remainder, costs_ahead
+from inkmill.worker.guests import Remainder, costs_ahead
 
 
 def test_batch_mates_delay_each_other_only_while_both_are_stepping():

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from harness.waiting import until
 from inkmill.infra.queue.job import Priority
-from inkmill.worker.guests import TimeSlicer
 from inkmill.worker.native.scheduler import next_batch
+from inkmill.worker.native.slicer import TimeSlicer
 from inkmill.worker.native.ticket import Ticket
 
 BUDGET = 100

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 from inkmill.pipeline.engine import Engine, Sample
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.worker.guests import TimeSlicer
 from inkmill.worker.native.scheduler import Batch, next_batch
+from inkmill.worker.native.slicer import TimeSlicer
 from inkmill.worker.native.ticket import Ticket
 
 log = logging.getLogger(__name__)

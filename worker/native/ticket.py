@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from inkmill.infra.queue.job import Priority
 from inkmill.pipeline.engine import Frame, Sample, Task
+from inkmill.worker.guests import Remainder
 
 
 @dataclass(eq=False)
@@ -51,25 +52,20 @@ class Ticket:
         return sum(sample.step for sample in self.task.samples)
 
     @property
-    def steps_left(self) -> int:
-        return max((sample.steps - sample.step for sample in self.unfinished), default=0)
-
-    @property
     def cost(self) -> float:
         return self.task.cost
 
     @property
-    def cost_left(self) -> float:
-        if not self.begun:
-            return self.task.cost
+    def remainder(self) -> Remainder:
         unfinished = self.unfinished
-        # The first release's guide left `finish_cost` out of its example, so plug-ins may lack it.
-        finishing: float = sum(getattr(sample, "finish_cost", 0.0) for sample in unfinished)
-        return finishing + sum((sample.steps - sample.step) * sample.step_cost for sample in unfinished)
-
-    @property
-    def step_cost(self) -> float:
-        return sum(sample.step_cost for sample in self.unfinished)
+        cost_left = self.task.cost
+        if self.begun:
+            cost_left = sum(
+                (each.steps - each.step) * each.step_cost + each.finish_cost for each in unfinished
+            )
+        steps = max((sample.steps - sample.step for sample in unfinished), default=0)
+        step_cost = sum(sample.step_cost for sample in unfinished)
+        return Remainder(cost_left, steps, self.begun, self.urgent, step_cost, self.owner, self.guest)
 
     @property
     def gpu_seconds(self) -> float:

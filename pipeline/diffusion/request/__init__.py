@@ -1,1 +1,1 @@
-"""A picture job's input: its fields, its checks and its defaults. No torch here."""
+"""Checks a picture job's input, and fills in its defaults. No torch here."""

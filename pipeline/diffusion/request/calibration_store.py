@@ -14,7 +14,7 @@ from typing import Literal, Protocol
 from pydantic import BaseModel, ValidationError
 
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.lora.library import AnnotatedLoras

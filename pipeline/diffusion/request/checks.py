@@ -1,14 +1,17 @@
 """Refuses fields that contradict each other, and warns of those that were changed or left idle."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from inkmill.pipeline.declared import idle, refusal
 from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.request.sizing import asked_size
-from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.errors import InputError, SetupError
+from inkmill.pipeline.family import Limits
 from inkmill.pipeline.pictures.fields import idle_output_fields
 from inkmill.pipeline.pictures.sizes import Size
+from inkmill.pipeline.validation import shown
 
 _READ_FOR_TEXT = {"prompt", "images", "resolution", "output", "system_prompt", "history", "max_tokens", "n"}
 
@@ -30,6 +33,31 @@ def refuse_contradictions(request: Request, architecture: Architecture) -> None:
         raise refusal(request, "background", "JPEG has no alpha. Use png or webp")
     if request.step_cache and request.steps_computed is not None:
         raise refusal(request, "step_cache", "input.steps_computed skips steps too. Give one or the other")
+
+
+def check_writing(request: Request, architecture: Architecture, limits: Limits) -> None:
+    if request.writes and (limits.no_writing or not architecture.writes):
+        field = "output" if request.output == "text" else "rewrite"
+        why = "the operator has switched writing off" if architecture.writes else "this model cannot write"
+        message = f"input.{field} is {shown(getattr(request, field))}, but {why}. Leave it out."
+        raise InputError(message, param=f"input.{field}", code="cannot_write")
+    said = len(request.system_prompt or "") + sum(len(turn.content) for turn in request.history)
+    limit = limits.max_prompt_characters
+    if said > limit:
+        raise InputError(
+            f"input.system_prompt and history have {said:,} characters, but may have {limit:,} together.",
+            param="input.history" if request.history else "input.system_prompt",
+        )
+
+
+def check_prompts(request: Request, architecture: Architecture, references: Sequence[Size]) -> None:
+    if architecture.surely_fits(request, references):
+        return
+    with suppress(SetupError):  # This process may not have the tokenizer. The worker checks in any case.
+        for field, prompt in architecture.branch_prompts(request, request.prompt).items():
+            architecture.tokenize(prompt, references, f"input.{field}")
+        if request.writes:
+            architecture.tokenize_chat(request, references)
 
 
 def warn(

@@ -4,8 +4,8 @@ import numpy as np
 
 from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
-from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.pictures.sizes import Size
 
 # The best 20 steps of 40 for Qwen-Image-2.1, as github.com/fractalyze/frontier-benchmark published them.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.pictures.sizes import (

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from inkmill.pipeline.diffusion.request.calibration_store import Calibration
 from inkmill.pipeline.diffusion.runtime import sampler
-from inkmill.pipeline.diffusion.runtime.engine import DiffusionEngine, guided_velocity
-from inkmill.pipeline.diffusion.runtime.task import Computed, ImageTask
+from inkmill.pipeline.diffusion.runtime.engine import DiffusionEngine
+from inkmill.pipeline.diffusion.task import Computed, ImageTask
 from inkmill.pipeline.errors import GenerationError
 
 # [older, newer, next]: the error of forecasting from the first two computed steps, up to the next one.
@@ -69,7 +69,7 @@ def _forecast_errors(engine: DiffusionEngine, task: ImageTask) -> Errors:
             drift = torch.zeros_like(sample.latents)
             for step in range(newer.step + 1, steps):
                 hidden = sampler.forecast([older, newer], step)
-                miss = guided_velocity(engine.denoiser, task.recipe, hidden, step) - velocities[step]
+                miss = sampler.guided_velocity(engine.denoiser, task.recipe, hidden, step) - velocities[step]
                 drift.add_(miss, alpha=sigmas[step + 1] - sigmas[step])
                 errors[older.step, newer.step, step + 1] = drift.square().mean().sqrt()
     finally:

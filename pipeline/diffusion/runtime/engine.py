@@ -3,41 +3,29 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import cast
 
-import torch
 from pydantic import JsonValue
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from inkmill.pipeline.device.gpus import gib
 from inkmill.pipeline.device.operations import operation
 from inkmill.pipeline.device.timeline import Moment, upload
-from inkmill.pipeline.diffusion.denoiser import Denoiser, Move
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.runtime import sampler
-from inkmill.pipeline.diffusion.runtime.frames import PendingPicture
 from inkmill.pipeline.diffusion.runtime.memory import Footprint
-from inkmill.pipeline.diffusion.runtime.outputs import Answer, write_output
+from inkmill.pipeline.diffusion.runtime.outputs import PendingPicture, write_output
 from inkmill.pipeline.diffusion.runtime.preparation import Preparer
 from inkmill.pipeline.diffusion.runtime.preview import Previewer
-from inkmill.pipeline.diffusion.runtime.task import Computed, ImageSample, ImageTask, Recipe, Unmasked
 from inkmill.pipeline.diffusion.runtime.warm_up import warm_up
+from inkmill.pipeline.diffusion.runtime.writing import Answer, write_tokens
+from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe, Unmasked
 from inkmill.pipeline.engine import Engine, Frame, Provenance, Sample, Task
 from inkmill.pipeline.errors import GenerationError, InputError
 from inkmill.pipeline.pictures.write import write_preview
 
 # For the vision tower and the VAE. cuDNN's attention is left out: it plans each new length for 58 ms.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class _Progress(NamedTuple):
-    """A sample's state after a pass. It is applied only once the whole batch has succeeded."""
-
-    step: int
-    latents: Tensor
-    velocity: Tensor
-    history: Sequence[Computed]
 
 
 class DiffusionEngine(Engine):
@@ -65,7 +53,7 @@ class DiffusionEngine(Engine):
         self._started: dict[Recipe, ImageTask] = {}
 
     def warm_up(self) -> None:
-        self.pace = warm_up(self, self.architecture, self.denoiser.device)
+        self.pace = warm_up(self, self.preparer, self.task_for)
         self.reset()
 
     def reset(self) -> None:
@@ -77,7 +65,12 @@ class DiffusionEngine(Engine):
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
     ) -> ImageTask:
-        task = self.preparer(Request.model_validate(request), files, owner, indexes)
+        return self.task_for(self.preparer.request_type.model_validate(request), files, owner, indexes)
+
+    def task_for(
+        self, request: Request, files: Sequence[bytes], owner: str, indexes: Sequence[int]
+    ) -> ImageTask:
+        task = self.preparer(request, files, owner, indexes)
         if task.writing and not self.denoiser.writer:
             raise InputError("This worker was started with --no-writing.", code="cannot_write")
         task.memory_bytes = self._footprint.task_bytes(task)
@@ -96,21 +89,14 @@ class DiffusionEngine(Engine):
         self._started[task.recipe] = task
         self._make_room()
         with self._operation(), self._charged(task.recipe):
-            self._begin(task.recipe)
+            if task.writing:
+                self.denoiser.begin_writing(task.recipe)
+            else:
+                self._condition(task.recipe)
             for sample in task.samples:
                 sample.wait_for_noise()
                 sample.latents = upload(sample.latents, self.denoiser.device)
                 sample.noise = sample.latents if task.recipe.canvas else None
-
-    def _begin(self, recipe: Recipe) -> None:
-        denoiser = self.denoiser
-        if recipe.writing and denoiser.writer:
-            pictures = recipe.references[: len(recipe.request.images)]
-            denoiser.writer.begin(
-                recipe.writing, [denoiser.features(recipe.owner, each) for each in pictures]
-            )
-        else:
-            self._condition(recipe)
 
     def _condition(self, recipe: Recipe) -> None:
         """Compute what a job's image steps share."""
@@ -130,62 +116,24 @@ class DiffusionEngine(Engine):
         drawing = [sample for sample in batch if sample.tokens]
         with self._operation():
             began = Moment(device)
-            results, nearly_done = self._draw(drawing)
+            results, nearly_done = sampler.draw(self.denoiser, drawing)
             ended = Moment(device)
             # A writer waits for its last token, and meanwhile the device has the pass just queued.
-            self._write(list(dict.fromkeys(sample.recipe for sample in batch if not sample.tokens)))
+            self._write([sample for sample in batch if not sample.tokens])
             (nearly_done or began).wait()
         total = sum(sample.recipe.costs.step for sample in drawing)
-        for sample, progress in zip(drawing, results, strict=True):
+        for sample, advanced in zip(drawing, results, strict=True):
             sample.velocity_step = sample.step
-            sample.step, sample.latents, sample.velocity, sample.history = progress
+            sample.step, sample.latents, sample.velocity, sample.history = advanced
             sample.recipe.meter.charge(began, ended, sample.recipe.costs.step / total)
 
-    def _write(self, recipes: Sequence[Recipe]) -> None:
-        """Write one token of each. When a rewrite ends, its task turns to its images."""
-        writings = {recipe: recipe.writing for recipe in recipes if recipe.writing}
-        if not writings or not self.denoiser.writer:
-            return
-        began = Moment(self.denoiser.device)
-        self.denoiser.writer.advance(list(writings.values()))
-        ended = Moment(self.denoiser.device)
-        for recipe, writing in writings.items():
-            recipe.meter.charge(began, ended, 1 / len(writings))
-            task = self._started[recipe]
-            if recipe.request.output == "text":
-                task.samples[0].step = task.samples[0].steps if writing.ended else len(writing.ids)
-            elif writing.ended:
-                with self._charged(recipe):
-                    self.preparer.revise(task)
-                    self._condition(recipe)
-
-    def _draw(self, batch: Sequence[ImageSample]) -> tuple[list[_Progress], Moment | None]:
-        if not batch:
-            return [], None
-        moves: list[Move[Any]] = [
-            Move(branch, sample.latents, sample.step) for sample in batch for branch in sample.recipe.branches
-        ]
-        outputs, nearly_done = self.denoiser.advance(moves)
-        hidden = iter(outputs)
-        results = [self._euler(sample, [next(hidden) for _ in sample.recipe.branches]) for sample in batch]
-        return results, nearly_done
-
-    def _euler(self, sample: ImageSample, hidden: Sequence[Tensor]) -> _Progress:
-        """Take the step that was computed, and any that are skipped or forecast after it."""
-        recipe = sample.recipe
-        sigmas = recipe.sigmas
-        velocity = guided_velocity(self.denoiser, recipe, hidden, sample.step)
-        step = sample.step + _stride(sample, velocity)
-        latents = sample.latents.add(velocity, alpha=sigmas[step] - sigmas[sample.step])
-        if recipe.computed is None:
-            return _Progress(step, _within_mask(sample, latents, step), velocity, ())
-        # A copy, because a view would keep the whole batch's rows alive.
-        history = (*sample.history[-1:], Computed(sample.step, [rows.clone() for rows in hidden]))
-        while step < sample.steps and step not in recipe.computed:
-            velocity = guided_velocity(self.denoiser, recipe, sampler.forecast(history, step), step)
-            latents = latents.add(velocity, alpha=sigmas[step + 1] - sigmas[step])
-            step += 1
-        return _Progress(step, _within_mask(sample, latents, step), velocity, history)
+    def _write(self, batch: Sequence[ImageSample]) -> None:
+        """Write one token of each task. When a rewrite ends, its task goes on to its images."""
+        tasks = list(dict.fromkeys(self._started[sample.recipe] for sample in batch))
+        for task in write_tokens(self.denoiser, tasks):
+            with self._charged(task.recipe):
+                self.preparer.revise(task)
+                self._condition(task.recipe)
 
     def preview(self, sample: Sample) -> Frame:
         assert isinstance(sample, ImageSample)
@@ -233,32 +181,3 @@ class DiffusionEngine(Engine):
             if error.code == "out_of_memory":
                 self.cache.clear()
             raise
-
-
-def guided_velocity(denoiser: Denoiser[Any], recipe: Recipe, hidden: Sequence[Tensor], step: int) -> Tensor:
-    """The one velocity that a step follows, from the last block's output for each guidance branch."""
-    branches = zip(recipe.branches, hidden, strict=True)
-    wanted, *unwanted = (denoiser.read_out(branch, rows, step) for branch, rows in branches)
-    if not unwanted:
-        return wanted
-    return denoiser.guide(wanted, unwanted[0], recipe.request.true_cfg_scale)
-
-
-def _within_mask(sample: ImageSample, latents: Tensor, step: int) -> Tensor:
-    """Outside a mask, put back the original as it would be at this step's level of noise."""
-    unmasked = sample.recipe.unmasked
-    if unmasked is None or sample.noise is None:
-        return latents
-    noised = torch.lerp(unmasked.latents, sample.noise, sample.recipe.sigmas[step])
-    return torch.where(unmasked.changes, latents, noised)
-
-
-def _stride(sample: ImageSample, velocity: Tensor) -> int:
-    """How many steps this velocity serves, which is more than one only under the step cache."""
-    threshold = sample.recipe.request.step_cache
-    if not threshold or sample.velocity is None:
-        return 1
-    sigmas = sample.recipe.sigmas
-    change = float((velocity - sample.velocity).norm() / velocity.norm())
-    drift = change / max(abs(sigmas[sample.step] - sigmas[sample.velocity_step]), 1e-9)
-    return sampler.stride(sigmas, sample.step, drift, threshold)

@@ -10,6 +10,7 @@ from inkmill.pipeline.device import operations
 from inkmill.pipeline.device.cache import Cache
 from inkmill.pipeline.device.gpus import gib
 from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.parts import TOKEN_BUDGET, Opener, Parts
 from inkmill.pipeline.diffusion.runtime.engine import DiffusionEngine
 from inkmill.pipeline.diffusion.runtime.memory import Footprint
@@ -32,6 +33,7 @@ _SMALLER = "Try --offload or --precision int8."
 
 def load_engine(
     architecture: Architecture,
+    request_type: type[Request],
     options: EngineOptions,
     loras: LoraStore | None,
     group: ProcessGroup | None = None,
@@ -46,7 +48,7 @@ def load_engine(
     opener = open_weights or partial(open_component, checkpoint, options)
     parts = Parts(options, setup, opener, Cache(cache_bytes), KeptLayers(options.keep_bf16), group)
     try:
-        return _assemble(architecture, parts, loras)
+        return _assemble(architecture, request_type, parts, loras)
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"The {setup.device_name} ran out of memory while {checkpoint.source} was loading. Stop whatever "
@@ -55,7 +57,9 @@ def load_engine(
 
 
 @torch.inference_mode()
-def _assemble(architecture: Architecture, parts: Parts, loras: LoraStore | None) -> DiffusionEngine:
+def _assemble(
+    architecture: Architecture, request_type: type[Request], parts: Parts, loras: LoraStore | None
+) -> DiffusionEngine:
     options = parts.options
     setup = parts.setup
     on_gpu = setup.device.type == "cuda"
@@ -85,7 +89,8 @@ def _assemble(architecture: Architecture, parts: Parts, loras: LoraStore | None)
         gpus=options.gpus,
         files=file_digests(options),
     )
-    preparer = Preparer(architecture, denoiser, Adapters(architecture.layouts(), setup.dtype, loras))
+    adapters = Adapters(architecture.layouts(), setup.dtype, loras)
+    preparer = Preparer(architecture, request_type, denoiser, adapters)
     memory_bytes = max(free_bytes - footprint.workspace_bytes, free_bytes // 8)
     return DiffusionEngine(preparer, previewer, footprint, provenance, options.model_name, memory_bytes)
 

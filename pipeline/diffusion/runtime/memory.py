@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inkmill.pipeline.diffusion.denoiser import Denoiser
-from inkmill.pipeline.diffusion.runtime.task import ImageTask
+from inkmill.pipeline.diffusion.task import ImageTask
 from inkmill.pipeline.pictures.sizes import Size
 
 _LATENT_COPIES = 4  # A sample has its latents, its velocity and perhaps its noise, and makes the next.

@@ -1,16 +1,44 @@
-"""From what the model made to the file that a job delivers. This runs off the device's thread."""
+"""From what the model made to the file that a job delivers."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from pydantic import JsonValue
+from torch import Tensor
 
-from inkmill.pipeline.diffusion.runtime.task import Recipe
+from inkmill.pipeline.device.timeline import Moment, download
+from inkmill.pipeline.diffusion.task import Recipe
 from inkmill.pipeline.engine import Artifact
-from inkmill.pipeline.networks.language.writer import Writing
+from inkmill.pipeline.errors import DeviceFault, GenerationError
 from inkmill.pipeline.pictures.write import cropped, on_white, resized, write_picture
+
+
+class PendingPicture:
+    """A picture on its way from the device."""
+
+    def __init__(self, image: Tensor, write: Callable[[NDArray[np.uint8]], Artifact]) -> None:
+        """`image` is [height, width, 4], from -1 to 1."""
+        self._finite = download(image.isfinite().all())
+        self._pixels = download(((image.float() * 0.5 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8))
+        self._write = write
+        self._arrival = Moment(image.device)
+
+    def encode(self) -> Artifact:
+        try:
+            self._arrival.wait()
+        except RuntimeError as error:
+            raise DeviceFault(str(error)) from error
+        if not self._finite:
+            raise GenerationError(
+                "The model's output was not a number (NaN or infinity), so there is no picture. Try another "
+                "seed or a lower true_cfg_scale. If every job does this, the checkpoint is damaged.",
+                code="not_finite",
+            )
+        return self._write(self._pixels.numpy())
 
 
 def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8]) -> Artifact:
@@ -38,19 +66,3 @@ def write_output(recipe: Recipe, model: str, seed: int, pixels: NDArray[np.uint8
     if recipe.inpainting:
         details["mask"] = {"mode": recipe.inpainting.mask.reading, "share": recipe.inpainting.mask.share}
     return replace(artifact, details=details)
-
-
-@dataclass(frozen=True)
-class Answer:
-    writing: Writing
-    seed: int
-
-    def encode(self) -> Artifact:
-        writing = self.writing
-        details: dict[str, JsonValue] = {
-            "text": writing.text,
-            "finish_reason": writing.finish_reason,
-            "prompt_tokens": writing.prompt_tokens,
-            "completion_tokens": len(writing.ids),
-        }
-        return Artifact(writing.text.encode(), "text/plain; charset=utf-8", "txt", 0, 0, self.seed, details)

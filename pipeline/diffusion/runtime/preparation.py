@@ -13,13 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.cost import price
 from inkmill.pipeline.diffusion.denoiser import Denoiser
-from inkmill.pipeline.diffusion.request import prompts
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.request.sizing import drawn_size, reference_size
-from inkmill.pipeline.diffusion.runtime import sampler
-from inkmill.pipeline.diffusion.runtime.task import Canvas, ImageSample, ImageTask, Recipe, Reference
+from inkmill.pipeline.diffusion.task import Canvas, ImageSample, ImageTask, Recipe, Reference
 from inkmill.pipeline.lora.adapters import Adapters
 from inkmill.pipeline.networks.language.writer import Writing
 from inkmill.pipeline.pictures.masks import Inpainting, read_mask
@@ -36,6 +33,7 @@ class Preparer:
     """Turns a plan's input and its files into a task."""
 
     architecture: Architecture
+    request_type: type[Request]
     denoiser: Denoiser[Any]
     adapters: Adapters
 
@@ -50,12 +48,11 @@ class Preparer:
         sizes = [reference.size for reference in references]
         writing = None
         if request.writes:
-            chunks = architecture.tokenize_chat(prompts.conversation(request), sizes, len(request.images))
-            writing = Writing(chunks, request.max_tokens)
+            writing = Writing(architecture.tokenize_chat(request, sizes), request.max_tokens)
 
         sigmas, timesteps = self._schedule(request, size)
         adapter, lora_digests = self.adapters.read(request.loras)
-        costs = price(architecture, request, size, sizes)
+        costs = architecture.price(request, size, sizes)
         recipe = Recipe(
             request, owner, size, sigmas, timesteps, references, adapter, costs, inpainting, writing
         )
@@ -68,27 +65,25 @@ class Preparer:
         )
 
     def revise(self, task: ImageTask) -> None:
-        """Draw what the model wrote, or the user's own prompt if it wrote nothing of use."""
+        """Ready a task to draw what its model wrote."""
         recipe = task.recipe
-        recipe.revised_prompt = prompts.after_thinking(task.text) or recipe.request.prompt
+        recipe.revised_prompt = self.architecture.revised_prompt(recipe.request, task.text)
         self._tokenize(recipe, recipe.revised_prompt)
 
     def default_timesteps(self) -> Tensor:
         defaults = self.architecture.defaults
-        request = Request.model_validate({"prompt": "", "num_inference_steps": defaults.num_inference_steps})
+        request = self.request_type.model_construct(
+            prompt="", num_inference_steps=defaults.num_inference_steps
+        )
         return self._schedule(request, Size(defaults.resolution, defaults.resolution))[1]
 
     def _schedule(self, request: Request, size: Size) -> tuple[list[float], Tensor]:
-        scheduler = self.architecture.scheduler.with_shift(request.shift)
-        own = request.sigmas or self.architecture.sample_sigmas
-        sigmas = sampler.schedule(
-            scheduler, size.tokens, request.num_inference_steps, own, request.terminal_shift
-        )
-        return sigmas, torch.tensor(sigmas[:-1]) * scheduler.num_train_timesteps
+        sigmas = self.architecture.schedule(request, size)
+        return sigmas, torch.tensor(sigmas[:-1]) * self.architecture.scheduler.num_train_timesteps
 
     def _tokenize(self, recipe: Recipe, prompt: str) -> None:
         sizes = [reference.size for reference in recipe.references]
-        branches = prompts.branch_prompts(self.architecture, recipe.request, prompt)
+        branches = self.architecture.branch_prompts(recipe.request, prompt)
         recipe.prompts = [
             self.architecture.tokenize(text, sizes, f"input.{name}") for name, text in branches.items()
         ]
@@ -99,12 +94,9 @@ class Preparer:
             steps = recipe.request.max_tokens
             drawn = None
         else:
-            vae = self.denoiser.vae
             steps = len(recipe.timesteps)
             source = noise_seed(recipe.request, seed, files)
-            drawn = _NOISE_THREADS.submit(
-                sampler.noise, source, vae.config.z_dim, recipe.size, self.denoiser.dtype, vae.patch
-            )
+            drawn = _NOISE_THREADS.submit(self.denoiser.noise, source, recipe.size)
         return ImageSample(recipe=recipe, index=index, seed=seed, steps=steps, drawn=drawn)
 
     def _references(

@@ -22,11 +22,9 @@ from pydantic import JsonValue
 from torch import distributed
 from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
-from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.runtime.engine import DiffusionEngine
-from inkmill.pipeline.diffusion.runtime.loading import load_engine
-from inkmill.pipeline.diffusion.runtime.task import ImageSample, ImageTask, Recipe
 from inkmill.pipeline.diffusion.runtime.warm_up import warm_up
+from inkmill.pipeline.diffusion.task import ImageSample, ImageTask, Recipe
 from inkmill.pipeline.engine import Engine, EngineOptions, Frame, Sample, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError, SetupError
 from inkmill.pipeline.family import LoraStore
@@ -37,11 +35,13 @@ log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 
+Load = Callable[[EngineOptions, LoraStore | None, ProcessGroup], DiffusionEngine]  # It is pickled.
+
 
 class Leader(Engine):
     """Rank 0. It passes each call on to the other ranks, and then does its own part."""
 
-    def __init__(self, architecture: Architecture, options: EngineOptions, loras: LoraStore | None) -> None:
+    def __init__(self, load: Load, options: EngineOptions, loras: LoraStore | None) -> None:
         first = find_device(options.device)
         devices = [
             "cpu" if first.type == "cpu" else f"cuda:{first.index + rank}" for rank in range(options.gpus)
@@ -66,15 +66,15 @@ class Leader(Engine):
         for rank, follower in enumerate(self._followers, start=1):
             threading.Thread(target=_exit_with, args=(follower, rank), daemon=True).start()
             own_options = replace(options, device=devices[rank])
-            _send(follower, pickle.dumps((architecture, own_options, rank, port)))
-        self._engine = _join(architecture, replace(options, device=devices[0]), 0, self._meeting, loras)
+            _send(follower, pickle.dumps((load, own_options, rank, port)))
+        self._engine = _join(load, replace(options, device=devices[0]), 0, self._meeting, loras)
         self._numbers: dict[Recipe, int] = {}
         self.provenance = self._engine.provenance
         self.memory_bytes = self._engine.memory_bytes
         self.token_budget = self._engine.token_budget
 
     def warm_up(self) -> None:
-        self.pace = warm_up(self, self._engine.architecture, self._engine.denoiser.device)
+        self.pace = warm_up(self, self._engine.preparer, self._engine.task_for)
         self._together(("reset",), self._engine.reset)
 
     def prepare(
@@ -132,11 +132,7 @@ def _exit_with(follower: "subprocess.Popen[bytes]", rank: int) -> NoReturn:
 
 
 def _join(
-    architecture: Architecture,
-    options: EngineOptions,
-    rank: int,
-    meeting: Store,
-    loras: LoraStore | None = None,
+    load: Load, options: EngineOptions, rank: int, meeting: Store, loras: LoraStore | None = None
 ) -> DiffusionEngine:
     device = find_device(options.device)
     if sys.platform == "linux":  # the ranks share a machine, and need listen nowhere else
@@ -144,7 +140,7 @@ def _join(
             os.environ.setdefault(variable, "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=meeting, world_size=options.gpus, rank=rank)
-    return load_engine(architecture, options, loras, ProcessGroup(rank, options.gpus, device))
+    return load(options, loras, ProcessGroup(rank, options.gpus, device))
 
 
 def _follow() -> NoReturn:
@@ -160,8 +156,8 @@ def _follow() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 drains first, and its end is ours
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=listen, daemon=True).start()
-    architecture, options, rank, port = orders.get()
-    engine = _join(architecture, options, rank, TCPStore(_LOOPBACK, port, options.gpus))
+    load, options, rank, port = orders.get()
+    engine = _join(load, options, rank, TCPStore(_LOOPBACK, port, options.gpus))
     tasks = {}
     while True:
         match orders.get():

@@ -1,55 +1,83 @@
 """Flow matching with Euler steps, and the two ways of skipping some."""
 
-import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from inkmill.pipeline.diffusion.config import SchedulerConfig
-from inkmill.pipeline.diffusion.runtime.task import Computed
-from inkmill.pipeline.pictures.sizes import Size
+from inkmill.pipeline.device.timeline import Moment
+from inkmill.pipeline.diffusion.denoiser import Denoiser, Move
+from inkmill.pipeline.diffusion.task import Computed, ImageSample, Recipe
 
 
-def schedule(
-    config: SchedulerConfig,
-    tokens: int,
-    steps: int,
-    own: Sequence[float] | None = None,
-    terminal_shift: bool = True,
-) -> list[float]:
-    """The noise level before each step, and after the last. `own` replaces the even spacing."""
-    sigmas: NDArray[np.floating] = np.array(own or np.linspace(1, 1 / steps, steps), dtype=np.float32)
-    if config.use_dynamic_shifting:
-        slope = (config.max_shift - config.base_shift) / (
-            config.max_image_seq_len - config.base_image_seq_len
-        )
-        mu = config.base_shift + slope * (tokens - config.base_image_seq_len)
-        shift = math.exp(mu) if config.time_shift_type == "exponential" else mu
-        sigmas = shift / (shift + (1 / sigmas - 1))
-    else:
-        sigmas = config.shift * sigmas / (1 + (config.shift - 1) * sigmas)
-    # A lone step starts at 1, and has nothing to stretch.
-    if terminal_shift and config.shift_terminal and len(sigmas) > 1:
-        sigmas = 1 - (1 - sigmas) / ((1 - sigmas[-1]) / (1 - config.shift_terminal))
-    first, last, ramp = float(sigmas[0]), float(sigmas[-1]), np.linspace(0, 1, len(sigmas))
-    if config.use_karras_sigmas:
-        sigmas = ((first ** (1 / 7) * (1 - ramp) + last ** (1 / 7) * ramp) ** 7).astype(np.float32)
-    elif config.use_exponential_sigmas:
-        sigmas = (first * (last / first) ** ramp).astype(np.float32)
-    levels = [*map(float, sigmas), 0.0]
-    return [1 - level for level in levels] if config.invert_sigmas else levels
+class Advanced(NamedTuple):
+    """A sample's state after a pass. It is applied only once the whole batch has succeeded."""
+
+    step: int
+    latents: Tensor
+    velocity: Tensor
+    history: Sequence[Computed]
 
 
-def noise(seed: int, channels: int, size: Size, dtype: torch.dtype, patch: int = 1) -> Tensor:
-    """[tokens, channels * patch ** 2]: what diffusers draws from a CPU generator, in this precision."""
-    rows, columns = size.grid
-    generator = torch.Generator().manual_seed(seed)
-    drawn = torch.randn(channels, rows, patch, columns, patch, generator=generator, dtype=dtype)
-    by_token = drawn.float().numpy().transpose(1, 3, 0, 2, 4).copy()  # numpy is the quicker at this
-    return torch.from_numpy(by_token).view(size.tokens, -1)
+def draw(denoiser: Denoiser[Any], batch: Sequence[ImageSample]) -> tuple[list[Advanced], Moment | None]:
+    """One pass over the batch, which changes no sample. The moment is that of `Pass.nearly_done`."""
+    if not batch:
+        return [], None
+    moves: list[Move[Any]] = [
+        Move(branch, sample.latents, sample.step) for sample in batch for branch in sample.recipe.branches
+    ]
+    outputs, nearly_done = denoiser.advance(moves)
+    hidden = iter(outputs)
+    results = [_euler(denoiser, sample, [next(hidden) for _ in sample.recipe.branches]) for sample in batch]
+    return results, nearly_done
+
+
+def _euler(denoiser: Denoiser[Any], sample: ImageSample, hidden: Sequence[Tensor]) -> Advanced:
+    """Take the step that was computed, and any that are skipped or forecast after it."""
+    recipe = sample.recipe
+    sigmas = recipe.sigmas
+    velocity = guided_velocity(denoiser, recipe, hidden, sample.step)
+    step = sample.step + _stride(sample, velocity)
+    latents = sample.latents.add(velocity, alpha=sigmas[step] - sigmas[sample.step])
+    if recipe.computed is None:
+        return Advanced(step, _within_mask(sample, latents, step), velocity, ())
+    # A copy, because a view would keep the whole batch's rows alive.
+    history = (*sample.history[-1:], Computed(sample.step, [rows.clone() for rows in hidden]))
+    while step < sample.steps and step not in recipe.computed:
+        velocity = guided_velocity(denoiser, recipe, forecast(history, step), step)
+        latents = latents.add(velocity, alpha=sigmas[step + 1] - sigmas[step])
+        step += 1
+    return Advanced(step, _within_mask(sample, latents, step), velocity, history)
+
+
+def guided_velocity(denoiser: Denoiser[Any], recipe: Recipe, hidden: Sequence[Tensor], step: int) -> Tensor:
+    """The one velocity that a step follows, from the last block's output for each guidance branch."""
+    branches = zip(recipe.branches, hidden, strict=True)
+    wanted, *unwanted = (denoiser.read_out(branch, rows, step) for branch, rows in branches)
+    if not unwanted:
+        return wanted
+    return denoiser.guide(wanted, unwanted[0], recipe.request.true_cfg_scale)
+
+
+def _within_mask(sample: ImageSample, latents: Tensor, step: int) -> Tensor:
+    """Outside a mask, put back the original as it would be at this step's level of noise."""
+    unmasked = sample.recipe.unmasked
+    if unmasked is None or sample.noise is None:
+        return latents
+    noised = torch.lerp(unmasked.latents, sample.noise, sample.recipe.sigmas[step])
+    return torch.where(unmasked.changes, latents, noised)
+
+
+def _stride(sample: ImageSample, velocity: Tensor) -> int:
+    """How many steps this velocity serves, which is more than one only under the step cache."""
+    threshold = sample.recipe.request.step_cache
+    if not threshold or sample.velocity is None:
+        return 1
+    sigmas = sample.recipe.sigmas
+    change = float((velocity - sample.velocity).norm() / velocity.norm())
+    drift = change / max(abs(sigmas[sample.step] - sigmas[sample.velocity_step]), 1e-9)
+    return stride(sigmas, sample.step, drift, threshold)
 
 
 def forecast(history: Sequence[Computed], step: int) -> Sequence[Tensor]:

@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
-from inkmill.pipeline.families.qwen3_tts.mimi import MimiEncoder
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded
-from inkmill.pipeline.families.qwen3_tts.speaker import SpeakerEncoder
-from inkmill.pipeline.families.qwen3_tts.vocoder import MAX_FRAMES
 from inkmill.pipeline.kernels.decode.plain import Places
+from inkmill.pipeline.networks.audio.mimi import MimiEncoder
+from inkmill.pipeline.networks.audio.speaker import SpeakerEncoder
+from inkmill.pipeline.networks.audio.vocoder import MAX_FRAMES
 
 
 @dataclass(frozen=True)

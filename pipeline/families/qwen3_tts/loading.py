@@ -16,15 +16,15 @@ from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
 from inkmill.pipeline.families.qwen3_tts.config import Config, StackConfig
 from inkmill.pipeline.families.qwen3_tts.engine import SpeechEngine
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
-from inkmill.pipeline.families.qwen3_tts.mimi import MimiEncoder
-from inkmill.pipeline.families.qwen3_tts.speaker import SpeakerEncoder
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Talker
 from inkmill.pipeline.families.qwen3_tts.text import Template
-from inkmill.pipeline.families.qwen3_tts.vocoder import Vocoder
 from inkmill.pipeline.kernels.decode.plain import Places
 from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.select import find_device
+from inkmill.pipeline.networks.audio.mimi import MimiEncoder
+from inkmill.pipeline.networks.audio.speaker import SpeakerEncoder
+from inkmill.pipeline.networks.audio.vocoder import Vocoder
 from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.files import index_files, weight_files
 from inkmill.pipeline.weights.stored import BlankWeights, StoredWeights, Weights
@@ -110,8 +110,8 @@ def assemble(
 
 
 @torch.inference_mode()
-def try_layer(options: EngineOptions) -> tuple[str, float]:
-    """For `inkmill doctor`: the name of the kernels, now proved, and their seconds for a talker's layer."""
+def try_layer(options: EngineOptions) -> str:
+    """Prove the kernels, and time a layer of the talker with no checkpoint."""
     device = find_device(options.device)
     dtype = _DTYPES[_precision(options, device)]
     kernels = decode_kernels([_TRIAL_STACK.head_dim], options.kernels, device, dtype)
@@ -127,7 +127,8 @@ def try_layer(options: EngineOptions) -> tuple[str, float]:
     run()
     ended = Moment(device)
     ended.wait()
-    return kernels.name, ended.seconds_since(began) / _TRIAL_STACK.num_hidden_layers
+    milliseconds = 1000 * ended.seconds_since(began) / _TRIAL_STACK.num_hidden_layers
+    return f"The {kernels.name} kernels are sound. A layer of the talker takes {milliseconds:.3f} ms."
 
 
 def _precision(options: EngineOptions, device: torch.device) -> str:

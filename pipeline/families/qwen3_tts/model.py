@@ -15,16 +15,21 @@ from inkmill.pipeline.device.preflight import check_machine
 from inkmill.pipeline.engine import Artifact, Engine, EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen3_tts.config import Kind, ModelConfig
-from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
+from inkmill.pipeline.families.qwen3_tts.request import (
+    CLONING_FIELDS,
+    FRAME_COST,
+    VOICES,
+    Qwen3TtsInput,
+    check_task,
+    usual_voice,
+)
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.family import Limits, LoraStore
 from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.forwarded.speech import speak
 from inkmill.pipeline.pictures.inline import data_url
 
-_VOICES = ("vivian", "serena", "uncle_fu", "dylan", "eric", "ryan", "aiden", "ono_anna", "sohee")
 _PUBLISHED = re.compile(r"Qwen/Qwen3-TTS-12Hz-[0-9.]+B-CustomVoice")
-_CLONING = ("ref_audio", "ref_text", "x_vector_only_mode")
 _UPSTREAM_TOKENS = 4096  # where vLLM-Omni stops, unless it is given a smaller number
 _PICTURE_OPTIONS = ("encoder_precision", "keep_bf16", "offload", "transformer", "text_encoder", "vae")
 
@@ -53,14 +58,14 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
 
     def bounds(self) -> dict[str, Any]:
         hidden: Sequence[str] = {
-            "CustomVoice": (*_CLONING, "task_type"),
-            "VoiceDesign": (*_CLONING, "task_type", "voice"),
+            "CustomVoice": (*CLONING_FIELDS, "task_type"),
+            "VoiceDesign": (*CLONING_FIELDS, "task_type", "voice"),
             "Base": ("task_type",),
             None: (),
         }[self._own_task]
         bounds = super().bounds() | {"ref_text": Field(max_length=self.limits.max_prompt_characters)}
         if self._own_task in ("CustomVoice", None):
-            bounds["voice"] = Field(examples=list(self._voices or _VOICES))
+            bounds["voice"] = Field(examples=list(self._voices or VOICES))
         return bounds | {name: Field(json_schema_extra={"x-unavailable": True}) for name in hidden}
 
     def check(self, request: Qwen3TtsInput) -> None:
@@ -108,6 +113,11 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         from inkmill.pipeline.families.qwen3_tts.loading import load_engine
 
         return load_engine(self._checkpoint, self._template, options)
+
+    def try_kernels(self, options: EngineOptions) -> str:
+        from inkmill.pipeline.families.qwen3_tts.loading import try_layer
+
+        return try_layer(options)
 
     async def make(self, request: Qwen3TtsInput, errand: Errand) -> Artifact:
         plain = {"voice", "instructions", "language", "task_type", "speed", "sample_rate", "max_new_tokens"}
@@ -158,24 +168,4 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         """The presets, if they are known."""
         if self._config:
             return list(self._config.talker_config.spk_id)
-        return _VOICES if _PUBLISHED.fullmatch(self.source) else ()
-
-
-def usual_voice(voices: Sequence[str]) -> str:
-    return _VOICES[0] if _VOICES[0] in voices else voices[0]
-
-
-def check_task(request: Qwen3TtsInput, task: Kind, voices: Sequence[str]) -> None:
-    """Refuse a request that a checkpoint of this task cannot speak. Raises InputError."""
-    if not request.prompt.strip():
-        raise refusal(request, "prompt", "should have something to say")
-    if task != "Base" and (given := [name for name in _CLONING if getattr(request, name)]):
-        raise refusal(request, given[0], f"only a Base checkpoint clones a voice, and this task is {task}")
-    if task == "CustomVoice" and voices and request.voice and request.voice.lower() not in voices:
-        raise refusal(request, "voice", f"should be one of {', '.join(voices)}")
-    if task == "VoiceDesign" and not request.instructions:
-        raise refusal(request, "instructions", "VoiceDesign needs a description of the voice")
-    if task == "Base" and not (request.ref_audio or request.voice):
-        raise refusal(request, "ref_audio", "cloning needs a recording, or a voice that the upstream keeps")
-    if request.ref_audio and not ((request.ref_text or "").strip() or request.x_vector_only_mode):
-        raise refusal(request, "ref_text", "cloning needs the recording's words, or x_vector_only_mode")
+        return VOICES if _PUBLISHED.fullmatch(self.source) else ()

@@ -1,13 +1,14 @@
 """The one declaration of a speech job's input, for the native engine and for an upstream alike."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 from pydantic.config import JsonDict
 
 from inkmill.pipeline.audio.formats import AudioFormat
-from inkmill.pipeline.declared import LONG_TEXT, AudioLink, Declaration
+from inkmill.pipeline.declared import LONG_TEXT, AudioLink, Declaration, refusal
 from inkmill.pipeline.families.qwen3_tts.config import Kind
 from inkmill.pipeline.families.qwen3_tts.text import expected_frames
 
@@ -16,6 +17,8 @@ Language = Literal[
     "German", "French", "Russian", "Portuguese", "Spanish", "Italian"
 ]  # fmt: skip
 
+VOICES = ("vivian", "serena", "uncle_fu", "dylan", "eric", "ryan", "aiden", "ono_anna", "sohee")
+CLONING_FIELDS = ("ref_audio", "ref_text", "x_vector_only_mode")
 FRAME_COST = 0.0045  # an H100's seconds for one frame of a lone stream
 _ADDED: JsonDict = {"x-added": True}
 
@@ -94,3 +97,23 @@ class Qwen3TtsInput(Declaration):
     def expected_frames(self) -> int:
         frames = expected_frames(self.prompt)
         return min(frames, self.max_new_tokens or frames)
+
+
+def usual_voice(voices: Sequence[str]) -> str:
+    return VOICES[0] if VOICES[0] in voices else voices[0]
+
+
+def check_task(request: Qwen3TtsInput, task: Kind, voices: Sequence[str]) -> None:
+    """Refuse a request that a checkpoint of this task cannot speak. Raises InputError."""
+    if not request.prompt.strip():
+        raise refusal(request, "prompt", "should have something to say")
+    if task != "Base" and (given := [name for name in CLONING_FIELDS if getattr(request, name)]):
+        raise refusal(request, given[0], f"only a Base checkpoint clones a voice, and this task is {task}")
+    if task == "CustomVoice" and voices and request.voice and request.voice.lower() not in voices:
+        raise refusal(request, "voice", f"should be one of {', '.join(voices)}")
+    if task == "VoiceDesign" and not request.instructions:
+        raise refusal(request, "instructions", "VoiceDesign needs a description of the voice")
+    if task == "Base" and not (request.ref_audio or request.voice):
+        raise refusal(request, "ref_audio", "cloning needs a recording, or a voice that the upstream keeps")
+    if request.ref_audio and not ((request.ref_text or "").strip() or request.x_vector_only_mode):
+        raise refusal(request, "ref_text", "cloning needs the recording's words, or x_vector_only_mode")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
+from inkmill.pipeline.networks.audio.codebooks import Codebooks, take_linear
 from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.stored import Weights
 

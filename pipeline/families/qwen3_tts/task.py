@@ -14,9 +14,8 @@ from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.engine import Artifact, Sample, Task
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.frames import PROMPT_ROWS, Utterance
-from inkmill.pipeline.families.qwen3_tts.model import check_task, usual_voice
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded, Script
-from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
+from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput, check_task, usual_voice
 from inkmill.pipeline.families.qwen3_tts.talker import Sampling
 from inkmill.pipeline.families.qwen3_tts.text import Template, split
 from inkmill.pipeline.forwarded.speech import audio_artifact

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from inkmill.pipeline.diffusion.config import BlocksConfig
 from inkmill.pipeline.networks.dit import TIME_CHANNELS
+from inkmill.pipeline.networks.dit.config import BlocksConfig
 from inkmill.pipeline.weights.layouts import Layout
 
 BLOCKS = "transformer_blocks"
 STREAMS = ("img", "txt")  # A lane's `stream` is an index into these.
+VIEW_RESOLUTION = 384  # The encoder sees a reference at the area of a square with this side.
 MODULATION_ROWS = 6  # The attention's shift, scale and gate, and then the MLP's.
 
 _ATTENTION_LAYERS = {
@@ -21,6 +22,9 @@ _ATTENTION_LAYERS = {
 class TransformerConfig(BlocksConfig):
     num_layers: PositiveInt = 60
     num_attention_heads: PositiveInt = 24
+    attention_head_dim: PositiveInt = 128
+    axes_dims_rope: tuple[int, int, int] = (16, 56, 56)
+    in_channels: PositiveInt = 64
     joint_attention_dim: PositiveInt = 3584
     zero_cond_t: bool = False  # whether the references are modulated at t = 0
     patch_size: Literal[2] = 2

@@ -15,16 +15,18 @@ from torch.nn import functional
 
 from inkmill.pipeline.diffusion.denoiser import Denoiser, Move, Pass
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.runtime.task import Recipe
-from inkmill.pipeline.families.qwen_image.config import STREAMS
-from inkmill.pipeline.families.qwen_image.model import VIEW_RESOLUTION, QwenImageArchitecture
+from inkmill.pipeline.diffusion.task import Recipe
+from inkmill.pipeline.families.qwen_image.config import STREAMS, VIEW_RESOLUTION, TransformerConfig
 from inkmill.pipeline.families.qwen_image.modulation import Table
 from inkmill.pipeline.families.qwen_image.transformer import Branch, Context, Transformer
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, padded_rows
 from inkmill.pipeline.networks.language.model import Piece
 from inkmill.pipeline.networks.language.tokenizer import TokenChunks
+from inkmill.pipeline.networks.vae.config import WanVaeConfig
 from inkmill.pipeline.networks.vae.wan import WanVae
+from inkmill.pipeline.networks.vision.config import ImageProcessor, Qwen25Config
+from inkmill.pipeline.networks.vision.encoder import Encoder
 from inkmill.pipeline.pictures.sizes import Size, fit
 from inkmill.pipeline.pictures.write import on_white
 
@@ -35,25 +37,35 @@ _ENCODER_GRAPH_ROWS = 384  # the template, one reference and most instructions
 class QwenImageDenoiser(Denoiser[Branch]):
     """Encodes a job's prompt and references, and runs them through each pass beside its picture."""
 
-    def __init__(self, architecture: QwenImageArchitecture, parts: Parts) -> None:
-        self._architecture = architecture
-        self.transformer = Transformer(architecture.transformer, parts)
-        self.encoder = parts.encoder(architecture.encoder, architecture.image_processor)
-        vae = WanVae(architecture.vae, parts.weights("vae"), self.transformer.kernels, parts.device)
-        super().__init__(parts, self.transformer.loader, vae, architecture.transformer.width)
+    def __init__(
+        self,
+        parts: Parts,
+        transformer: TransformerConfig,
+        vae: WanVaeConfig,
+        encoder: Qwen25Config,
+        processor: ImageProcessor,
+        dropped_tokens: int,
+    ) -> None:
+        self._processor = processor
+        self._slot_pixels = encoder.vision_config.slot_pixels
+        self._dropped_tokens = dropped_tokens
+        self.transformer = Transformer(transformer, parts)
+        self.encoder = Encoder(
+            encoder, processor, parts.text_encoder(encoder.text_config), parts.options.offload
+        )
+        autoencoder = WanVae(vae, parts.weights("vae"), self.transformer.kernels, parts.device)
+        super().__init__(parts, self.transformer.loader, autoencoder, transformer.width)
         self.encoder.record_graphs(_ENCODER_GRAPH_ROWS)
 
     def look(self, picture: Image.Image, size: Size) -> tuple[Tensor, Tensor]:
         """The encoder's copy is scaled twice, as it was in training: to its area, and then to whole slots."""
-        architecture = self._architecture
         flattened = on_white(picture)
         small_size = fit(Size(*picture.size), VIEW_RESOLUTION)
         pixels, small = (
             torch.from_numpy(np.array(flattened.resize(each, Image.Resampling.LANCZOS)))
             for each in (size, small_size)
         )
-        slot_pixels = architecture.encoder.vision_config.slot_pixels
-        width, height = architecture.image_processor.fit(small_size, slot_pixels)
+        width, height = self._processor.fit(small_size, self._slot_pixels)
         view = functional.interpolate(
             small.permute(2, 0, 1)[None], (height, width), mode="bicubic", antialias=True
         )
@@ -102,7 +114,7 @@ class QwenImageDenoiser(Denoiser[Branch]):
 
     def held_bytes(self, recipe: Recipe) -> int:
         """Every row has an embedding and a rotation, and those of the text have the encoder's states too."""
-        model = self._architecture.transformer
+        model = self.transformer.config
         row_bytes = (
             model.width + model.joint_attention_dim
         ) * self.dtype.itemsize + 8 * model.attention_head_dim
@@ -127,11 +139,11 @@ class QwenImageDenoiser(Denoiser[Branch]):
     def _read(self, recipe: Recipe, chunks: TokenChunks) -> Tensor:
         pieces: list[Piece] = []
         for ids, reference in zip(chunks[:-1], recipe.references, strict=True):
-            pieces += [ids, self.features(recipe.owner, reference)]
+            pieces += [ids, self.features(recipe.owner, reference, self.encoder.tower.see)]
         states, _ = self.encoder.read([*pieces, chunks[-1]])
-        return self.encoder.final_norm(states[self._architecture.dropped_tokens :])
+        return self.encoder.final_norm(states[self._dropped_tokens :])
 
     def _text_rows(self, recipe: Recipe, chunks: TokenChunks) -> int:
-        slot_area = self._architecture.encoder.vision_config.slot_pixels**2
+        slot_area = self._slot_pixels**2
         slots = sum(reference.view[..., 0].numel() // slot_area for reference in recipe.references)
-        return sum(map(len, chunks)) + slots - self._architecture.dropped_tokens
+        return sum(map(len, chunks)) + slots - self._dropped_tokens

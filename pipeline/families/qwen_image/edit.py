@@ -1,30 +1,26 @@
 """Qwen-Image-Edit, which runs on the worker's own device, or with `--upstream` on vLLM-Omni."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 from pydantic import Field, JsonValue
 
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import ImageLink
 from inkmill.pipeline.diffusion.config import Defaults, ModelIndex
-from inkmill.pipeline.diffusion.model import PictureModel
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.families.qwen_image.model import QwenImageArchitecture, QwenImageInput
+from inkmill.pipeline.families.qwen_image.model import QwenImage, QwenImageArchitecture, QwenImageInput
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageModel, true_guidance
 from inkmill.pipeline.forwarded.model import Errand
 from inkmill.pipeline.networks.vision.config import ImageProcessor
 from inkmill.pipeline.pictures.fields import ImageRequest
-from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size, fit
-from inkmill.pipeline.pictures.write import on_white
+from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size
 from inkmill.pipeline.weights.files import files_here, single_files
 from inkmill.pipeline.weights.headers import list_tensors
 
@@ -96,7 +92,7 @@ class QwenImageEditInput(QwenImageInput):
     images: list[ImageLink] = Field(min_length=1, description=Request.model_fields["images"].description)
 
 
-class QwenImageEdit(PictureModel, ImageModel[Request]):
+class QwenImageEdit(QwenImage, ImageModel[Request]):
     """Its workers may run it natively or forward it, so an API must open it without the checkpoint."""
 
     family = "qwen-image-edit"
@@ -145,23 +141,6 @@ class QwenImageEdit(PictureModel, ImageModel[Request]):
     async def make(self, request: Request, errand: Errand) -> Artifact:
         guidance = true_guidance(request.true_cfg_scale, request.negative_prompt)
         return await self.draw(request, errand, guidance, request.draw_size)
-
-    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
-        """The reference, but for the two departures that docs/checking.md lists."""
-        encoder = pipeline.text_encoder
-
-        def give_pictures_rows_and_columns(_module: object, args: Any, kwargs: Any) -> Any:
-            is_picture = kwargs["input_ids"] == encoder.config.image_token_id
-            return args, kwargs | {"mm_token_type_ids": is_picture.int()}
-
-        pictures = [on_white(picture.convert("RGBA")) for picture in arguments.pop("image")]
-        size = fit(Size(*pictures[0].size), resolution)
-        module = sys.modules[type(pipeline).__module__]
-        with (
-            encoder.register_forward_pre_hook(give_pictures_rows_and_columns, with_kwargs=True),
-            patch.object(module, "VAE_IMAGE_SIZE", resolution**2),
-        ):
-            return pipeline(image=pictures, **size._asdict() | arguments)
 
 
 def _is_marked_2511(paths: Sequence[Path]) -> bool:

@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.architecture import OPERATIONS_PER_SECOND, Architecture, value_bytes
-from inkmill.pipeline.diffusion.config import Defaults, SchedulerConfig
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.config import Defaults
+from inkmill.pipeline.diffusion.cost import OPERATIONS_PER_SECOND, value_bytes
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.model import PictureModel
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.schedule import SchedulerConfig
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.qwen_image.config import TransformerConfig, matrix_layouts
@@ -24,8 +26,7 @@ if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.denoiser import Denoiser
     from inkmill.pipeline.diffusion.parts import Parts
 
-VIEW_RESOLUTION = 384  # The encoder sees a reference at the area of a square with this side.
-_VIEW_TOKENS = 200  # which makes about this many tokens, with its caption
+_VIEW_TOKENS = 200  # A reference is about this many of the encoder's tokens, with its caption.
 _USUAL_PROMPT_TOKENS = 32
 _PROMPT_ROWS = 1024  # A short pass waits for its weights, as long as this many rows take at full speed.
 
@@ -105,7 +106,9 @@ class QwenImageArchitecture(Architecture):
     def load(self, parts: "Parts") -> "Denoiser[Any]":
         from inkmill.pipeline.families.qwen_image.denoiser import QwenImageDenoiser
 
-        return QwenImageDenoiser(self, parts)
+        return QwenImageDenoiser(
+            parts, self.transformer, self.vae, self.encoder, self.image_processor, self.dropped_tokens
+        )
 
     def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> TokenChunks:
         captions = [f"Picture {index + 1}: " for index in range(len(references))]
@@ -120,8 +123,9 @@ class QwenImageArchitecture(Architecture):
             )
         return chunks
 
-    def surely_fits(self, texts: Sequence[str], references: Sequence[Size]) -> bool:
+    def surely_fits(self, request: Request, references: Sequence[Size]) -> bool:
         """A token is at least a byte, and the template adds fewer than 16 to the text and to each picture."""
+        texts = request.prompts.values()
         return all(len(text.encode()) + 16 * (1 + len(references)) <= self.most_tokens for text in texts)
 
     def pass_cost(self, size: Size, references: Sequence[Size]) -> float:
@@ -154,14 +158,18 @@ class QwenImageArchitecture(Architecture):
 
 class QwenImage(PictureModel):
     family = "qwen-image"
-    request_type = QwenImageInput
+    request_type: type[Request] = QwenImageInput
 
     def open_architecture(self, source: str, revision: str | None) -> QwenImageArchitecture:
         architecture = QwenImageArchitecture(Checkpoint.locate(source, revision))
         architecture.read_configuration()
         return architecture
 
-    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
-        """Unless it is told otherwise, diffusers cuts a prompt at half of what the model reads."""
-        most_tokens = QwenImageArchitecture.most_tokens
-        return super().draw_with_diffusers(pipeline, resolution, max_sequence_length=most_tokens, **arguments)
+    def try_kernels(self, options: EngineOptions) -> str:
+        from inkmill.pipeline.kernels.self_check import BlockShape
+        from inkmill.pipeline.networks.dit.trial import try_layer
+
+        published = TransformerConfig()
+        return try_layer(
+            options, BlockShape(published.width, published.hidden, gated=False, streams=2, biased=True)
+        )

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from inkmill.pipeline.diffusion.config import BlocksConfig
 from inkmill.pipeline.networks.dit import TIME_CHANNELS
+from inkmill.pipeline.networks.dit.config import BlocksConfig
 from inkmill.pipeline.weights.layouts import Layout
 
 BLOCKS = "transformer_blocks"
@@ -14,6 +14,9 @@ BLOCKS = "transformer_blocks"
 class TransformerConfig(BlocksConfig):
     num_layers: PositiveInt = 32
     num_attention_heads: PositiveInt = 32
+    attention_head_dim: PositiveInt = 128
+    axes_dims_rope: tuple[int, int, int] = (16, 56, 56)
+    in_channels: PositiveInt = 64
     mlp_ratio: PositiveInt = 3
     context_in_dim: PositiveInt = 4096
     eps: float = 1e-6

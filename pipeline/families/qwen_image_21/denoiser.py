@@ -14,13 +14,19 @@ from torch import Tensor
 from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.diffusion.denoiser import Denoiser, Move, Pass
 from inkmill.pipeline.diffusion.parts import Parts
-from inkmill.pipeline.diffusion.runtime.task import Recipe, Reference
-from inkmill.pipeline.families.qwen_image_21.model import SYSTEM_PROMPT, QwenImage21Architecture
+from inkmill.pipeline.diffusion.task import Recipe, Reference
+from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig
+from inkmill.pipeline.families.qwen_image_21.prompts import SYSTEM_PROMPT
 from inkmill.pipeline.families.qwen_image_21.transformer import Transformer
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, Segment, joined
-from inkmill.pipeline.networks.language.model import Piece, Prefix
+from inkmill.pipeline.networks.language.model import Piece, Prefix, VisionFeatures
+from inkmill.pipeline.networks.language.template import Template
+from inkmill.pipeline.networks.language.writer import Writer
+from inkmill.pipeline.networks.vae.config import RgbaVaeConfig
 from inkmill.pipeline.networks.vae.rgba import RgbaVae
+from inkmill.pipeline.networks.vision.config import ImageProcessor, Qwen3Config
+from inkmill.pipeline.networks.vision.encoder import Encoder
 from inkmill.pipeline.pictures.sizes import Size
 
 _FP8_SHARE = {"none": 1, "values": 0.78, "both": 0.55}  # with the scales, and one layer expanded
@@ -48,20 +54,34 @@ class _Link:
 class QwenImage21Denoiser(Denoiser[Branch]):
     """Turns a job's prompt and references into cached keys and values, and runs its passes against them."""
 
-    def __init__(self, architecture: QwenImage21Architecture, parts: Parts) -> None:
-        self._architecture = architecture
+    def __init__(
+        self,
+        parts: Parts,
+        transformer: TransformerConfig,
+        vae: RgbaVaeConfig,
+        encoder: Qwen3Config,
+        processor: ImageProcessor,
+        template: Template,
+        writes: bool,
+    ) -> None:
         self._options = parts.options
-        self.transformer = Transformer(architecture.transformer, parts)
-        writes = architecture.writes and not parts.options.no_writing
-        self.encoder = parts.encoder(architecture.encoder, architecture.image_processor, writes)
-        vae = RgbaVae(architecture.vae, parts.weights("vae"), self.transformer.kernels, parts.device)
-        super().__init__(parts, self.transformer.loader, vae, architecture.transformer.width)
+        self.transformer = Transformer(transformer, parts)
+        loader = parts.text_encoder(encoder.text_config)
+        self.encoder = Encoder(encoder, processor, loader, parts.options.offload, writes)
+        autoencoder = RgbaVae(vae, parts.weights("vae"), self.transformer.kernels, parts.device)
+        super().__init__(parts, self.transformer.loader, autoencoder, transformer.width)
         if writes:
-            self.writer = parts.writer(self.encoder, architecture.template)
-        self._system = architecture.template.turn("system", SYSTEM_PROMPT)
+            self.writer = Writer(self.encoder, template, parts.decode_kernels(self.encoder))
+        self._system = template.turn("system", SYSTEM_PROMPT)
         self.encoder.record_graphs()
         if parts.records_graphs:
             self.transformer.record_graphs()
+
+    def begin_writing(self, recipe: Recipe) -> None:
+        assert self.writer
+        assert recipe.writing
+        pictures = recipe.references[: len(recipe.request.images)]
+        self.writer.begin(recipe.writing, [self._seen(recipe.owner, each) for each in pictures])
 
     def condition(self, recipe: Recipe, adapter: Adapter | None) -> list[Branch]:
         modulation = self.transformer.modulation(upload(recipe.timesteps, self.device), adapter)
@@ -92,7 +112,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         self.transformer.forget()
 
     def held_bytes(self, recipe: Recipe) -> int:
-        model = self._architecture.transformer
+        model = self.transformer.config
         branches = len(recipe.prompts)
         # Each link keeps all the text before it, and joining two takes a copy for a moment.
         lead = sum(len(ids) for chunks in recipe.prompts[:1] for ids in chunks[:-1])
@@ -123,7 +143,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
     ) -> _Link:
         model = self.transformer
         tokens = ids if chain else [*self._system, *ids]
-        pieces: list[Piece] = [tokens, self.features(owner, reference)] if reference else [tokens]
+        pieces: list[Piece] = [tokens, self._seen(owner, reference)] if reference else [tokens]
         states, encoded = self.encoder.read(pieces, [link.encoded for link in chain if link.encoded])
         embeddings = model.embed_text(states[len(tokens) - len(ids) : len(tokens)], adapter)
         position = chain[-1].end_position if chain else 0
@@ -138,6 +158,9 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         image = model.prefill(model.embed_image(self.latents(owner, reference), adapter), lane)
         return _Link(text, self._compressed(image), encoded, position + max(grid))
 
+    def _seen(self, owner: str, reference: Reference) -> VisionFeatures:
+        return self.features(owner, reference, self.encoder.tower.see)
+
     def _compressed(self, image: Segment) -> Segment:
         compress = self.transformer.blocks.compress
         mode = self._options.prefix_fp8
@@ -146,12 +169,12 @@ class QwenImage21Denoiser(Denoiser[Branch]):
 
     def _prefix_bytes(self, tokens: int) -> int:
         """Each of several GPUs holds its share of the heads."""
-        model = self._architecture.transformer
+        model = self.transformer.config
         return 2 * model.num_layers * tokens * model.width * self.dtype.itemsize // self._options.gpus
 
     def _reference_bytes(self, size: Size) -> int:
         prefix = _FP8_SHARE[self._options.prefix_fp8] * self._prefix_bytes(size.tokens)
-        features = 4 * self._architecture.encoder.text_config.hidden_size * self.dtype.itemsize
+        features = 4 * self.encoder.config.hidden_size * self.dtype.itemsize
         return int(prefix) + _slots(size) * (self._encoder_token_bytes + features)
 
     def _writing_bytes(self, recipe: Recipe) -> int:
@@ -165,7 +188,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
 
     @property
     def _encoder_token_bytes(self) -> int:
-        language = self._architecture.encoder.text_config
+        language = self.encoder.config
         return 2 * language.num_hidden_layers * language.key_width * self.dtype.itemsize
 
 

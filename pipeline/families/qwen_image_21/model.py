@@ -5,12 +5,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.architecture import OPERATIONS_PER_SECOND, Architecture, value_bytes
+from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.cost import OPERATIONS_PER_SECOND, value_bytes
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.diffusion.request.computed_steps import TWENTY_OF_FORTY
-from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
+from inkmill.pipeline.families.qwen_image_21 import prompts
 from inkmill.pipeline.families.qwen_image_21.config import TransformerConfig, matrix_layouts
 from inkmill.pipeline.networks.language.template import Template
 from inkmill.pipeline.networks.language.tokenizer import TokenChunks, read_tokenizer
@@ -23,12 +25,7 @@ if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.denoiser import Denoiser
     from inkmill.pipeline.diffusion.parts import Parts
 
-SYSTEM_PROMPT = "Comprehend and analyze the provided prompt."
 MAX_POSITIONS = 8192
-
-# The model has no switch for transparency. These are the sentences that it was trained to answer.
-_CLEAR_BEFORE = "This is an RGBA image with transparency."
-_CLEAR_AFTER = "The image has alpha channel and the background is transparent."
 
 # From github.com/fractalyze/frontier-benchmark, for 40 unguided steps at 1024x1024 on the base checkpoint.
 _PUBLISHED_STEPS = {20: TWENTY_OF_FORTY, 12: (0, 1, 2, 4, 6, 9, 13, 18, 23, 29, 34, 38)}
@@ -75,7 +72,10 @@ class QwenImage21Architecture(Architecture):
     def load(self, parts: "Parts") -> "Denoiser[Any]":
         from inkmill.pipeline.families.qwen_image_21.denoiser import QwenImage21Denoiser
 
-        return QwenImage21Denoiser(self, parts)
+        writes = self.writes and not parts.options.no_writing
+        return QwenImage21Denoiser(
+            parts, self.transformer, self.vae, self.encoder, self.image_processor, self.template, writes
+        )
 
     def tokenize(self, prompt: str, references: Sequence[Size], param: str) -> TokenChunks:
         """The system's turn is left out, since only the encoder reads it."""
@@ -84,25 +84,24 @@ class QwenImage21Architecture(Architecture):
         check_positions(chunks, references, param)
         return chunks
 
-    def tokenize_chat(
-        self, turns: Sequence[tuple[str, str]], references: Sequence[Size], shown: int
-    ) -> TokenChunks:
-        chunks = self.template.chat(turns, [""] * shown)
+    def tokenize_chat(self, request: Request, references: Sequence[Size]) -> TokenChunks:
+        chunks = self.template.chat(prompts.conversation(request), [""] * len(request.images))
         check_positions(chunks, references, "input.prompt")
         return chunks
 
-    def surely_fits(self, texts: Sequence[str], references: Sequence[Size]) -> bool:
+    def surely_fits(self, request: Request, references: Sequence[Size]) -> bool:
         """A token is at least a byte, and the template adds fewer than 32 to each text and each picture."""
+        texts = list(self.branch_prompts(request, request.prompt).values())
+        if request.writes:
+            texts += [text for _, text in prompts.conversation(request)]
         tokens = sum(len(text.encode()) + 32 for text in texts)
         return tokens + sum(max(size.grid) + 32 for size in references) < MAX_POSITIONS
 
-    def word(self, request: Request, prompt: str) -> str:
-        if request.background != "transparent":
-            return prompt
-        described = prompt.strip().removeprefix(_CLEAR_BEFORE).removesuffix(_CLEAR_AFTER).strip()
-        if described[-1:].isalnum():
-            described += "."
-        return " ".join(filter(None, (_CLEAR_BEFORE, described, _CLEAR_AFTER)))
+    def full_prompt(self, request: Request, prompt: str) -> str:
+        return prompts.with_transparency(prompt) if request.background == "transparent" else prompt
+
+    def revised_prompt(self, request: Request, written: str) -> str:
+        return prompts.after_thinking(written) or request.prompt
 
     def shaping_reference(self, request: Request) -> int:
         """The last, as in diffusers, but the first if there is a mask."""
@@ -161,8 +160,12 @@ class QwenImage21(PictureModel):
     family = "qwen-image-2.1"
     architecture_type = QwenImage21Architecture
 
-    def draw_with_diffusers(self, pipeline: Any, resolution: int, **arguments: Any) -> Any:
-        return pipeline(output_resolution=resolution, **arguments)
+    def try_kernels(self, options: EngineOptions) -> str:
+        from inkmill.pipeline.kernels.self_check import BlockShape
+        from inkmill.pipeline.networks.dit.trial import try_layer
+
+        published = TransformerConfig()
+        return try_layer(options, BlockShape(published.width, published.hidden, gated=True))
 
 
 def check_positions(chunks: Sequence[Sequence[int]], references: Sequence[Size], param: str) -> None:

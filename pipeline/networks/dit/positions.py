@@ -12,14 +12,14 @@ _THETA = 10_000
 
 
 class Positions:
-    """The sinusoids of a diffusion transformer: those of the time, and rotary ones on three axes."""
+    """The sinusoids of a diffusion transformer: those of the time, and rotary ones on any axes."""
 
-    def __init__(self, axes_dims: Sequence[int], device: torch.device) -> None:
+    def __init__(self, axes_dims: Sequence[int], device: torch.device, theta: float = _THETA) -> None:
         half = TIME_CHANNELS // 2
         self._device = device
         self._time_frequencies = torch.exp(-math.log(_THETA) * torch.arange(half) / half).to(device)
         self._axis_frequencies = [
-            (1 / _THETA ** (torch.arange(0, dim, 2) / dim)).to(device) for dim in axes_dims
+            (1 / theta ** (torch.arange(0, dim, 2) / dim)).to(device) for dim in axes_dims
         ]
 
     def time(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
@@ -29,16 +29,19 @@ class Positions:
         return torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype)
 
     def text(self, position: int, tokens: int) -> Tensor:
-        """Text advances along all three axes."""
-        return self._rotation([torch.arange(position, position + tokens, device=self._device)] * 3)
+        """Text advances along every axis."""
+        steps = torch.arange(position, position + tokens, device=self._device)
+        return self.rotation([steps] * len(self._axis_frequencies))
 
     def image(self, position: int, grid: tuple[int, int]) -> Tensor:
-        """An image stands still on the first axis, and is centred on the other two."""
+        """An image is centred on the last two axes, and stands still at `position` on any others."""
         sides = [torch.arange(side, device=self._device) - (side - side // 2) for side in grid]
         rows, columns = (axis.flatten() for axis in torch.meshgrid(*sides, indexing="ij"))
-        return self._rotation([torch.full_like(rows, position), rows, columns])
+        still = [torch.full_like(rows, position)] * (len(self._axis_frequencies) - 2)
+        return self.rotation([*still, rows, columns])
 
-    def _rotation(self, axes: Sequence[Tensor]) -> Tensor:
+    def rotation(self, axes: Sequence[Tensor]) -> Tensor:
+        """A lane's `rotation`, from each token's position on each axis."""
         pairs = zip(axes, self._axis_frequencies, strict=True)
         angles = torch.cat([axis[:, None] * frequencies for axis, frequencies in pairs], dim=1)
         return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1)

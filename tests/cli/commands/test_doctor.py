@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import pytest
@@ -8,10 +9,10 @@ from safetensors.torch import save_file
 from harness.ports import free_port
 from inkmill.cli.checks.trial_job import run_trial_job
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.layer_trial import try_layer
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.families.qwen3_tts import loading
 from inkmill.pipeline.kernels.self_check import BlockShape
+from inkmill.pipeline.networks.dit.trial import try_layer
 
 
 def doctor(cluster, **settings):
@@ -95,11 +96,11 @@ def test_an_upstream_that_does_not_answer_is_a_fault(cluster):
     [(BlockShape(256, 256, True), "int8"), (BlockShape(256, 512, False, 2, True), "fp32")],
 )
 def test_a_layer_of_either_kind_is_timed_with_no_checkpoint(shape, precision):
-    trial = try_layer(EngineOptions(device="cpu", precision=precision), shape, rows=16)
-    assert (trial.precision, trial.layer_seconds > 0) == (precision, True)
+    finding = try_layer(EngineOptions(device="cpu", precision=precision), shape, rows=16)
+    assert float(re.search(f"takes (.*) ms at 1024x1024 in {precision}", finding)[1]) > 0
 
 
 def test_a_layer_of_the_talker_is_timed_with_no_checkpoint(monkeypatch):
     monkeypatch.setattr(loading, "_TRIAL_STACK", loading._TRIAL_STACK.model_copy(update={"hidden_size": 32}))
-    name, seconds = loading.try_layer(EngineOptions(device="cpu"))
-    assert (name, seconds > 0) == ("plain", True)
+    finding = loading.try_layer(EngineOptions(device="cpu"))
+    assert float(re.fullmatch(r"The plain kernels .* takes (.*) ms\.", finding)[1]) > 0

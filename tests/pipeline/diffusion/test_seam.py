@@ -36,6 +36,7 @@ def test_the_guides_picture_family_batches_masks_previews_adapts_and_forecasts(
     usual = {"seed": 1, "resolution": 64, "num_inference_steps": 4}
     changes = [
         {},
+        {"density": 3},
         {"negative_prompt": "rain", "true_cfg_scale": 4},
         {"loras": [{"name": RandomLoras.NAME}]},
         {"steps_computed": [0, 1]},

@@ -11,9 +11,9 @@ from safetensors.torch import load, save
 from harness.full_size import Bench, picture
 from harness.small_checkpoint import difference, pixels
 from inkmill.api.loras import open_loras
+from inkmill.cli.checks.parity import Diffusers
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.diffusion.parity import Diffusers
 from inkmill.pipeline.errors import InputError
 
 RANK, ALPHA = 4, 8.0

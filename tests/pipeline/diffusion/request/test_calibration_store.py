@@ -6,8 +6,8 @@ import json
 import pytest
 
 from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.request.calibration_store import Calibration, Calibrations
-from inkmill.pipeline.diffusion.request.fields import Request
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.lora.store import LinkedFolder, StoredLoras
 

@@ -10,8 +10,8 @@ from safetensors.torch import load, save_file
 from harness.full_size import Bench, picture
 from harness.random_checkpoint import RandomLoras
 from harness.small_checkpoint import difference
+from inkmill.cli.checks.parity import Diffusers
 from inkmill.pipeline.catalog import open_model
-from inkmill.pipeline.diffusion.parity import Diffusers
 from inkmill.pipeline.family import Limits
 from tests.pipeline.diffusion.test_model import plan, size_of
 

@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 from harness.full_size import configuration, picture
 from harness.single_files import folder_tensors
 from harness.small_checkpoint import difference, psnr
+from inkmill.cli.checks.parity import Diffusers
 from inkmill.cli.main import main
 from inkmill.pipeline.catalog import open_model
-from inkmill.pipeline.diffusion.parity import Diffusers
 from inkmill.pipeline.diffusion.request.computed_steps import TWENTY_OF_FORTY, general_steps
 from inkmill.pipeline.diffusion.runtime import sampler
 from inkmill.pipeline.diffusion.runtime.calibration import best_steps, calibrate
-from inkmill.pipeline.diffusion.runtime.task import Computed
+from inkmill.pipeline.diffusion.task import Computed
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Limits
 from inkmill.worker.native.ticket import Ticket

@@ -99,7 +99,7 @@ def test_a_tokenizer_kept_as_vocab_and_merges_gives_the_same_picture(bench, copy
 def test_bf16_on_a_cpu_draws_nearly_what_diffusers_does(checkpoint):
     import io
 
-    from inkmill.pipeline.diffusion.parity import Diffusers
+    from inkmill.cli.checks.parity import Diffusers
 
     request, file = {"prompt": "kite", "seed": 3, "resolution": 64, "num_inference_steps": 3}, io.BytesIO()
     Diffusers(open_model(str(checkpoint), None, Limits()), None, "cpu", "bf16").draw(request).save(

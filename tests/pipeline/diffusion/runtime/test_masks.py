@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from harness.full_size import picture
 from harness.small_checkpoint import pixels
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.pictures.sizes import parse_ratio, size_for_ratio
 

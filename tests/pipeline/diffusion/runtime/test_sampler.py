@@ -5,8 +5,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.qwenimage21.pipeline_qwenimage21 import calculate_shift
 from diffusers.utils.torch_utils import randn_tensor
 
-from inkmill.pipeline.diffusion.config import SchedulerConfig
-from inkmill.pipeline.diffusion.runtime.sampler import noise, schedule
+from inkmill.pipeline.diffusion.denoiser import noise
+from inkmill.pipeline.diffusion.schedule import SchedulerConfig, schedule
 from inkmill.pipeline.pictures.sizes import Size
 
 

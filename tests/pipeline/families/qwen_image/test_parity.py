@@ -12,8 +12,8 @@ from harness.full_size import Bench, picture
 from harness.random_checkpoint import RandomLoras, Shape
 from harness.random_qwen_image import SMALL, make_checkpoint
 from harness.small_checkpoint import difference
+from inkmill.cli.checks.parity import Diffusers
 from inkmill.cli.main import main
-from inkmill.pipeline.diffusion.parity import Diffusers
 
 FROM_TEXT = ["plain", "guided", "non-square", "empty-prompt"]
 EDITS = [*FROM_TEXT, "one-reference", "alpha-reference", "four-references"]

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from inkmill.pipeline.errors import InputError
-from inkmill.pipeline.families.qwen_image_21.model import SYSTEM_PROMPT, check_positions
+from inkmill.pipeline.families.qwen_image_21.model import check_positions
+from inkmill.pipeline.families.qwen_image_21.prompts import SYSTEM_PROMPT
 from inkmill.pipeline.pictures.sizes import Size
 
 

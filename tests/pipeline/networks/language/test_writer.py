@@ -7,8 +7,8 @@ from transformers import Qwen3VLForConditionalGeneration, Qwen3VLProcessor
 
 from harness.full_size import Bench, picture
 from inkmill.pipeline.catalog import open_model
-from inkmill.pipeline.diffusion.request.prompts import after_thinking
 from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.families.qwen_image_21.prompts import after_thinking
 from inkmill.pipeline.family import Limits
 
 SLOT = "<|vision_start|><|image_pad|><|vision_end|>"

@@ -1,4 +1,4 @@
-"""What the talker and the vocoder both load."""
+"""The tables and products that networks of sound's codes load alike."""
 
 import torch
 from torch import Tensor

@@ -1,17 +1,20 @@
 """The jobs on which we must agree with diffusers, and diffusers' answer to each."""
 
 import io
+import sys
 from collections.abc import Mapping
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.diffusion.architecture import Architecture
+from inkmill.pipeline.diffusion.fields import BLANK_PROMPT
 from inkmill.pipeline.diffusion.model import PictureModel
-from inkmill.pipeline.diffusion.request.fields import BLANK_PROMPT
-from inkmill.pipeline.pictures.sizes import REFERENCE_MULTIPLE
+from inkmill.pipeline.pictures.sizes import REFERENCE_MULTIPLE, Size, fit
+from inkmill.pipeline.pictures.write import on_white
 
 
 def picture(seed: int, width: int, height: int, alpha: bool = False) -> bytes:
@@ -87,5 +90,36 @@ class Diffusers:
         if "images" in arguments:
             arguments["image"] = [Image.open(io.BytesIO(data)) for data in arguments.pop("images")]
         arguments["generator"] = torch.Generator().manual_seed(arguments.pop("seed"))
-        image: Image.Image = self._model.draw_with_diffusers(self.pipeline, **arguments).images[0]
+        image: Image.Image = draw_with_diffusers(self.pipeline, **arguments).images[0]
         return image.convert("RGBA")
+
+
+def draw_with_diffusers(pipeline: Any, resolution: int, **arguments: Any) -> Any:
+    """Call one of diffusers' pipelines, each of which has its own way to be told a resolution."""
+    square = {"width": resolution, "height": resolution}
+    match type(pipeline).__name__:
+        case "QwenImage21Pipeline":
+            return pipeline(output_resolution=resolution, **arguments)
+        case "QwenImagePipeline":  # Left to itself, it cuts a prompt at half of what the model reads.
+            return pipeline(max_sequence_length=1024, **square | arguments)
+        case "QwenImageEditPlusPipeline":
+            return _edit(pipeline, resolution, **arguments)
+    return pipeline(**square | arguments)
+
+
+def _edit(pipeline: Any, resolution: int, **arguments: Any) -> Any:
+    """The reference, but for the two departures that docs/checking.md lists."""
+    encoder = pipeline.text_encoder
+
+    def give_pictures_rows_and_columns(_module: object, args: Any, kwargs: Any) -> Any:
+        is_picture = kwargs["input_ids"] == encoder.config.image_token_id
+        return args, kwargs | {"mm_token_type_ids": is_picture.int()}
+
+    pictures = [on_white(picture.convert("RGBA")) for picture in arguments.pop("image")]
+    size = fit(Size(*pictures[0].size), resolution)
+    module = sys.modules[type(pipeline).__module__]
+    with (
+        encoder.register_forward_pre_hook(give_pictures_rows_and_columns, with_kwargs=True),
+        patch.object(module, "VAE_IMAGE_SIZE", resolution**2),
+    ):
+        return pipeline(image=pictures, **size._asdict() | arguments)

@@ -1,7 +1,5 @@
 """Proves the kernels on this device and times one layer, with no checkpoint. `inkmill doctor` runs it."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -13,23 +11,14 @@ from inkmill.pipeline.kernels.select import choose_setup
 from inkmill.pipeline.kernels.self_check import BlockShape, check_kernels
 from inkmill.pipeline.networks.dit.blocks import Block, Blocks, Modulation
 
-ONE_STREAM = BlockShape(4096, 12288, gated=True)  # Qwen-Image-2.1's
-TWO_STREAMS = BlockShape(3072, 12288, gated=False, streams=2, biased=True)  # Qwen-Image's
 _HEAD_DIM = 128
 _TEXT_ROWS = 32
 _REPEATS = 5
 
 
-class Trial(NamedTuple):
-    kernels: str
-    precision: str
-    errors: dict[str, float]  # each fast operation's, against its plain twin
-    layer_seconds: float
-
-
 @torch.inference_mode()
-def try_layer(options: EngineOptions, shape: BlockShape, rows: int = 4096) -> Trial:
-    """The default rows are those of a 1024x1024 picture. Raises SetupError."""
+def try_layer(options: EngineOptions, shape: BlockShape, rows: int = 4096) -> str:
+    """Says what it found. The default rows are those of a 1024x1024 picture. Raises SetupError."""
     setup = choose_setup(options)
     kernels = setup.kernels(_HEAD_DIM, shape.width, 1e-6)
     errors = check_kernels(kernels, setup.device, shape, [setup.format])
@@ -68,4 +57,8 @@ def try_layer(options: EngineOptions, shape: BlockShape, rows: int = 4096) -> Tr
     began = run()  # The first run compiles.
     ended = [run() for _ in range(_REPEATS)][-1]
     ended.wait()
-    return Trial(kernels.name, setup.precision, errors, ended.seconds_since(began) / _REPEATS)
+    milliseconds = 1000 * ended.seconds_since(began) / _REPEATS
+    timing = f"A layer takes {milliseconds:.2f} ms at 1024x1024 in {setup.precision}."
+    if not errors:
+        return f"The plain kernels are in use. {timing}"
+    return f"The {kernels.name} kernels are within {max(errors.values()):.1%} of their plain twins. {timing}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from inkmill.pipeline.device.timeline import Meter
 from inkmill.pipeline.diffusion.cost import Costs
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.engine import Sample, Task
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.networks.language.tokenizer import TokenChunks

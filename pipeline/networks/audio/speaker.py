@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.families.qwen3_tts.config import SpeakerConfig
+from inkmill.pipeline.networks.audio.config import SpeakerConfig
 from inkmill.pipeline.weights.stored import Weights
 
 _WINDOW = 1024

@@ -1,4 +1,4 @@
-"""The second stage, which turns codes into sound. It is causal, so each frame can be played as it comes."""
+"""The vocoder, which turns codes into sound. It is causal, so each frame can be played as it comes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.families.qwen3_tts.codebooks import Codebooks, take_linear
-from inkmill.pipeline.families.qwen3_tts.config import VocoderConfig
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
+from inkmill.pipeline.networks.audio.codebooks import Codebooks, take_linear
+from inkmill.pipeline.networks.audio.config import VocoderConfig
 from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.stored import Weights
 

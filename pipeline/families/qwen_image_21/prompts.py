@@ -1,7 +1,12 @@
 """What we say to the model on a user's behalf."""
 
-from inkmill.pipeline.diffusion.architecture import Architecture
-from inkmill.pipeline.diffusion.request.fields import Request
+from inkmill.pipeline.diffusion.fields import Request
+
+SYSTEM_PROMPT = "Comprehend and analyze the provided prompt."
+
+# The model has no switch for transparency. These are the sentences that it was trained to answer.
+_CLEAR_BEFORE = "This is an RGBA image with transparency."
+_CLEAR_AFTER = "The image has alpha channel and the background is transparent."
 
 _RECAPTION = (
     "You write prompts for an image model. Rewrite the user's request as one paragraph that describes the "
@@ -15,12 +20,11 @@ _SYSTEM = {
 }
 
 
-def branch_prompts(architecture: Architecture, request: Request, prompt: str) -> dict[str, str]:
-    """What each guidance branch reads, by its field's name, with `prompt` in place of the request's own."""
-    return {
-        name: architecture.word(request, prompt) if name == "prompt" else text
-        for name, text in request.prompts.items()
-    }
+def with_transparency(prompt: str) -> str:
+    described = prompt.strip().removeprefix(_CLEAR_BEFORE).removesuffix(_CLEAR_AFTER).strip()
+    if described[-1:].isalnum():
+        described += "."
+    return " ".join(filter(None, (_CLEAR_BEFORE, described, _CLEAR_AFTER)))
 
 
 def conversation(request: Request) -> list[tuple[str, str]]:

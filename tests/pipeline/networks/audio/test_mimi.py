@@ -7,8 +7,8 @@ import torch
 from transformers import MimiModel
 
 from harness.hub import download_or_skip
-from inkmill.pipeline.families.qwen3_tts.config import MimiConfig
-from inkmill.pipeline.families.qwen3_tts.mimi import MimiEncoder
+from inkmill.pipeline.networks.audio.config import MimiConfig
+from inkmill.pipeline.networks.audio.mimi import MimiEncoder
 from inkmill.pipeline.weights.stored import StoredWeights
 
 

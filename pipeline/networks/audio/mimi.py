@@ -1,11 +1,11 @@
-"""Mimi's encoder, which turns a recording into the codes that the talker would have said for it."""
+"""Mimi's encoder, which turns a recording into codes."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.families.qwen3_tts.config import MimiConfig
 from inkmill.pipeline.kernels.decode.plain import rotary_frequencies, rotate
+from inkmill.pipeline.networks.audio.config import MimiConfig
 from inkmill.pipeline.weights.stored import Weights
 
 
