@@ -138,14 +138,14 @@ async def test_a_server_that_drips_loops_or_breaks_off_is_named_for_it(allowed):
             await Outbound(POLICY).download(allowed.serve("/", answer), 5000, 0.5 if "0.5" in words else 10)
 
 
-PRIVATE = """0.0.0.0 10.1.2.3 100.64.0.1 100.100.100.200 127.0.0.1 127.255.0.9 168.63.129.16 169.254.169.254
+SPECIAL = """0.0.0.0 10.1.2.3 100.64.0.1 100.100.100.200 127.0.0.1 127.255.0.9 168.63.129.16 169.254.169.254
 172.16.0.1 192.0.0.192 192.168.1.1 198.18.0.1 224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 ::127.0.0.1
 ::ffff:127.0.0.1 ::ffff:a9fe:a9fe 64:ff9b::10.0.0.1 64:ff9b:1::1 2001::1 2002:7f00:1:: fc00::1 fd00:ec2::254
 fe80::1 fe80::1%eth0 fec0::1 ff02::1"""
 
 
 def test_private_and_special_addresses_are_not_public():
-    assert [address for address in PRIVATE.split() if is_public(ip_address(address))] == []
+    assert [address for address in SPECIAL.split() if is_public(ip_address(address))] == []
 
 
 @pytest.mark.parametrize("address", ["8.8.8.8", "172.32.0.1", "2606:4700::1", "64:ff9b::8.8.8.8"])

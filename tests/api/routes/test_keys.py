@@ -111,7 +111,8 @@ def test_erasing_a_key_leaves_none_of_its_prompts_or_files(cluster):
 
     assert cluster.http.delete(f"/v1/keys/{owner}", params={"erase": "true"}).status_code == 204
 
-    left = [key for key in cluster.stored("/") if not key.startswith(("probes/", "owners/operator/"))]
+    services_own = ("probes/", "owners/operator/", "calibrations/weights/")
+    left = [key for key in cluster.stored("/") if not key.startswith(services_own)]
     assert left == [others]
     redis = cluster.redis.client
     redis.config_set("rdbcompression", "no")
