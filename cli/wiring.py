@@ -17,7 +17,7 @@ from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits, Model, NativeModel
-from inkmill.pipeline.forwarded.model import ForwardedModel
+from inkmill.pipeline.forwarded.model import Forwardable
 
 _DECLARATION = re.compile(r"(?:(?P<name>[^=:]+?)\s*=\s*)?(?P<family>[^=:]+?)(?:\s*:\s*(?P<source>.+))?")
 
@@ -58,11 +58,11 @@ def open_worker_model(settings: Settings) -> Model:
     if settings.upstream and not settings.family:
         raise Misconfigured("--upstream needs --family, such as openai-image.")
     model = open_model(settings)
-    if isinstance(model, ForwardedModel) and not settings.upstream and not isinstance(model, NativeModel):
+    if isinstance(model, Forwardable) and not settings.upstream and not isinstance(model, NativeModel):
         raise Misconfigured(
             f"The family {model.family} runs on another server. Give its URL with --upstream."
         )
-    if settings.upstream and not isinstance(model, ForwardedModel):
+    if settings.upstream and not isinstance(model, Forwardable):
         raise Misconfigured(f"The family {model.family} runs in the worker, and takes no --upstream.")
     if settings.upstream and (settings.transformer or settings.text_encoder or settings.vae):
         raise Misconfigured(

@@ -29,7 +29,7 @@ from inkmill.infra.store.destinations import Destinations
 from inkmill.infra.store.installation import Installation, refusal_of_store
 from inkmill.pipeline.engine import EngineOptions, Provenance
 from inkmill.pipeline.family import CalibratedModel, Model, NativeModel
-from inkmill.pipeline.forwarded.model import ForwardedModel
+from inkmill.pipeline.forwarded.model import Forwardable
 from inkmill.worker.attempt import Services
 from inkmill.worker.backend import Backend
 from inkmill.worker.forwarding import ForwardingBackend
@@ -150,8 +150,8 @@ class Worker:
             raise
 
     async def _load(self, leases: Leases) -> Backend:
-        if self._settings.upstream and isinstance(self._model, ForwardedModel):
-            return ForwardingBackend(self._model, leases, self._settings)
+        if self._settings.upstream and isinstance(self._model, Forwardable):
+            return ForwardingBackend(self._model.forwarded(), leases, self._settings)
         bound_kernel_caches()
         engine = await asyncio.to_thread(cast(NativeModel, self._model).load, self._options)
         if isinstance(self._model, CalibratedModel):

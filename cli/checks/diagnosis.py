@@ -33,7 +33,7 @@ from inkmill.pipeline.device.preflight import TorchBuild, check_machine
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Model, ModelWithKernels, NativeModel
-from inkmill.pipeline.forwarded.model import ForwardedModel
+from inkmill.pipeline.forwarded.model import Forwardable
 from inkmill.pipeline.forwarded.upstream import Upstream
 from inkmill.pipeline.weights.files import check_local_files
 
@@ -87,7 +87,7 @@ class Doctor:
         """An API counts a native model's tokens, wherever its workers are."""
         names = []
         for name, model in list(open_models(self._settings).items())[1:]:
-            if isinstance(model, DeclaredModel) and not isinstance(model, ForwardedModel):
+            if isinstance(model, DeclaredModel) and not isinstance(model, Forwardable):
                 model.check_tokenizer()
             names.append(name)
         return f"The API can take jobs for {', '.join(names)}, which need workers of their own."

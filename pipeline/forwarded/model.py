@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 from inkmill.pipeline.declared import DeclaredModel, Request
 from inkmill.pipeline.engine import Artifact
@@ -24,6 +25,9 @@ class Errand:
 class ForwardedModel(DeclaredModel[Request]):
     """A model that runs on another server, the upstream. Its `source` is the name that it has there."""
 
+    def forwarded(self) -> "ForwardedModel[Any]":
+        return self
+
     def prepare(self, files: Sequence[bytes]) -> Sequence[bytes]:
         """Convert a job's files to the form in which the upstream gets them. It may block."""
         return files
@@ -34,3 +38,10 @@ class ForwardedModel(DeclaredModel[Request]):
 
         Raise UpstreamFault to have the job tried again, and InputError to fail it at once.
         """
+
+
+@runtime_checkable
+class Forwardable(Protocol):
+    """A model that a worker may forward: a `ForwardedModel`, or a native model that has one as its twin."""
+
+    def forwarded(self) -> ForwardedModel[Any]: ...

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import httpx
+from httpx_sse import EventSource
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from inkmill.pipeline.errors import GenerationError, InputError, UpstreamFault
@@ -16,6 +17,7 @@ from inkmill.pipeline.errors import GenerationError, InputError, UpstreamFault
 Shape = TypeVar("Shape", bound=BaseModel)
 Upload = tuple[str, tuple[str, bytes, str]]  # A form's field, with its file's name, content and type.
 
+_EVENTS = "text/event-stream"
 _CONNECT_SECONDS = 5
 _PROBE_SECONDS = 10
 _MESSAGE_CHARACTERS = 1000
@@ -164,7 +166,7 @@ class Reply:
 
     @property
     def is_stream(self) -> bool:
-        return self.content_type.startswith("text/event-stream")
+        return self.content_type.startswith(_EVENTS)
 
     async def read(self) -> bytes:
         return b"".join([chunk async for chunk in self._chunks()])
@@ -174,20 +176,10 @@ class Reply:
 
     async def events(self, shape: type[Shape]) -> AsyncIterator[Shape]:
         """Yield each server-sent event. A stream may stop early, so the caller must check for the last."""
-        pending = bytearray()
-        data: list[bytes] = []
-        async for chunk in self._chunks():
-            pending += chunk
-            if b"\n" not in chunk:
-                continue
-            *lines, pending = pending.split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:"):
-                    data.append(bytes(line[5:].strip()))
-                elif data and not line.strip():
-                    if data != [b"[DONE]"]:
-                        yield self._parse(b"\n".join(data), shape)
-                    data = []
+        limited = httpx.Response(200, headers={"content-type": _EVENTS}, content=self._chunks())
+        async for event in EventSource(limited).aiter_sse():
+            if event.data.strip() not in ("", "[DONE]"):
+                yield self._parse(event.data.encode(), shape)
 
     def complaint(self, status: int, body: bytes) -> Exception:
         """The error that a status stands for, in the upstream's own words."""

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 from inkmill.pipeline.errors import InputError, InputTooLarge
 from inkmill.pipeline.pictures.coded_colour import UnknownColours, colour_codes
 from inkmill.pipeline.pictures.colour import to_srgb
-from inkmill.pipeline.pictures.damage import JPEG_END, unread_form, with_jpeg_end, would_be_garbled
+from inkmill.pipeline.pictures.damage import JPEG_END, garbled_form, with_jpeg_end
 from inkmill.pipeline.pictures.inline import check_size
 from inkmill.pipeline.pictures.sniff import other_kind, picture_format
 
@@ -51,8 +51,11 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
         with Image.open(io.BytesIO(data), formats=_DECODERS) as file:
             opened = True
             _check_pixels(file, param, max_pixels)
-            if would_be_garbled(file):
-                raise NotImplementedError(file.mode)
+            if form := garbled_form(file):
+                message = (
+                    f"{param} is a TIFF file in a form that cannot be read here ({form}). Save it as a PNG."
+                )
+                raise InputError(message, param=param, code="invalid_image")
             remarks = _load_first_frame(file)
             image, assumptions = to_srgb(file, colour_codes(file, data))
             orientation = _orientation(file)
@@ -69,7 +72,7 @@ def read_picture(data: bytes, param: str, *, max_bytes: int, max_pixels: int) ->
         is_unended_jpeg = opened and picture_format(data) == "JPEG" and not data.endswith(JPEG_END)
         if is_unended_jpeg and (mended := with_jpeg_end(data)):
             return read_picture(mended, param, max_bytes=len(mended), max_pixels=max_pixels)
-        raise InputError(f"{param} {_fault(data, opened)}", param=param, code="invalid_image") from failure
+        raise InputError(f"{param} {_fault(data)}", param=param, code="invalid_image") from failure
     image = image if orientation is None else image.transpose(orientation)
     image.info = {}
     return Picture(image, [f"{param} {remark}." for remark in remarks + assumptions], seed)
@@ -117,11 +120,12 @@ def _seed(file: Image.Image) -> int | None:
     return int(found[1]) if found else None
 
 
-def _fault(data: bytes, opened: bool) -> str:
+def _fault(data: bytes) -> str:
     if not data:
         return f"is an empty file. {_ACCEPTED}"
     if name := picture_format(data):
-        if form := unread_form(data, name, opened=opened):
-            return f"is a {name} file in a form that cannot be read here ({form}). Save it as a PNG."
-        return f"is a truncated or damaged {name} file ({len(data):,} bytes). Save or upload it again."
+        damaged = f"is a truncated or damaged {name} file ({len(data):,} bytes)"
+        if name in ("TIFF", "BMP"):  # The decoder fails on their rare forms just as it does on damage.
+            return f"{damaged}, or one in a rare form that cannot be read here. Save it as a PNG."
+        return f"{damaged}. Save or upload it again."
     return f"is {other_kind(data)}, not a picture that can be read. {_ACCEPTED}"

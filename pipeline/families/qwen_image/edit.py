@@ -1,8 +1,8 @@
 """Qwen-Image-Edit, which runs on the worker's own device, or with `--upstream` on vLLM-Omni."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image.model import QwenImage, QwenImageArchitecture, QwenImageInput
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageModel, true_guidance
-from inkmill.pipeline.forwarded.model import Errand
+from inkmill.pipeline.forwarded.model import Errand, ForwardedModel
 from inkmill.pipeline.networks.vision.config import ImageProcessor
 from inkmill.pipeline.pictures.fields import ImageRequest
 from inkmill.pipeline.pictures.sizes import LEAST_SIDE, Size
@@ -27,6 +27,8 @@ from inkmill.pipeline.weights.headers import list_tensors
 if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.denoiser import Denoiser
     from inkmill.pipeline.diffusion.parts import Parts
+
+log = logging.getLogger(__name__)
 
 _FORWARDED_FIELDS = {*ImageRequest.model_fields, "draw_size", "negative_prompt", "true_cfg_scale"}
 _MOST_FORWARDED_GUIDANCE = 20  # vLLM-Omni's bound
@@ -92,7 +94,15 @@ class QwenImageEditInput(QwenImageInput):
     images: list[ImageLink] = Field(min_length=1, description=Request.model_fields["images"].description)
 
 
-class QwenImageEdit(QwenImage, ImageModel[Request]):
+class _ForwardedEdit(ImageModel[QwenImageEditInput]):
+    request_type = QwenImageEditInput
+
+    async def make(self, request: QwenImageEditInput, errand: Errand) -> Artifact:
+        guidance = true_guidance(request.true_cfg_scale, request.negative_prompt)
+        return await self.draw(request, errand, guidance, request.draw_size)
+
+
+class QwenImageEdit(QwenImage):
     """Its workers may run it natively or forward it, so an API must open it without the checkpoint."""
 
     family = "qwen-image-edit"
@@ -103,15 +113,18 @@ class QwenImageEdit(QwenImage, ImageModel[Request]):
     def open_architecture(self, source: str, revision: str | None) -> QwenImageEditArchitecture:
         self._revision = revision
         self._is_located = False
-        checkpoint = Checkpoint(source, Path(source).expanduser())
-        if not source.startswith(_UNDATED):  # Only a fine-tune may have defaults or a schedule of its own.
-            with suppress(SetupError):  # It may be a name that only the upstream knows.
-                checkpoint = Checkpoint.locate(source, revision)
-        architecture = QwenImageEditArchitecture(checkpoint)
+        architecture = QwenImageEditArchitecture(Checkpoint(source, Path(source).expanduser()))
+        try:
+            if not source.startswith(
+                _UNDATED
+            ):  # Only a fine-tune may have defaults or a schedule of its own.
+                architecture = QwenImageEditArchitecture(Checkpoint.locate(source, revision))
+            if architecture.checkpoint.has("model_index.json"):
+                architecture.read_configuration()
+        except SetupError as error:  # An upstream may still serve it. A native worker fails with this error.
+            log.warning("Assuming Qwen-Image-Edit's published configuration", extra={"cause": str(error)})
         if architecture.is_undated:
             architecture.references = range(1, 2)
-        with suppress(SetupError):  # A worker that loads it says what is wrong.
-            architecture.read_configuration()
         return architecture
 
     def bounds(self) -> dict[str, Any]:
@@ -138,9 +151,8 @@ class QwenImageEdit(QwenImage, ImageModel[Request]):
             self._is_located = True
         super().check_tokenizer()
 
-    async def make(self, request: Request, errand: Errand) -> Artifact:
-        guidance = true_guidance(request.true_cfg_scale, request.negative_prompt)
-        return await self.draw(request, errand, guidance, request.draw_size)
+    def forwarded(self) -> ForwardedModel[Any]:
+        return _ForwardedEdit(self.source, self._revision, self.limits)
 
 
 def _is_marked_2511(paths: Sequence[Path]) -> bool:
