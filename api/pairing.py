@@ -41,7 +41,7 @@ class Pairing:
         except StoreAway as outage:
             if outage.lasting:
                 raise refusal_of_store(outage) from None
-        await self.witness()
+        await self.note_use()
 
     async def check(self) -> None:
         """Raise Unavailable unless the two are a pair now. It restores a marker that was deleted."""
@@ -60,15 +60,15 @@ class Pairing:
             message = "The queue's database and the image store do not match. The server's log says more."
             raise Unavailable(message, code="installation_mismatch", cause=str(self._mismatch))
 
-    async def witness(self) -> None:
-        await self.installation.witness(self._silence_seconds)
+    async def note_use(self) -> None:
+        await self.installation.note_use(self._silence_seconds)
 
     async def gaps(self) -> list[tuple[float, float]]:
         return await self.installation.gaps(self._silence_seconds)
 
     async def check_ready(self) -> None:
         """Raise Unavailable unless Redis and the store both accept a write."""
-        await self.witness()
+        await self.note_use()
         # /readyz needs no key, so simultaneous requests share one test and cannot use up the threads.
         if self._store_test is None or self._store_test.done():
             self._store_test = asyncio.create_task(self._test_store())

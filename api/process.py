@@ -50,7 +50,6 @@ async def serve(
     outbound = Outbound(AddressPolicy(comma_separated(settings.allow_private_hosts)))
     service = await _open_service(models, database, outbound, settings)
     await service.pairing.start()
-    await service.queue.catch_up(only_waiting=True)  # so that no new job passes its key's older ones
     if moderation := ModerationService.from_settings(settings):
         await moderation.publish(database)
     webhooks = WebhookSender(service, outbound)
@@ -74,9 +73,8 @@ async def serve(
             repeat(retention.expire, retention.period_seconds),
             repeat(retention.sweep, retention.period_seconds),
             repeat(service.dependents.pass_on_due, settings.beat_seconds, service.dependents.due),
-            repeat(service.queue.catch_up, settings.beat_seconds),
             repeat(service.authenticator.note_keys, settings.beat_seconds),
-            repeat(service.pairing.witness, settings.beat_seconds),
+            repeat(service.pairing.note_use, settings.beat_seconds),
             repeat(service.pairing.check, CHECK_SECONDS),
             *([repeat(Discovery(service, open_model).discover, settings.beat_seconds)] if open_model else []),
         )

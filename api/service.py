@@ -22,7 +22,6 @@ from inkmill.api.views import JobView, OutputView, view_job
 from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.errors import NotFound
-from inkmill.infra.queue.dependencies import Dependencies
 from inkmill.infra.queue.fleet import Fleet
 from inkmill.infra.queue.groups import Groups
 from inkmill.infra.queue.job import Job, Output
@@ -65,9 +64,7 @@ class Service:
         self.submissions = Submissions(
             self.models, fetcher, planner, outbound, self.pairing, self.queue, self.groups, store, settings
         )
-        self.dependents = Dependents(
-            Dependencies(database, settings), self.queue, store, planner, self.models
-        )
+        self.dependents = Dependents(self.queue, store, planner, self.models)
         self.eraser = Eraser(self.queue, self.dependents, self.groups, self.uploads, store)
 
     async def read(self, output: Output) -> bytes:

@@ -162,8 +162,7 @@ def warnings_of(job: Job) -> list[str]:
 
 def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: str) -> JobView:
     order, succeeded = job.order, job.status is Status.SUCCEEDED
-    # A worker of the first release reports its time only in `run`.
-    gpu_seconds = round(job.gpu_seconds or (job.run.gpu_seconds if job.run else 0), 4)
+    gpu_seconds = round(job.gpu_seconds, 4)
     spans = {
         "queue_seconds": (job.created, job.started),
         "run_seconds": (job.started, job.finished),

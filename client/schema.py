@@ -20,7 +20,7 @@ class Field:
     maximum: float | None
     available: bool  # false where this checkpoint or this operator would refuse it
     parts: tuple["Field", ...]  # of an object
-    added: bool = False  # to its model after the first release
+    exact_name_only: bool = False  # A command sets it where a like name may mean something else.
     takes_numbers: bool = False  # a list of them, perhaps as the other choice to a single one
 
 
@@ -46,7 +46,6 @@ def _read(node: Json, schema: Json, *, nested: bool) -> dict[str, Field]:
             maximum=item.get("maximum"),
             available=not outer.get("x-unavailable"),
             parts=() if nested else tuple(_read(item, schema, nested=True).values()),
-            added=bool(outer.get("x-added")),
             takes_numbers=_takes_numbers(outer),
         )
     return found

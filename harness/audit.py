@@ -1,10 +1,8 @@
 """Checks what became of jobs that were run through faults."""
 
 import hashlib
-import operator
 import re
 from collections import Counter, defaultdict
-from itertools import zip_longest
 
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -33,11 +31,10 @@ class Audit:
         self.read_webhooks()
         return [job for job in jobs if job["id"] not in self._heard]
 
-    def findings(self, jobs, calm, released_calm=()):
+    def findings(self, jobs, calm):
         """Count each kind of fault. Every count should be zero.
 
-        `calm` holds the same jobs from a run with no faults, and `released_calm` from such a run of the first
-        release.
+        `calm` holds the same jobs from a run with no faults.
         """
         stored_inputs = {key.split("/")[1] for key in self._cluster.stored("inputs/")}
         successes = Counter(
@@ -60,20 +57,13 @@ class Audit:
             "jobs that workers settled twice": sum(count > 1 for count in successes.values()),
             "settlements too many or too few": abs(sum(map(float, settled)) - ended),
             "jobs whose bytes differ from the calm run's": sum(
-                not self._matches(job, filter(None, twins))
-                for job, *twins in zip_longest(jobs, calm, released_calm)
+                self._digests(job) != [output["sha256"] for output in twin["output"]]
+                for job, twin in zip(jobs, calm, strict=True)
             ),
             "jobs whose input files were deleted": sum(
                 bool(job["input"]["images"]) and job["id"] not in stored_inputs for job in jobs
             ),
         }
-
-    def _matches(self, job, twins):
-        expected = list(
-            zip(*([output["sha256"] for output in twin["output"]] for twin in twins), strict=True)
-        )
-        served = self._digests(job)
-        return len(served) == len(expected) and all(map(operator.contains, expected, served))
 
     def _digests(self, job):
         """Hash the job's outputs as the store serves them now."""

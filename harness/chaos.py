@@ -54,11 +54,11 @@ def insist(request):
 class Chaos:
     """Each fault is a method, which returns once what it broke has been started again."""
 
-    def __init__(self, cluster, workers, seed, store_outage_seconds=2, released=False):
+    def __init__(self, cluster, workers, seed, store_outage_seconds=2):
         self.cluster = cluster
         self.audit = Audit(cluster)
         self._store_outage_seconds = store_outage_seconds
-        self.workers = [cluster.start_worker(released=released) for _ in range(workers)]
+        self.workers = [cluster.start_worker() for _ in range(workers)]
         self._chance = random.Random(seed)
 
     def run(self, inputs, faults):
@@ -119,14 +119,6 @@ class Chaos:
         time.sleep(self._store_outage_seconds)
         self.cluster.s3.start()
 
-    def upgrade_api(self):
-        self.cluster.api.terminate()
-        assert self.cluster.api.wait() == 0
-        self.cluster.start_api()
-
-    def upgrade_worker(self):
-        self._restart(next(worker for worker in self.workers if worker.released))
-
     def lose_replies(self):
         """Processes must reach Redis through `Cluster.use_proxy`."""
         proxy = self.cluster.proxy
@@ -181,9 +173,9 @@ class Chaos:
             redis = self.cluster.redis.client
             busy = set()
             spared = set()
-            for job in redis.zrange("inkmill:leases", 0, -1):
+            for job in redis.zrange("inkmill:2:leases", 0, -1):
                 name, attempts, most = redis.hmget(
-                    b"rq:job:" + job, "worker_name", "attempts", "max_attempts"
+                    b"inkmill:2:job:" + job, "worker_name", "attempts", "max_attempts"
                 )
                 pid = int(redis.hget(b"rq:worker:" + (name or b""), "pid") or 0)
                 (spared if attempts == most else busy).add(pid)

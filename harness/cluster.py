@@ -92,10 +92,10 @@ class Cluster:
         ours = {f"INKMILL_{name.upper()}": str(value) for name, value in given if value is not None}
         return clean_environment() | (self.s3.variables if self.s3 else {}) | ours
 
-    def run(self, *words, released=False, **settings):
+    def run(self, *words, release=None, **settings):
         """Start any `inkmill` command, and wait for nothing."""
         log_path = self.folder / f"{words[0]}-{next(self._numbers)}.log"
-        self.processes.append(Fork(words, self.environment(**settings), log_path, released))
+        self.processes.append(Fork(words, self.environment(**settings), log_path, release))
         return self.processes[-1]
 
     def start_api(self, **settings):

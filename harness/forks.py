@@ -13,7 +13,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["harness.preload"])
 
 
-def _run(words, environment, log_path, released):
+def _run(words, environment, log_path, release):
     from harness import saboteur
     from inkmill.cli.main import main
 
@@ -23,9 +23,9 @@ def _run(words, environment, log_path, released):
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
-    if released:
+    if release:
         command = [sys.executable, "-P", "-m", "inkmill.cli", *words]
-        os.execve(sys.executable, command, environment | {"PYTHONPATH": str(released_code())})
+        os.execve(sys.executable, command, environment | {"PYTHONPATH": str(released_code(release))})
     saboteur.install()
     sys.exit(main(words))
 
@@ -33,14 +33,13 @@ def _run(words, environment, log_path, released):
 class Fork:
     """One running `inkmill` command, with its log.
 
-    With `released`, it runs the first release's code, in a fresh interpreter and with no saboteur.
+    With `release`, it runs that commit's code, in a fresh interpreter and with no saboteur.
     """
 
-    def __init__(self, words, environment, log_path, released=False):
-        self.released = released
+    def __init__(self, words, environment, log_path, release=None):
         self.log_path = log_path
         log_path.touch()
-        self._process = _context.Process(target=_run, args=(words, environment, log_path, released))
+        self._process = _context.Process(target=_run, args=(words, environment, log_path, release))
         self._process.start()
         self.pid = self._process.pid
         self._tether = Tether(self.pid)

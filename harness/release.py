@@ -1,4 +1,4 @@
-"""The first release's code, from the repository's history, so that it can run beside today's."""
+"""A release's code, from the repository's history, so that it can make data for today's to open."""
 
 import io
 import subprocess
@@ -9,19 +9,19 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-COMMIT = "795f4e7"
+RELEASES = ("795f4e7", "41d3c19")
 _PACKAGES = ("api", "cli", "client", "infra", "pipeline", "worker")
 
 
 @cache
-def released_code():
+def released_code(commit):
     """A folder for PYTHONPATH, whose `inkmill` hides the installed one."""
     cache_folder = platformdirs.user_cache_path("inkmill", ensure_exists=True)
-    folder = cache_folder / f"release-{COMMIT}"
+    folder = cache_folder / f"release-{commit}"
     with FileLock(cache_folder / f"{folder.name}.lock"):
         if not (folder / "inkmill/__init__.py").exists():
             archive = subprocess.check_output(
-                ["git", "archive", COMMIT, *_PACKAGES], cwd=Path(__file__).parents[1]
+                ["git", "archive", commit, *_PACKAGES], cwd=Path(__file__).parents[1]
             )
             with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                 files.extractall(folder / "inkmill")

@@ -24,7 +24,7 @@ from inkmill.pipeline.validation import shown, validate
 ImageLink = Annotated[str, Field(json_schema_extra={"format": "uri", "contentMediaType": "image/*"})]
 AudioLink = Annotated[str, Field(json_schema_extra={"format": "uri", "contentMediaType": "audio/*"})]
 LONG_TEXT: JsonDict = {"format": "textarea"}
-ADDED: JsonDict = {"x-added": True}  # It marks a field that the first release's workers would refuse.
+ADDED: JsonDict = {"x-folded": True}  # It marks an extra field. The console shows it under "More settings".
 
 
 class Declaration(BaseModel):
@@ -76,8 +76,7 @@ class DeclaredModel(ABC, Generic[Request]):
     description: str
     request_type: type[Request]
     file_fields: ClassVar[Sequence[str]] = ()  # each holds a link, or a list of them
-    added_fields: ClassVar[frozenset[str]] = frozenset()  # more to mark as ADDED, in a shared declaration
-    native_fields: ClassVar[frozenset[str]] = frozenset()  # the added ones that no upstream can be sent
+    native_fields: ClassVar[frozenset[str]] = frozenset()  # those that no upstream can be sent
 
     def __init__(
         self,
@@ -90,13 +89,11 @@ class DeclaredModel(ABC, Generic[Request]):
         self.limits = limits or Limits()
         declared = self.request_type
         bounds = self.bounds()
-        fields: dict[str, Any] = {}
-        for name, field in declared.model_fields.items():
-            narrowing = [bounds[name]] if name in bounds else []
-            if name in self.added_fields:
-                narrowing.append(Field(json_schema_extra=ADDED))
-            if narrowing:
-                fields[name] = Annotated[field.annotation, field, *narrowing]
+        fields: dict[str, Any] = {
+            name: Annotated[field.annotation, field, bounds[name]]
+            for name, field in declared.model_fields.items()
+            if name in bounds
+        }
         self.input_type = create_model(
             declared.__name__, __base__=declared, __doc__=declared.__doc__, **fields
         )
@@ -130,14 +127,10 @@ class DeclaredModel(ABC, Generic[Request]):
     def features(self) -> dict[str, JsonValue]:
         return {}
 
-    def capabilities(self, forwarding: bool) -> frozenset[str]:
-        """What a worker of this model can do, beyond what the first release's could."""
-        added = self._added()
-        return added - self.native_fields if forwarding else added
-
-    def needs(self, filled: Mapping[str, JsonValue]) -> frozenset[str]:
-        """The capabilities that a plan's input calls for."""
-        return self._added().intersection(filled)
+    def is_native_only(self, filled: Mapping[str, JsonValue]) -> bool:
+        """Whether a plan's input asks for something that an upstream cannot do."""
+        declared = self.request_type.model_fields
+        return any(filled[name] != declared[name].default for name in self.native_fields & filled.keys())
 
     def parse(self, request: Mapping[str, JsonValue]) -> Request:
         parsed = validate(self.input_type, request, under="input")
@@ -161,21 +154,12 @@ class DeclaredModel(ABC, Generic[Request]):
             if value := filled[name]:
                 filled[name] = [next(labels) for _ in value] if isinstance(value, list) else next(labels)
         outputs = filled.get("n", 1)
-        return self.settle(filled, warnings, self.steps(parsed), outputs * self.cost(parsed))
+        return self.seeded_plan(filled, warnings, self.steps(parsed), outputs * self.cost(parsed))
 
-    def settle(self, filled: dict[str, Any], warnings: list[str], steps: int, cost: float) -> Plan:
-        """Draw the seed, and leave out the added fields that are unused, which older workers would refuse."""
+    def seeded_plan(self, filled: dict[str, Any], warnings: list[str], steps: int, cost: float) -> Plan:
         if filled.get("seed", 0) is None:
             filled["seed"] = secrets.randbits(31)
-        declared = self.request_type.model_fields
-        unused = {name for name in self._added() if filled.get(name) == declared[name].default}
-        used = {name: value for name, value in filled.items() if name not in unused}
-        return Plan(used, warnings, filled.get("n", 1), steps, cost, self.needs(used))
-
-    def _added(self) -> frozenset[str]:
-        marks = {name: field.json_schema_extra for name, field in self.request_type.model_fields.items()}
-        marked = (name for name, mark in marks.items() if isinstance(mark, dict) and mark.get("x-added"))
-        return self.added_fields.union(marked)
+        return Plan(filled, warnings, filled.get("n", 1), steps, cost, self.is_native_only(filled))
 
 
 def refusal(request: Declaration, name: str, rule: str) -> InputError:

@@ -33,9 +33,6 @@ class LoraStore(Protocol):
     def read(self, name: str) -> bytes | None: ...
 
 
-Shelf = LoraStore  # Its name in the first release, which plug-ins may import.
-
-
 @dataclass(frozen=True)
 class Link:
     """A file that a request names: a data URL, bare base64, an http(s) URL or `job:ID/INDEX`."""
@@ -68,7 +65,7 @@ class Plan:
     outputs: int
     steps: int  # for each output
     cost: float  # GPU-seconds on an H100; `Engine.pace` converts it for a worker's own device
-    needs: frozenset[str] = frozenset()  # what a worker must have among its model's `capabilities`
+    native_only: bool = False  # A worker that forwards to an upstream cannot run it.
 
 
 class Model(Protocol):

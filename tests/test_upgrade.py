@@ -14,7 +14,7 @@ def test_the_releases_data_folder_opens_whole(tmp_path):
     port = free_port()
     data = tmp_path / "data"
     flags = ["--model=sandbox", "--device=cpu", f"--port={port}", f"--data={data}"]
-    released = clean_environment() | {"PYTHONPATH": str(released_code())}
+    released = clean_environment() | {"PYTHONPATH": str(released_code("795f4e7"))}
     create = [INKMILL, "keys", "create", "a shop", f"--data={data}"]
     key = subprocess.check_output(create, env=released, text=True).strip()
     with running([INKMILL, "up", *flags], released, tmp_path / "old.log") as up:

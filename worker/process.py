@@ -18,7 +18,6 @@ from typing import cast
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.outages import persist, repeat
 from inkmill.infra.queue.fleet import Fleet, ModelCard, WorkerReport, WorkerState
-from inkmill.infra.queue.job import Need
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.queue.leases import Leases
 from inkmill.infra.redis.database import Database
@@ -58,8 +57,6 @@ class Worker:
         self._options = options
         self._database = database
         self._settings = settings
-        declared = getattr(model, "capabilities", None)  # The first release's plug-ins may lack it.
-        self._capabilities = (*Need, *sorted(declared(bool(settings.upstream)) if declared else ()))
         self._store = open_store(settings)
         self._fleet = Fleet(database, settings)
         self._born = time.monotonic()
@@ -106,7 +103,7 @@ class Worker:
             self._id,
             self._name,
             settings.lease_seconds,
-            self._capabilities,
+            native=not settings.upstream,
             moderates_all=settings.moderation_url is not None,
         )
         services = Services(
@@ -175,7 +172,7 @@ class Worker:
                 family=self._settings.family or self._model.family,
                 source=self._source,
                 revision=self._settings.revision,
-                capabilities=self._capabilities,
+                native=not self._settings.upstream,
                 state=self._state,
                 jobs=self._work_loop.jobs if self._work_loop else 0,
                 device=made.device if made else None,

@@ -54,7 +54,7 @@ class Retention:
         if not await self._service.database.take_chore("sweep", self._sweep_seconds):
             return
         removed = 0
-        for folder in (layout.INPUTS, layout.OUTPUTS, layout.UPLOADS, layout.OWNERS, layout.OLD_MARKERS):
+        for folder in (layout.INPUTS, layout.OUTPUTS, layout.UPLOADS, layout.OWNERS, layout.PROBES):
             found = self._store.scan(folder)
             while page := await asyncio.to_thread(list, islice(found, _PAGE)):
                 old = [file for file in page if layout.is_ours(file.key) and _age(file) > self._sweep_seconds]
@@ -67,9 +67,8 @@ class Retention:
             log.info("Swept the store", extra={"files": removed})
 
     async def _unwanted(self, folder: str, files: Sequence[Stored]) -> list[Stored]:
-        if folder == layout.OLD_MARKERS:
-            in_use = await self._service.pairing.installation.old_markers()
-            return [file for file in files if file.key not in in_use]
+        if folder == layout.PROBES:
+            return list(files)
         if folder == layout.OWNERS:
             return [file for file in files if _age(file) > self._image_seconds]
         if folder == layout.UPLOADS:

@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import Mapping
 
-from inkmill.api.submit.planning import Planner, needs_of
+from inkmill.api.submit.planning import Planner
 from inkmill.infra.errors import BadRequest, Unavailable
-from inkmill.infra.queue.dependencies import Dependencies
 from inkmill.infra.queue.job import Failure, Job, Status
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.store import Store
@@ -29,26 +28,24 @@ class Dependents:
 
     def __init__(
         self,
-        dependencies: Dependencies,
         queue: JobQueue,
         store: Store,
         planner: Planner,
         models: Mapping[str, Model],
     ) -> None:
         self.due = asyncio.Event()
-        self._dependencies = dependencies
         self._queue = queue
         self._store = store
         self._planner = planner
         self._models = models
 
     async def pass_on_due(self) -> None:
-        while parent_ids := await self._dependencies.take_ended_parents():
+        while parent_ids := await self._queue.take_ended_parents():
             await asyncio.gather(*map(self.pass_on, parent_ids))
 
     async def pass_on(self, parent_id: str) -> None:
         """Give this ended job's outputs to the jobs that wait for it. Call it before removing either."""
-        while jobs := await self._dependencies.dependents(parent_id):
+        while jobs := await self._queue.dependents(parent_id):
             parent = await self._queue.get(parent_id)
             served = await asyncio.gather(*(self._serve(job, parent_id, parent) for job in jobs))
             if not any(served):
@@ -58,7 +55,7 @@ class Dependents:
         """Returns whether the job has stopped waiting for this parent."""
         try:
             seeds = await self._copy_outputs(job, parent_id, parent)
-            complete = await self._dependencies.supply(job, parent_id, seeds)
+            complete = await self._queue.supply(job, parent_id, seeds)
             if complete:
                 await self._plan(complete)
         except _ModelUnknown:
@@ -72,7 +69,7 @@ class Dependents:
         except Exception:  # If the job stayed blocked, it would be tried for ever.
             log.exception("A fault in planning a job", extra={"job": job.id})
             failure = Failure(message="The server met an unexpected error.", code="internal_error")
-            await self._dependencies.fail(job, failure)
+            await self._queue.fail_blocked(job, failure)
         return True
 
     async def _copy_outputs(self, job: Job, parent_id: str, parent: Job | None) -> dict[int, int]:
@@ -118,9 +115,9 @@ class Dependents:
                 "sources": [],
             }
         )
-        await self._dependencies.unblock(job, planned, plan.cost, needs_of(planned, job.group, plan.needs))
+        await self._queue.unblock(job, planned, plan.cost, native_only=plan.native_only)
 
     async def _fail(self, job: Job, message: str, param: str | None, code: str) -> None:
         failure = Failure(message=message, type=BadRequest.type, param=param, code=code)
-        await self._dependencies.fail(job, failure)
+        await self._queue.fail_blocked(job, failure)
         log.info(f"Job failed: {code}", extra={"job": job.id})

@@ -2,12 +2,12 @@
 
 import asyncio
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
-from inkmill.infra.queue.job import Need, Order, Source
+from inkmill.infra.queue.job import Source
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.family import Attachment, Link, Model, Plan
 
@@ -42,9 +42,3 @@ def outline(
     if "output_format" in filled:
         labelled["output_format"] = filled["output_format"]
     return Plan(labelled, [], filled.get("n") or 1, filled.get("num_inference_steps") or 1, 0)
-
-
-def needs_of(order: Order, group: str | None, model_needs: Collection[str]) -> set[str]:
-    """What a worker must be capable of to run this job."""
-    used = {Need.DESTINATION: order.destination, Need.GROUP: group, Need.MODERATION: order.moderated}
-    return {*model_needs, *(need for need, value in used.items() if value)}

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
@@ -17,13 +17,13 @@ from inkmill.api.outbound import Outbound, parse_url
 from inkmill.api.pairing import Pairing
 from inkmill.api.submit.fetch import Fetcher
 from inkmill.api.submit.names import destination_for, with_format_of
-from inkmill.api.submit.planning import Planner, needs_of, outline
+from inkmill.api.submit.planning import Planner, outline
 from inkmill.api.submit.request import JobRequest, check_priority, check_webhook, read_request
 from inkmill.api.views import PlanView
 from inkmill.infra.errors import Conflict, KeyRevoked, NotFound, TooMany, Unavailable
 from inkmill.infra.queue.groups import Groups
-from inkmill.infra.queue.job import Job, Need, Order, Priority, Source, Status, new_id
-from inkmill.infra.queue.jobs import Application, JobQueue
+from inkmill.infra.queue.job import Job, Order, Priority, Source, Status, new_id
+from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
 from inkmill.pipeline.family import Link, Model
@@ -42,7 +42,7 @@ class Draft:
     order: Order
     files: Sequence[bytes | None]  # None for an output that an unfinished job has yet to make
     cost: float = 0
-    model_needs: Collection[str] = ()
+    native_only: bool = False
     priority: Priority = Priority.NORMAL
     deadline_seconds: float | None = None
 
@@ -85,7 +85,7 @@ class Submissions:
         """`body` is that of POST /v1/jobs. A link whose source is a key of `uploads` gets those bytes."""
         self.pairing.refuse_if_mismatched()
         parsed = await self._parse(caller, body, warnings)
-        application = Application(
+        admission = Admission(
             id=new_id(caller.owner, idempotency_key),
             owner=caller.owner,
             model=parsed.model_name,
@@ -94,11 +94,11 @@ class Submissions:
             group=parsed.request.group,
         )
         if parsed.links:  # Check the limits before fetching any file, and do not count the request twice.
-            if earlier := await self.queue.admit(application):
+            if earlier := await self.queue.admit(admission):
                 return earlier
-            application = replace(application, quota=caller.quota.model_copy(update={"per_minute": None}))
+            admission = replace(admission, quota=caller.quota.model_copy(update={"per_minute": None}))
         async with self.fetcher.slot(caller) if parsed.links else nullcontext():
-            return await self._enqueue(application, await self._draft(caller, parsed, uploads))
+            return await self._enqueue(admission, await self._draft(caller, parsed, uploads))
 
     async def check(self, caller: Caller, body: JsonValue) -> PlanView:
         """What `submit` would make of a body. Nothing is stored, queued or charged."""
@@ -122,7 +122,7 @@ class Submissions:
         if is_closed:
             update["warnings"] = [*order.warnings, "Its group is closed, so this retry belongs to none."]
         order = order.model_copy(update=update)
-        application = Application(
+        admission = Admission(
             id=new_id(job.owner, idempotency_key),
             owner=job.owner,
             model=job.model,
@@ -135,11 +135,11 @@ class Submissions:
                 order,
                 await self._files_of(order),
                 cost=job.cost,
-                model_needs=job.needs - set(Need),
+                native_only=job.native_only,
                 priority=job.priority,
                 deadline_seconds=job.deadline - job.created if job.deadline else None,
             )
-            return await self._enqueue(application, draft, retry_of=job.id)
+            return await self._enqueue(admission, draft, retry_of=job.id)
 
     async def _parse(self, caller: Caller, body: JsonValue, warnings: Sequence[str]) -> _Parsed:
         request = read_request(caller, body, self.settings)
@@ -182,27 +182,27 @@ class Submissions:
             order,
             [None if isinstance(file, Source) else file.data for file in files],
             cost=plan.cost,
-            model_needs=plan.needs,
+            native_only=plan.native_only,
             priority=request.priority or _usual_priority(caller),
             deadline_seconds=request.deadline_seconds,
         )
 
-    async def _enqueue(self, application: Application, draft: Draft, retry_of: str | None = None) -> Job:
+    async def _enqueue(self, admission: Admission, draft: Draft, retry_of: str | None = None) -> Job:
         nonce = secrets.token_hex(6)
-        keys = [layout.input_key(application.id, nonce, index) for index in range(len(draft.files))]
+        keys = [layout.input_key(admission.id, nonce, index) for index in range(len(draft.files))]
         for key, data in zip(keys, draft.files, strict=True):
             if data is not None:
                 await asyncio.to_thread(self.store.put, key, data, "application/octet-stream")
         order = draft.order.model_copy(update={"files": keys})
         try:
             job = await self.queue.submit(
-                application,
+                admission,
                 order,
                 cost=draft.cost,
-                needs=needs_of(order, application.group, draft.model_needs),
+                native_only=draft.native_only,
                 priority=draft.priority,
                 deadline_seconds=draft.deadline_seconds,
-                receiver=receiver_of(application.owner, order.webhook) if order.webhook else None,
+                receiver=receiver_of(admission.owner, order.webhook) if order.webhook else None,
                 retry_of=retry_of,
             )
         except (Conflict, KeyRevoked, TooMany):

@@ -1,4 +1,4 @@
-"""Jobs through an upgrade, kills, outages and failovers, with the default lease and attempts."""
+"""Jobs through kills, outages and failovers, with the default lease and attempts."""
 
 import time
 
@@ -6,14 +6,12 @@ from benchmarks.fleet.rig import Json, installation, run
 from benchmarks.report import Report
 from harness.chaos import Chaos, mixed_inputs, shuffled
 
-UPGRADE = ["upgrade_worker", "upgrade_api", "upgrade_worker", "upgrade_worker"]  # so both orders are met
 
-
-def calm_run(inputs: list[Json], *, released: bool = False) -> list[Json]:
+def calm_run(inputs: list[Json]) -> list[Json]:
     with installation(api=False) as cluster:
-        cluster.start_api(released=released)
+        cluster.start_api()
         for _ in range(2):
-            cluster.start_worker(released=released)
+            cluster.start_worker()
         return [cluster.finish(job, seconds=600) for job in [cluster.submit(**fields) for fields in inputs]]
 
 
@@ -22,15 +20,14 @@ def measure(
 ) -> None:
     others = ["pause_worker", "drain_worker", "kill_redis", "kill_api", "lose_replies", "start_strays"]
     mixed = ["kill_worker"] * kills + others * each_other + ["kill_store", "freeze_store"]
-    faults = [*UPGRADE, *shuffled(mixed, seed), "move_to_sentinel", *["fail_over"] * each_other]
+    faults = [*shuffled(mixed, seed), "move_to_sentinel", *["fail_over"] * each_other]
     inputs = mixed_inputs(jobs, seed)
     calm = calm_run(inputs)
-    released_calm = calm_run(inputs[: jobs * len(UPGRADE) // len(faults)], released=True)
     with installation(api=False) as cluster:
         cluster.use_proxy()
-        cluster.start_api(released=True)
+        cluster.start_api()
         began = time.monotonic()
-        chaos = Chaos(cluster, 3, seed, store_outage_seconds, released=True)
+        chaos = Chaos(cluster, 3, seed, store_outage_seconds)
         ended = chaos.run(inputs, faults)
         report.add(
             "jobs",
@@ -51,7 +48,7 @@ def measure(
         for job in ended:
             if job["error"]:
                 print(f"{job['id']} failed after {job['attempts']} attempts: {job['error']['message']}")
-        for name, count in chaos.audit.findings(ended, calm, released_calm).items():
+        for name, count in chaos.audit.findings(ended, calm).items():
             report.add(name, count, at_most=0)
         report.add("replies of Redis that were lost", cluster.proxy.lost)
         report.add("webhook deliveries", chaos.audit.deliveries)

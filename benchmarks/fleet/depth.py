@@ -19,7 +19,7 @@ from benchmarks.report import Report
 from harness.cluster import Cluster
 from inkmill.infra.accounts.api_keys import Keyring, Quota
 from inkmill.infra.queue.job import Priority, new_id
-from inkmill.infra.queue.jobs import Application, JobQueue
+from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.queue.leases import Leases
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
@@ -73,7 +73,7 @@ async def filled(cluster: Cluster, jobs: int, key_count: int) -> AsyncIterator[S
     ids = []
     for key in await keyring.all():  # Copies of a real job, since HTTP would take several times as long.
         applications = [
-            Application(new_id(key.id, None), key.id, sample.model, "", LIMITS)
+            Admission(new_id(key.id, None), key.id, sample.model, "", LIMITS)
             for _ in range(jobs // key_count)
         ]
         await asyncio.gather(*(queue.submit(each, sample.order, cost=sample.cost) for each in applications))

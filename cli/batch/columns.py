@@ -37,7 +37,7 @@ def recognise(heading: str, fields: Fields) -> str | None:
     # An older sheet may have a column of its own that reads like a newer field: `quality`, `Exact size` or
     # `temperature`. So such a field answers only to a heading that nobody writes by chance.
     exact = heading.strip().removeprefix("input.")
-    if exact in fields and fields[exact].added and re.search("[._]", heading):
+    if exact in fields and fields[exact].exact_name_only and re.search("[._]", heading):
         return exact
     fields = _loosely_named(fields)
     key = _key(heading[:100])
@@ -73,7 +73,7 @@ def names_media(heading: str, cell: object) -> bool:
 
 
 def _loosely_named(fields: Fields) -> Fields:
-    return {name: field for name, field in fields.items() if not field.added}
+    return {name: field for name, field in fields.items() if not field.exact_name_only}
 
 
 def _key(heading: str) -> str:

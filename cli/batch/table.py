@@ -94,8 +94,8 @@ def _from_json(text: str, fields: Fields) -> Iterator[Record]:
             yield Record(line, [], "it should be a JSON object")
         elif value:
             nested = value.pop("input") if isinstance(value.get("input"), dict) else {}
-            added = {name: f"input.{name}" for name, field in fields.items() if field.added}
-            yield Record(line, [*value.items(), *((added.get(name, name), nested[name]) for name in nested)])
+            exact = {name: f"input.{name}" for name, field in fields.items() if field.exact_name_only}
+            yield Record(line, [*value.items(), *((exact.get(name, name), nested[name]) for name in nested)])
 
 
 def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:

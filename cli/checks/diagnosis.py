@@ -20,7 +20,6 @@ from inkmill.cli.wiring import (
 )
 from inkmill.infra.errors import Misconfigured, Unavailable
 from inkmill.infra.queue.jobs import JobQueue
-from inkmill.infra.redis.checks import check_redis
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
@@ -128,7 +127,7 @@ class Doctor:
     def redis(self) -> str:
         if not self._settings.redis_url and not EmbeddedRedis(self._settings.data).running():
             raise _NotChecked("There is no --redis-url, so `inkmill up` will start one of its own.")
-        warnings = self._ask_redis(check_redis)
+        warnings = self._ask_redis(Database.check)
         return " ".join(["Its version, settings and rights will do.", *warnings])
 
     def store(self) -> str:

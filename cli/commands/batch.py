@@ -19,7 +19,6 @@ from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, address, connect, local_path, print_json, say
 from inkmill.client import AsyncClient
 from inkmill.client.flows import Options
-from inkmill.client.schema import read_fields
 
 _MAX_FILE_BYTES = 100_000_000
 
@@ -72,7 +71,7 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
 
         @cache
         def fields_of(model: str | None) -> Fields:
-            return fields if model == args.model else read_fields(client.model(model).input_schema)
+            return fields if model == args.model else fields_of(client.model(model))
 
         rows = read_rows(table, fields_of, args.file.parent, args.input, job_options(args), args.column)
     if args.check:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from inkmill.cli.flags import Subparsers
+from inkmill.cli.inputs.later_fields import fields_of
 from inkmill.cli.inputs.values import parse_value
 from inkmill.cli.remote import add_address, connect, reporting
 from inkmill.client import InkmillError, Unreachable
 from inkmill.client.flows import Options
-from inkmill.client.schema import Field, read_fields
+from inkmill.client.schema import Field
 
 Fields = dict[str, Field]
 
@@ -62,7 +63,7 @@ def add_command(
         declare(parser)
         try:
             with connect(early) as client:
-                fields = read_fields(client.model(early.model).input_schema)
+                fields = fields_of(client.model(early.model))
         except InkmillError as error:
             if not rest or {"-h", "--help"} & set(rest):
                 parser.epilog = f"The model's own fields are flags too, but could not be listed. {error}"
@@ -115,10 +116,12 @@ def imply_from_suffix(suffix: str, values: dict[str, object], fields: Fields) ->
 def nickname(field: Field, fields: Fields) -> str | None:
     """Return a field's short name, if it is unambiguous: `image` for `images`, or `steps`.
 
-    A field that a later release added never takes an older field's short name away.
+    A field in `later_fields.py` never takes another's short name away.
     """
     short = field.name.removesuffix("s") if field.is_list else field.name.rpartition("_")[2]
-    others = [other for other in fields.values() if other is not field and (field.added or not other.added)]
+    others = [other for other in fields.values() if other is not field]
+    if not field.exact_name_only:
+        others = [other for other in others if not other.exact_name_only]
     has_rival = any(other.name.rpartition("_")[2] == short for other in others)
     return None if short == field.name or has_rival else short
 
@@ -130,7 +133,7 @@ def _add_fields(parser: _Parser, fields: Fields) -> None:
         meaning = "Answer in words." if fields["output"].available else argparse.SUPPRESS
         group.add_argument("--text", dest="input.output", action="store_const", const="text", help=meaning)
         taken.add("--text")
-    for field in sorted(fields.values(), key=lambda field: field.added):
+    for field in sorted(fields.values(), key=lambda field: field.exact_name_only):
         names = [nickname(field, fields), field.name.replace("_", "-")]
         flags = [f"--{name}" for name in names if name and f"--{name}" not in taken]
         if field.name == "prompt" or not flags:

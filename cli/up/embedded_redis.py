@@ -165,5 +165,5 @@ class EmbeddedRedis:
             stored = json.loads(marker.read_bytes())["format"]
         except (ValueError, KeyError, TypeError):
             raise Misconfigured(f"{marker} is damaged. Delete it, and it will be written again.") from None
-        if stored != FORMAT:
+        if stored not in range(1, FORMAT + 1):
             raise Misconfigured(f"{marker.parent} holds format {stored}, but this release reads {FORMAT}.")

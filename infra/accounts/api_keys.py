@@ -101,7 +101,7 @@ class Keyring:
 
     async def was_wiped(self) -> bool:
         """Whether Redis has been emptied since this process opened it, which would lose the keys too."""
-        return await self._database.shared("format") is None
+        return await self._database.stored_format() is None
 
     async def _save(self, key: ApiKey, earlier: str | None = None) -> bool:
         return bool(

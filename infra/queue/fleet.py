@@ -39,7 +39,7 @@ class WorkerReport(Record):
     family: str | None = None
     source: str | None = None
     revision: str | None = None
-    capabilities: tuple[str, ...] = ()  # A job with needs waits for a worker that has them all.
+    native: bool = True  # It runs the model itself, and has no upstream.
 
 
 class ModelCard(Record):
@@ -85,7 +85,7 @@ class Fleet:
             report=worker.model_dump_json(),
             state=worker.state,
             ready=worker.state.ready,
-            capabilities=worker.capabilities,
+            native=worker.native,
             host=worker.host,
             pid=worker.pid,
             lease_seconds=self._settings.lease_seconds,

@@ -30,14 +30,6 @@ class Status(StrEnum):
 _FROM_RQ = {status.in_rq: status for status in Status}
 
 
-class Need(StrEnum):
-    """A feature of the service that a job's worker must know. Input fields add needs of their own."""
-
-    DESTINATION = "destination"
-    GROUP = "group"
-    MODERATION = "moderation"
-
-
 class Priority(StrEnum):
     HIGH = "high"
     NORMAL = "normal"
@@ -48,7 +40,7 @@ class Priority(StrEnum):
 
 
 class Record(BaseModel):
-    """Stored JSON. Unknown fields are skipped, so that a newer release can add some during an upgrade."""
+    """Stored JSON. The fields that only the scripts read are skipped."""
 
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -143,9 +135,9 @@ class Job(Record):
     model: str
     priority: Priority
     status: Annotated[Status, BeforeValidator(_FROM_RQ.get)]
-    call: Json[tuple[str, None, tuple[()], Order]] = Field(alias="data", repr=False)  # RQ's call tuple
+    order: Json[Order] = Field(repr=False)
     cost: float
-    needs: Annotated[frozenset[str], BeforeValidator(lambda joined: joined.split("+"))] = frozenset()
+    native_only: bool = False  # A worker that forwards to an upstream cannot run it.
     group: str | None = None
     blocked: Annotated[list[str], BeforeValidator(str.split)] = []  # the parents that it still waits for
     parent_seeds: Json[dict[int, int]] = {}  # the seeds of its parents' outputs, by position in its files
@@ -172,10 +164,6 @@ class Job(Record):
     eta_seconds: float | None = None
     waiting_for_worker: bool = False
     previewed: bool = False
-
-    @property
-    def order(self) -> Order:
-        return self.call[3]
 
     @property
     def written(self) -> str:

@@ -1,16 +1,16 @@
-"""The queue as the API sees it: add jobs, read them, end them early, and remove them."""
+"""The queue as the API sees it: add jobs, read them, unblock them, end them early, and remove them."""
 
 import asyncio
 import base64
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from inkmill.infra.accounts.api_keys import OPERATOR, Quota
 from inkmill.infra.errors import Conflict, KeyRevoked, ServiceError, TooMany
-from inkmill.infra.queue.job import Job, Order, Preview, Priority, Status
+from inkmill.infra.queue.job import Failure, Job, Order, Preview, Priority, Status
 from inkmill.infra.redis import keyspace
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
@@ -19,13 +19,14 @@ from inkmill.infra.settings import Settings
 log = logging.getLogger(__name__)
 
 _LEAST_COST = 1e-6  # A job's place in line is a running total of cost, so no job may cost nothing.
+_AT_ONCE = 8
 _REAPED = {"lease": "Job taken from a worker that stopped answering", "deadline": "Job missed its deadline"}
 
 Page = tuple[list[Job], int | None]
 
 
 @dataclass(frozen=True)
-class Application:
+class Admission:
     """The facts about a request that decide whether its job may enter the queue."""
 
     id: str
@@ -43,30 +44,30 @@ class JobQueue:
         self._database = database
         self._settings = settings
 
-    async def admit(self, application: Application) -> Job | None:
+    async def admit(self, admission: Admission) -> Job | None:
         """Check the owner's limits and count the request. Returns the job if it was submitted before."""
-        return await self._apply("admit", application)
+        return await self._apply("admit", admission)
 
     async def submit(
         self,
-        application: Application,
+        admission: Admission,
         order: Order,
         *,
         cost: float,
         priority: Priority = Priority.NORMAL,
         deadline_seconds: float | None = None,
-        needs: Collection[str] = (),
+        native_only: bool = False,
         receiver: str | None = None,
         retry_of: str | None = None,
     ) -> Job:
         """Add a job, or return the one that has its id. One whose order names parents is blocked.
 
-        Only a worker that has all of `needs` may claim it. `receiver` stands for its webhook's host.
+        `receiver` stands for its webhook's host.
         """
         job = await self._apply(
             "submit",
-            application,
-            **describe_work(order, cost, needs, self._settings),
+            admission,
+            **self._describe_work(order, cost, native_only),
             priority=priority,
             deadline_seconds=deadline_seconds,
             receiver=receiver,
@@ -146,10 +147,37 @@ class JobQueue:
             for job_id, reason in reaped:
                 log.warning(_REAPED[reason], extra={"job": job_id})
 
-    async def catch_up(self, *, only_waiting: bool = False) -> None:
-        """Give turns to the jobs that the first release enqueued, and count those that it ended."""
-        while await self._database.script("catch_up", only_waiting=only_waiting):
-            pass
+    async def take_ended_parents(self) -> list[str]:
+        """The ids of ended jobs that others wait for. An id comes again after a lease if any still wait."""
+        lease_seconds = self._settings.lease_seconds
+        return list(await self._database.script("take_parents", limit=_AT_ONCE, lease_seconds=lease_seconds))
+
+    async def dependents(self, parent_id: str) -> list[Job]:
+        """Some of the jobs that still wait for this ended one."""
+        found = await self._database.script("dependents", id=parent_id, limit=_AT_ONCE)
+        return [Job.model_validate_json(job) for job in found]
+
+    async def supply(self, job: Job, parent_id: str, seeds: Mapping[int, int]) -> Job | None:
+        """Note that the job has its copies of this parent's outputs. Returns it if it now lacks no file."""
+        as_text = {position: str(seed) for position, seed in seeds.items()}  # Lua would round a large one.
+        complete = await self._database.script("supply", id=job.id, parent=parent_id, seeds=as_text)
+        return Job.model_validate_json(complete) if complete else None
+
+    async def unblock(self, job: Job, order: Order, cost: float, *, native_only: bool = False) -> None:
+        await self._database.script("unblock", id=job.id, **self._describe_work(order, cost, native_only))
+
+    async def fail_blocked(self, job: Job, failure: Failure) -> None:
+        await self._database.script("unblock", id=job.id, failure=failure.model_dump_json())
+
+    def _describe_work(self, order: Order, cost: float, native_only: bool) -> dict[str, Any]:
+        """The arguments with which a script puts a job in its queue."""
+        return {
+            "order": order.model_dump_json(exclude_defaults=True),
+            "outputs": order.outputs,
+            "cost": max(cost, _LEAST_COST),
+            "native_only": native_only,
+            "window_seconds": self._settings.arrival_window_seconds,
+        }
 
     async def _newest(
         self, scope: str, status: Status | None, before: int | None, limit: int
@@ -166,15 +194,15 @@ class JobQueue:
         jobs = [job for job in found if job and status in (None, job.status)]
         return jobs, entries[limit - 1][0] if len(entries) > limit else None
 
-    async def _apply(self, script: str, application: Application, **more: object) -> Job | None:
-        quota = application.quota
+    async def _apply(self, script: str, admission: Admission, **more: object) -> Job | None:
+        quota = admission.quota
         outcome, detail = await self._database.script(
             script,
-            id=application.id,
-            owner=application.owner,
-            model=application.model,
-            group=application.group,
-            fingerprint=application.fingerprint,
+            id=admission.id,
+            owner=admission.owner,
+            model=admission.model,
+            group=admission.group,
+            fingerprint=admission.fingerprint,
             max_queued=self._settings.max_queued,
             max_waiting=quota.max_waiting,
             per_minute=quota.per_minute,
@@ -219,17 +247,6 @@ class JobQueue:
                 message = f"This key may submit {quota.per_minute:,} jobs a minute. Slow down."
                 code = outcome
         return TooMany(message, code=code, retry_seconds=min(float(wait_seconds), 60))
-
-
-def describe_work(order: Order, cost: float, needs: Collection[str], settings: Settings) -> dict[str, object]:
-    """The arguments with which a script puts a job in its queue."""
-    return {
-        "data": f'["inkmill.job",null,[],{order.model_dump_json(exclude_defaults=True)}]',
-        "outputs": order.outputs,
-        "cost": max(cost, _LEAST_COST),
-        "needs": "+".join(sorted(needs)) or None,
-        "window_seconds": settings.arrival_window_seconds,
-    }
 
 
 def _seconds_left_in_month() -> float:

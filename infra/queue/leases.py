@@ -2,7 +2,7 @@
 
 import base64
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
@@ -23,7 +23,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class GuestRoom:
-    """A busy worker's room for a job that would take turns with those that it holds."""
+    """A busy worker's room for a job that would share the device with those that it holds."""
 
     priorities: Sequence[Priority]
     cost_below: float
@@ -46,8 +46,8 @@ class Leases:
         worker: str,
         model: str,
         lease_seconds: float,
-        capabilities: Collection[str] = (),
         *,
+        native: bool = True,
         moderates_all: bool = False,
     ) -> None:
         self._moderates_all = moderates_all
@@ -55,7 +55,7 @@ class Leases:
         self.worker = worker
         self._model = model
         self._lease_seconds = lease_seconds
-        self._capabilities = list(capabilities)
+        self._native = native
         self._unanswered_token: str | None = None
 
     @property
@@ -72,7 +72,7 @@ class Leases:
             "claim",
             worker=self.worker,
             model=self._model,
-            capabilities=self._capabilities,
+            native=self._native,
             priorities=list(priorities),
             guest=asdict(guest) if guest else None,
             empty=empty,
@@ -117,24 +117,24 @@ class Leases:
     async def succeed(self, job: Job, run: Run | None, *, gpu_seconds: float, cost: float) -> bool:
         """`cost` is the work that this attempt did in `gpu_seconds`, from which estimates learn."""
         stored = run.model_dump_json() if run else None
-        return await self._settle(job, "finished", gpu_seconds, run=stored, cost=cost)
+        return await self._end_claim(job, "finished", gpu_seconds, run=stored, cost=cost)
 
     async def fail(self, job: Job, failure: Failure, *, gpu_seconds: float = 0) -> bool:
-        return await self._settle(job, "failed", gpu_seconds, failure=failure.model_dump_json())
+        return await self._end_claim(job, "failed", gpu_seconds, failure=failure.model_dump_json())
 
     async def release(self, job: Job, *, gpu_seconds: float = 0) -> bool:
         """Put it back at the front, with no attempt charged."""
-        return await self._settle(job, "released", gpu_seconds)
+        return await self._end_claim(job, "released", gpu_seconds)
 
     async def crash(
         self, job: Job, *, begun: bool, gpu_seconds: float = 0, failure: Failure | None = None
     ) -> bool:
         """Treat the job as if this worker had died. If that was its last attempt, it ends in `failure`."""
         stored = failure.model_dump_json() if failure else None
-        return await self._settle(job, "crashed", gpu_seconds, begun=begun, failure=stored)
+        return await self._end_claim(job, "crashed", gpu_seconds, begun=begun, failure=stored)
 
-    async def _settle(self, job: Job, outcome: str, gpu_seconds: float, **more: object) -> bool:
-        return await self._fenced("settle", job, outcome=outcome, gpu_seconds=gpu_seconds, **more)
+    async def _end_claim(self, job: Job, outcome: str, gpu_seconds: float, **more: object) -> bool:
+        return await self._fenced("end_claim", job, outcome=outcome, gpu_seconds=gpu_seconds, **more)
 
     async def _fenced(self, script: str, job: Job, **arguments: object) -> bool:
         return bool(await self._database.script(script, id=job.id, token=job.token, **arguments))

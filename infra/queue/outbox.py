@@ -53,7 +53,6 @@ class Outbox:
         subject = owed.subject
         await self._database.script(
             "record_webhook",
-            kind="job" if isinstance(subject, Job) else "group",
             subject=subject.id if isinstance(subject, Job) else subject.scope,
             receiver=owed.receiver,
             delivery=delivery.model_dump_json(),

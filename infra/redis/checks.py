@@ -1,15 +1,10 @@
 """What a Redis must be like before it is trusted with jobs. Every process checks this as it starts."""
 
-from typing import TYPE_CHECKING
-
-from redis import exceptions
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from inkmill.infra.errors import Misconfigured, Unavailable
-from inkmill.infra.redis import keyspace
-from inkmill.infra.redis.keyspace import Key
-
-if TYPE_CHECKING:
-    from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import FORMAT, Key
 
 OLDEST_REDIS = 7  # Scripts declare whether they may run when Redis is full.
 RIGHTS = "~inkmill:* ~rq:* &inkmill:* +@all -@admin"
@@ -17,7 +12,7 @@ RIGHTS = "~inkmill:* ~rq:* &inkmill:* +@all -@admin"
 COMMANDS = (
     *("DEL KEY", "EXISTS KEY", "EXPIRE KEY 1", "GET KEY", "SET KEY 1", "UNLINK KEY", "TIME"),
     *("HDEL KEY 1", "HEXISTS KEY 1", "HGET KEY 1", "HGETALL KEY", "HINCRBY KEY 1 1", "HINCRBYFLOAT KEY 1 1"),
-    *("HKEYS KEY", "HMGET KEY 1", "HRANDFIELD KEY", "HSET KEY 1 1", "HSETNX KEY 1 1", "HVALS KEY"),
+    *("HKEYS KEY", "HMGET KEY 1", "HSET KEY 1 1", "HSETNX KEY 1 1", "HVALS KEY"),
     *("LINDEX KEY 1", "LLEN KEY", "LPOP KEY", "LPOS KEY 1", "LPUSH KEY 1", "LRANGE KEY 1 1"),
     *("LREM KEY 1 1", "RPUSH KEY 1", "SADD KEY 1", "SMEMBERS KEY", "SRANDMEMBER KEY", "SREM KEY 1"),
     *("ZADD KEY 1 1", "ZCARD KEY", "ZCOUNT KEY 1 1", "ZRANDMEMBER KEY", "ZRANGE KEY 1 1"),
@@ -27,23 +22,8 @@ COMMANDS = (
 _CHANNELS = (Key.CHANGES(), Key.WEBHOOKS(), Key.PARENT_NEWS(), Key.MODEL_NEWS("any"), Key.WORKER_NEWS("any"))
 
 
-async def check_redis(database: "Database") -> list[str]:
-    """Return warnings, and change nothing. Raises Misconfigured, or Unavailable if Redis does not answer."""
-    try:
-        warnings = await _check_settings(database)
-        await _check_rights(database)
-    except Unavailable as outage:
-        if isinstance(outage.__cause__, exceptions.NoPermissionError):
-            raise _lacking_rights(str(outage.__cause__)) from None
-        raise
-    stored = await database.shared("format")
-    if stored not in (None, str(keyspace.FORMAT)):
-        raise Misconfigured(f"Redis holds format {stored}, but this release reads {keyspace.FORMAT}.")
-    return warnings
-
-
-async def _check_settings(database: "Database") -> list[str]:
-    info = await database.command("INFO")  # Hosted services allow it where they forbid CONFIG.
+def check_server(info: Mapping[str, Any], replicas: int) -> list[str]:
+    """Return warnings about a reply to INFO. Raises Misconfigured, or Unavailable for a replica."""
     version = str(info["redis_version"])
     if int(version.partition(".")[0]) < OLDEST_REDIS:
         raise Misconfigured(f"Redis is version {version}, but inkmill needs {OLDEST_REDIS} or later.")
@@ -66,28 +46,39 @@ async def _check_settings(database: "Database") -> list[str]:
     warnings = []
     if not info.get("aof_enabled", True):
         warnings.append("Redis has appendonly off, so it loses recent jobs if it is killed. Set it to yes.")
-    if info.get("connected_slaves") and not database.replicas:
+    if info.get("connected_slaves") and not replicas:
         warnings.append(
             "Redis has replicas, and a failover to one that lags loses jobs. Set --redis-replicas."
         )
     return warnings
 
 
-async def _check_rights(database: "Database") -> None:
-    """Check every right now, because a script that lacks one stops halfway and is not undone."""
-    keys = (Key.INSTALLATION(), Key.JOB("any"))
+def needed_commands(replicas: int) -> list[list[str]]:
+    """All are checked at the start, because a script that lacks one stops halfway and is not undone."""
+    keys = (Key.INSTALLATION(), Key.RQ_JOB("any"))
     commands = [command.replace(" KEY", f" {key}").split() for command in COMMANDS for key in keys]
     commands += [["HSET", key.value.replace("%s", "any"), "1", "1"] for key in Key]
     commands += [["PUBLISH", channel, "1"] for channel in _CHANNELS]
     commands += [["SUBSCRIBE", channel] for channel in _CHANNELS]
-    if database.replicas:
+    if replicas:
         commands += [["WAIT", "1", "1"], ["PUBLISH", Key.BARRIER(), "1"]]
-    refused = await database.script("check_rights", commands=commands)
+    return commands
+
+
+def check_rights(refused: Sequence[Sequence[str]]) -> None:
     if refused:
         name, *words = refused[0]
         subject = "the channel" if name in ("PUBLISH", "SUBSCRIBE") else "the key"
-        raise _lacking_rights(f"It may not run {name}" + (f" on {subject} {words[0]}" if words else ""))
+        raise lacking_rights(f"It may not run {name}" + (f" on {subject} {words[0]}" if words else ""))
 
 
-def _lacking_rights(detail: str) -> Misconfigured:
+def lacking_rights(detail: str) -> Misconfigured:
     return Misconfigured(f"The Redis user lacks a right. {detail}. Give it these ACL rules: {RIGHTS}")
+
+
+def wrong_format(stored: str) -> str:
+    """What to say of a Redis in another format. Words follow the number while a migration is unfinished."""
+    fact = f"Redis holds format {stored}, but this release reads {FORMAT}."
+    if int(stored.split()[0]) > FORMAT:
+        return f"{fact} Use the later release that wrote it."
+    return f"{fact} Stop every API and worker, and run `inkmill migrate`."

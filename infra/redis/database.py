@@ -1,31 +1,35 @@
 """The connection to Redis: scripts, commands and subscriptions, with every outage as `Unavailable`."""
 
-import asyncio
 import json
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+import tenacity
 from redis import exceptions
 from redis.asyncio import Redis
 from rq.utils import utcformat
 
-from inkmill.infra.errors import Unavailable, Unreachable
-from inkmill.infra.redis import keyspace
-from inkmill.infra.redis.checks import check_redis
+from inkmill.infra.errors import Misconfigured, Unavailable, Unreachable
+from inkmill.infra.redis import checks, keyspace
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.redis.round_trips import RoundTrips
 from inkmill.infra.redis.url import TIMEOUT_SECONDS, open_pool
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
-_SHARED_LUA = ("prelude", "usage", "turns", "outbox", "groups", "transitions", "snapshot", "admission")
+_SHARED_LUA = "prelude mirror usage turns outbox groups transitions snapshot admission"
 _REFUSALS = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
+
+
+class FormatChanged(Unavailable):
+    """A script found data of another format than it was written for, and did nothing."""
 
 
 class Database:
@@ -43,19 +47,29 @@ class Database:
 
     async def open(self, patience_seconds: float = 10) -> None:
         """Wait for Redis, and check that it can be trusted with jobs. Raises Misconfigured."""
-        give_up = asyncio.get_running_loop().time() + patience_seconds
-        while True:
-            try:
-                warnings = await check_redis(self)
-                await self.lasting("format", str(keyspace.FORMAT))
-                break
-            except Unavailable as outage:
-                loading = isinstance(outage.__cause__, exceptions.BusyLoadingError)
-                if not loading and asyncio.get_running_loop().time() > give_up:
-                    raise Unreachable(f"Cannot use the Redis at --redis-url. {outage.cause}") from None
-            await asyncio.sleep(0.1)
-        for warning in warnings:
+        for warning in await reach(self._check_and_mark, patience_seconds):
             log.warning(warning)
+
+    async def check(self) -> list[str]:
+        """Return warnings, and change nothing. Raises Misconfigured, or Unavailable if Redis is away."""
+        try:
+            info = await self.command("INFO")  # Hosted services allow it where they forbid CONFIG.
+            warnings = checks.check_server(info, self.replicas)
+            stored = await self.stored_format()
+            if stored not in (None, str(keyspace.FORMAT)):
+                raise Misconfigured(checks.wrong_format(str(stored)))
+            commands = checks.needed_commands(self.replicas)
+            checks.check_rights(await self.script("check_rights", commands=commands))
+        except Unavailable as outage:
+            if isinstance(outage.__cause__, exceptions.NoPermissionError):
+                raise checks.lacking_rights(str(outage.__cause__)) from None
+            raise
+        return warnings
+
+    async def stored_format(self) -> str | None:
+        """None if no process has used this Redis yet."""
+        stored: str | None = await self.command("HGET", Key.FORMAT(), "format")
+        return stored
 
     async def close(self) -> None:
         await self._redis.aclose()
@@ -104,35 +118,61 @@ class Database:
 
     async def listen(self, channels: Sequence[str], hear: Callable[[str, str | None], None]) -> NoReturn:
         """Call `hear(channel, message)` for ever. The message is None if some may have been lost."""
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Unavailable), wait=tenacity.wait_fixed(0.2)
+        )
         while True:
-            try:
-                with _outages():
-                    await self._listen(channels, hear)
-            except Unavailable:
-                await asyncio.sleep(0.2)
+            await retrying(self._listen, channels, hear)
+
+    async def _check_and_mark(self) -> list[str]:
+        warnings = await self.check()
+        if await self.stored_format() is None:
+            await self.script("set_format", value=keyspace.FORMAT)
+        return warnings
 
     async def _listen(self, channels: Sequence[str], hear: Callable[[str, str | None], None]) -> None:
-        async with self._redis.pubsub() as subscription:
-            await subscription.subscribe(*channels)
-            silences = 0
-            while silences < 2:  # The second follows a ping, so the connection is dead.
-                message = await subscription.get_message(timeout=TIMEOUT_SECONDS)
-                if message is None:
-                    silences += 1
-                    await subscription.ping(secrets.token_hex(4))
-                    continue
+        with _outages():
+            async with self._redis.pubsub() as subscription:
+                await subscription.subscribe(*channels)
                 silences = 0
-                if message["type"] == "message":
-                    hear(message["channel"], message["data"])
-                elif message["type"] == "subscribe":
-                    hear(message["channel"], None)
+                while silences < 2:  # The second follows a ping, so the connection is dead.
+                    message = await subscription.get_message(timeout=TIMEOUT_SECONDS)
+                    if message is None:
+                        silences += 1
+                        await subscription.ping(secrets.token_hex(4))
+                        continue
+                    silences = 0
+                    if message["type"] == "message":
+                        hear(message["channel"], message["data"])
+                    elif message["type"] == "subscribe":
+                        hear(message["channel"], None)
+
+
+async def reach(action: Callable[[], Awaitable[Result]], patience_seconds: float) -> Result:
+    """Repeat `action` until Redis answers. One that is loading its files may take any time."""
+
+    def gives_up(state: tenacity.RetryCallState) -> bool:
+        outage = state.outcome.exception() if state.outcome else None
+        is_loading = outage and isinstance(outage.__cause__, exceptions.BusyLoadingError)
+        return not is_loading and (state.seconds_since_start or 0) > patience_seconds
+
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(Unavailable),
+        wait=tenacity.wait_fixed(0.1),
+        stop=gives_up,
+        reraise=True,
+    )
+    try:
+        return await retrying(action)
+    except Unavailable as outage:
+        raise Unreachable(f"Cannot use the Redis at --redis-url. {outage.cause}") from None
 
 
 @cache
 def _source(name: str) -> str:
     folder = files(__package__) / "lua"
     flags, _, body = (folder / f"{name}.lua").read_text().partition("\n")
-    shared = [(folder / f"_{part}.lua").read_text() for part in _SHARED_LUA]
+    shared = [(folder / f"_{part}.lua").read_text() for part in _SHARED_LUA.split()]
     return "\n".join([flags, keyspace.as_lua(), *shared, body])
 
 
@@ -144,6 +184,10 @@ def _outages() -> Iterator[None]:
         message = "The queue's database is full. Jobs already accepted go on; try again later."
         raise Unavailable(message, code="redis_full", cause="Redis has reached its maxmemory.") from error
     except (exceptions.RedisError, OSError) as error:
+        if str(error).startswith("FORMAT "):
+            message = "The queue's database is being upgraded. Try again later."
+            cause = checks.wrong_format(str(error).removeprefix("FORMAT "))
+            raise FormatChanged(message, code="redis_unavailable", cause=cause) from error
         if type(error) is exceptions.ResponseError and not str(error).startswith(_REFUSALS):
             raise
         message = "The queue's database is not answering. Try again shortly."

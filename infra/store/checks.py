@@ -24,7 +24,7 @@ def check_rights(store: Store) -> None:
     with _test_file(store) as key:
         if store.get(key) != _CONTENT:
             raise StoreAway("A file did not read back as it was written.", lasting=True)
-        if key not in [file.key for file in store.scan(layout.OLD_MARKERS)]:
+        if key not in [file.key for file in store.scan(layout.PROBES)]:
             raise StoreAway("A file that was written is not listed.", lasting=True)
         store.delete([key])
 
@@ -48,7 +48,7 @@ def check_link(store: Store, api_url: str) -> None:
 
 @contextmanager
 def _test_file(store: Store) -> Iterator[str]:
-    key = layout.old_marker_key(secrets.token_hex(8))
+    key = layout.probe_key(secrets.token_hex(8))
     store.put(key, _CONTENT, "application/json")
     try:
         yield key

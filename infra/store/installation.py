@@ -1,22 +1,15 @@
-"""Proof that a Redis and a store belong together: both hold the same random id.
-
-The first release instead wrote a file with a random name, and named it in Redis. That old marker is kept
-too, because its workers look for it, and because either file can restore the other.
-"""
+"""Proof that a Redis and a store belong together: both hold the same random id."""
 
 import asyncio
-import json
 import secrets
 from itertools import islice
-from pathlib import PurePosixPath
 
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
-from inkmill.infra.redis.keyspace import FORMAT, Key
+from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store, StoreAway, layout
 
-_OLD_MARKER_FIELD = "probe"
 _SAMPLED_JOBS = 5
 _REMEDY = (
     "Give every process the same --store and --redis-url. If one of the two was lost and has no backup, "
@@ -47,30 +40,24 @@ class Installation:
         if store_id and redis_id:
             raise Mismatch(f"The store at --store belongs to another installation's Redis. {_REMEDY}")
 
-        old_marker = await self._database.shared(_OLD_MARKER_FIELD)
-        # A stray API of the first release may have named another marker. Ours is named after the id.
-        known_id = redis_id or store_id
-        expected = layout.old_marker_key(known_id) if known_id else old_marker
-        if expected and (redis_id or old_marker == expected) and await self._exists(expected):
-            return True
-        if old_marker and await self._holds_a_known_file():
+        was_paired = await self._database.shared("paired")
+        if was_paired and await self._holds_a_known_file():
             return True
         holds_files = await asyncio.to_thread(self._holds_any_file)
         if not store_id and await self._store_id():  # Another process has paired them meanwhile.
             return await self.verify()
-        if old_marker:
+        if was_paired:
             raise Mismatch(f"The store at --store is not the one that this Redis has been using. {_REMEDY}")
         if store_id or holds_files:
             raise Mismatch(f"The store at --store is in use, but this Redis knows nothing of it. {_REMEDY}")
         return False
 
     async def join(self, *, may_found: bool) -> bool:
-        """Verify the pair, and restore any marker that is missing. With `may_found`, pair two new ones."""
+        """Verify the pair, and restore its marker if that is missing. With `may_found`, pair two new ones."""
         if not await self.verify() and not may_found:
             return False
         store_id = await self._store_id()
-        old_marker = await self._database.shared(_OLD_MARKER_FIELD)
-        first_id = store_id or (PurePosixPath(old_marker).stem if old_marker else secrets.token_hex(8))
+        first_id = store_id or secrets.token_hex(8)
         await self._mark(await self._database.lasting("id", first_id), store_id)
         return True
 
@@ -81,33 +68,24 @@ class Installation:
         except Mismatch:
             fresh_id = secrets.token_hex(8)
             await self._database.share("id", fresh_id)
-            await self._database.share("witnessed_at", "0")  # It has seen none of this store's past.
+            await self._database.share("used_at", "0")  # It has seen none of this store's past.
             await self._mark(fresh_id, None)
-
-    async def old_markers(self) -> set[str]:
-        """The keys of the first release's markers that are still in use."""
-        own = layout.old_marker_key(await self._database.shared("id") or "")
-        return {own, await self._database.shared(_OLD_MARKER_FIELD) or own}
 
     async def gaps(self, silence_seconds: float) -> list[tuple[float, float]]:
         """The spans of time of which this Redis may know nothing, each from its start to its end."""
-        flat = await self._database.script("witness", silence_seconds=silence_seconds, list=True)
+        flat = await self._database.script("note_use", silence_seconds=silence_seconds, list=True)
         return [(float(start), float(end)) for start, end in zip(flat[::2], flat[1::2], strict=True)]
 
-    async def witness(self, silence_seconds: float) -> None:
+    async def note_use(self, silence_seconds: float) -> None:
         """Tell Redis that it is in use. A longer silence than `silence_seconds` counts as a gap."""
-        await self._database.script("witness", silence_seconds=silence_seconds)
+        await self._database.script("note_use", silence_seconds=silence_seconds)
 
     async def _mark(self, installation_id: str, store_id: str | None) -> None:
-        marker = json.dumps({"format": FORMAT, "id": installation_id}).encode()
         if store_id != installation_id:
+            marker = layout.marker(installation_id)
             await asyncio.to_thread(self._store.put, layout.MARKER, marker, "application/json")
         self._store.bind(installation_id)
-        old_marker = layout.old_marker_key(installation_id)
-        if not await self._exists(old_marker):
-            await asyncio.to_thread(self._store.put, old_marker, marker, "application/json")
-        if await self._database.shared(_OLD_MARKER_FIELD) != old_marker:
-            await self._database.share(_OLD_MARKER_FIELD, old_marker)
+        await self._database.lasting("paired", "yes")
 
     async def _store_id(self) -> str | None:
         return layout.id_in_marker(await asyncio.to_thread(self._store.get, layout.MARKER))
@@ -127,7 +105,7 @@ class Installation:
         return False
 
     def _holds_any_file(self) -> bool:
-        for folder in (layout.OLD_MARKERS, layout.INPUTS, layout.OUTPUTS):
+        for folder in (layout.INPUTS, layout.OUTPUTS):
             if any(layout.is_ours(file.key) for file in islice(self._store.scan(folder), 1000)):
                 return True
         return False

@@ -6,7 +6,7 @@ import re
 from inkmill.infra.queue.job import ID_PATTERN
 
 MARKER = "installation.json"
-OLD_MARKERS = "probes/"  # The first release's markers, and the files of write tests.
+PROBES = "probes/"  # The files of write tests.
 INPUTS = "inputs/"
 OUTPUTS = "outputs/"
 UPLOADS = "uploads/"
@@ -16,7 +16,7 @@ OWNERS = "owners/"
 _OWNER = "(operator|[0-9a-f]{10})"
 _OURS = re.compile(
     rf"({INPUTS}|{OUTPUTS}){ID_PATTERN.pattern}/"
-    rf"|{OLD_MARKERS}[0-9a-f]{{16}}\.json"
+    rf"|{PROBES}[0-9a-f]{{16}}\.json"
     rf"|{UPLOADS}{_OWNER}/file_[0-9a-f]{{28}}"
     rf"|{OWNERS}{_OWNER}/{ID_PATTERN.pattern}"
 )
@@ -48,8 +48,12 @@ def owner_note_key(owner: str, job_id: str) -> str:
     return f"{OWNERS}{owner}/{job_id}"
 
 
-def old_marker_key(nonce: str) -> str:
-    return f"{OLD_MARKERS}{nonce}.json"
+def probe_key(nonce: str) -> str:
+    return f"{PROBES}{nonce}.json"
+
+
+def marker(installation_id: str) -> bytes:
+    return json.dumps({"id": installation_id}).encode()
 
 
 def id_in_marker(marker: bytes | None) -> str | None:

@@ -1,6 +1,5 @@
 """Signs S3 links with a copy of the credentials, so that signing never waits for new ones."""
 
-import bisect
 import logging
 import math
 import time
@@ -18,7 +17,6 @@ log = logging.getLogger(__name__)
 
 _MARGIN_SECONDS = 60
 _RENEW_SECONDS = 300  # between attempts to get credentials that last longer
-_LONGEST_LIFE_SECONDS = 30 * 86_400
 
 Connect = Callable[[boto3.Session, ReadOnlyCredentials], "S3Client"]
 
@@ -32,7 +30,7 @@ class LinkPresigner:
         self._session = boto3.Session()
         self._renewed_at = -math.inf
         self._credentials: ReadOnlyCredentials | None = None
-        self._signer: tuple[S3Client, float] | None = None  # with the time at which its credentials expire
+        self._signer: tuple[S3Client, float] | None = None  # with the time until which it may sign
         self._warned = False
         credentials = self._session.get_credentials()
         if credentials and not isinstance(credentials, RefreshableCredentials):
@@ -43,28 +41,31 @@ class LinkPresigner:
         credentials = self._current()
         wanted_seconds = self._url_seconds + _MARGIN_SECONDS
         may_renew = time.monotonic() - self._renewed_at > _RENEW_SECONDS
-        if may_renew and _seconds_left(credentials) < wanted_seconds:
+        if may_renew and _expire_within(credentials, wanted_seconds):
             self._renewed_at = time.monotonic()
             self._session = boto3.Session()  # The old one would wait until they had nearly expired.
             credentials = self._current()
-        seconds_left = _seconds_left(credentials)  # Read first, so that a refresh in between errs early.
+        # Asked first, so that a refresh in between errs early.
+        are_lasting = not _expire_within(credentials, wanted_seconds)
+        signs_until = math.inf
+        if isinstance(credentials, RefreshableCredentials):
+            signs_until = time.time() + _MARGIN_SECONDS if are_lasting else 0
         frozen = credentials.get_frozen_credentials()
         client = self._signer[0] if self._signer and frozen == self._credentials else None
-        self._signer = (client or self._connect(self._session, frozen), time.time() + seconds_left)
+        self._signer = (client or self._connect(self._session, frozen), signs_until)
         self._credentials = frozen
-        if seconds_left < self._url_seconds and not self._warned:
+        if not are_lasting and not self._warned:
             self._warned = True
             log.warning(
-                "The AWS credentials expire sooner than --url-seconds, so downloads pass through the API",
-                extra={"seconds_left": seconds_left},
+                "The AWS credentials expire sooner than --url-seconds, so downloads pass through the API"
             )
 
     def link(self, bucket: str, key: str) -> str | None:
         """None if the link would die before its time."""
         if self._signer is None:
             return None
-        client, expires = self._signer
-        if time.time() + self._url_seconds > expires:
+        client, signs_until = self._signer
+        if time.time() > signs_until:
             return None
         return client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": key}, self._url_seconds)
 
@@ -76,8 +77,5 @@ class LinkPresigner:
         return credentials
 
 
-def _seconds_left(credentials: Credentials) -> float:
-    """botocore does not tell the time of expiry, but does tell whether it lies within any given span."""
-    if not isinstance(credentials, RefreshableCredentials):
-        return math.inf
-    return bisect.bisect_left(range(_LONGEST_LIFE_SECONDS), True, key=credentials.refresh_needed) - 1
+def _expire_within(credentials: Credentials, seconds: int) -> bool:
+    return isinstance(credentials, RefreshableCredentials) and credentials.refresh_needed(seconds)

@@ -137,7 +137,7 @@ class PictureModel(DeclaredModel[Request]):
         filled["mask"] = None if parsed.mask is None else attachments[-1].label
         if parsed.output == "text":
             steps = parsed.max_tokens
-        return self.settle(filled, warnings, steps, parsed.n * self.cost(final, references))
+        return self.seeded_plan(filled, warnings, steps, parsed.n * self.cost(final, references))
 
     def check_tokenizer(self) -> None:
         self.architecture.tokenize("a", [], "input.prompt")

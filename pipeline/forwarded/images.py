@@ -24,8 +24,6 @@ __all__ = ["ImageModel", "ImageRequest"]
 
 MOST_STEPS = 200  # vLLM-Omni refuses more.
 _USUAL_SIDE = 1024
-# The first release's forwarding workers refuse an empty prompt, and a seed from 2 to the 62 on.
-_WIDER_BOUNDS = "wider_bounds"
 
 Request = TypeVar("Request", bound=ImageRequest)
 
@@ -96,15 +94,6 @@ class ImageModel(ForwardedModel[Request]):
         warnings += idle_output_fields(request)
         sized = request.model_copy(update={"size": None, **(size._asdict() if size else {})})
         return self.advise(with_reference_seeds(sized, seeds), shapes, warnings)
-
-    def capabilities(self, forwarding: bool) -> frozenset[str]:
-        return super().capabilities(forwarding) | {_WIDER_BOUNDS}
-
-    def needs(self, filled: Mapping[str, JsonValue]) -> frozenset[str]:
-        seed = filled["seed"]
-        assert isinstance(seed, int)
-        is_wider = seed >= 2**62 or not filled["prompt"]
-        return super().needs(filled) | ({_WIDER_BOUNDS} if is_wider else set())
 
     def advise(self, request: Request, shapes: Sequence[tuple[int, int]], warnings: list[str]) -> Request:
         """Let a subclass fill in fields and add warnings, given each reference's width and height."""

@@ -6,7 +6,7 @@ import pytest
 from inkmill.infra.accounts.api_keys import Quota
 from inkmill.infra.queue.fleet import Fleet, WorkerReport
 from inkmill.infra.queue.job import Order, Output, Priority, Run, new_id
-from inkmill.infra.queue.jobs import Application, JobQueue
+from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.queue.leases import Leases
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
@@ -28,9 +28,9 @@ class Desk:
         self.leases = Leases(self.database, "worker_a", MODEL, self.settings.lease_seconds)
 
     async def submit(self, cost=1.0, owner="owner", quota=None, outputs=1, group=None, **more):
-        application = Application(new_id(owner, None), owner, MODEL, "", quota or Quota(), group)
+        admission = Admission(new_id(owner, None), owner, MODEL, "", quota or Quota(), group)
         order = Order(input={"prompt": "a kite"}, outputs=outputs, steps=4)
-        return await self.queue.submit(application, order, cost=cost, **more)
+        return await self.queue.submit(admission, order, cost=cost, **more)
 
     async def claim(self, empty=True):
         return await self.leases.claim(list(Priority), empty=empty)
@@ -49,8 +49,15 @@ class Desk:
         self.redis.zadd(Key.LEASES(), {job.id: 0 for job in jobs}, xx=True)
         await self.queue.reap()
 
-    async def add_worker(self, state="idle"):
-        about = {"device": "cpu", "precision": "fp32", "version": "0", "host": "here", "pid": 1}
+    async def add_worker(self, state="idle", native=True):
+        about = {
+            "device": "cpu",
+            "precision": "fp32",
+            "version": "0",
+            "host": "here",
+            "pid": 1,
+            "native": native,
+        }
         report = WorkerReport(
             id=f"worker_{secrets.token_hex(4)}", model=MODEL, state=state, jobs=0, uptime_seconds=1, **about
         )

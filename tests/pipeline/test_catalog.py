@@ -14,7 +14,7 @@ from harness.cluster import clean_environment
 from harness.commands import INKMILL, ROOT, connect, running
 from harness.omni import Omni
 from harness.ports import free_port
-from harness.release import COMMIT
+from harness.release import RELEASES
 from harness.waiting import until
 from inkmill.cli import wiring
 from inkmill.infra.errors import Misconfigured
@@ -28,14 +28,14 @@ import time
 quick_step = FadeEngine.step
 FadeEngine.step = lambda *arguments: (time.sleep(0.05), quick_step(*arguments))
 """
-# Every name that the docs offer, or did in a release, by its module.
+# Every name that the docs offer, by its module.
 PUBLIC = {
     "client": "AsyncClient Client InkmillError APIError JobFailed Unreachable WaitTimeout",
     "pipeline": "load",
     "pipeline.declared": "ADDED AudioLink Declaration DeclaredModel ImageLink LONG_TEXT Turn idle refusal",
     "pipeline.engine": "Artifact Engine EngineOptions Frame Provenance Sample Task",
     "pipeline.errors": "DeviceFault GenerationError InputError InputTooLarge SetupError UpstreamFault",
-    "pipeline.family": "Attachment Limits Link Model NativeModel Plan Shelf",
+    "pipeline.family": "Attachment Limits Link Model NativeModel Plan",
     "pipeline.pictures.write": "OutputFormat on_white write_picture write_preview",
     "pipeline.forwarded.images": "ImageModel ImageRequest",
     "pipeline.forwarded.model": "Errand ForwardedModel",
@@ -59,7 +59,7 @@ def install(folder, entry_points):
 def test_the_guides_package_serves_both_its_families_and_no_process_loads_torch(tmp_path, released):
     guide = (ROOT / GUIDE).read_text()
     if released:
-        guide = subprocess.check_output(["git", "show", f"{COMMIT}:{GUIDE}"], cwd=ROOT, text=True)
+        guide = subprocess.check_output(["git", "show", f"{RELEASES[-1]}:{GUIDE}"], cwd=ROOT, text=True)
     site, port, omni = tmp_path / "site", free_port(), Omni("maker/any").start()
     install(site, tomllib.loads(re.search(r"(?s)```toml\n(.*?)```", guide)[1])["project"]["entry-points"])
     (site / "paints").mkdir()

@@ -115,6 +115,6 @@ def test_a_worker_that_cannot_renew_its_leases_exits_and_claims_no_more(cluster)
     worker = cluster.start_worker(test_token_budget=1)
     jobs = [cluster.submit(prompt="[slow]", num_inference_steps=200) for _ in range(3)]
     cluster.until_step(jobs[0])
-    cluster.redis.client.hset(f"rq:job:{jobs[0]['id']}", "watched_until", "no number")
+    cluster.redis.client.hset(f"inkmill:2:job:{jobs[0]['id']}", "watched_until", "no number")
     assert (worker.wait(), len(worker.events("The leases cannot be renewed, so this worker exits"))) == (1, 1)
     assert cluster.get(jobs[2])["started_at"] is None

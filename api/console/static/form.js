@@ -11,7 +11,7 @@
 //   enum, or a boolean          a menu
 //   title, description          the label and its tooltip
 //   default, examples           the placeholder and suggestions
-//   "x-folded" or "x-added"     a place under "More settings"
+//   "x-folded"                  a place under "More settings"
 //   "x-alias", "x-unavailable"  no control at all, as for `const`
 
 import { call } from "./api.js";
@@ -59,7 +59,7 @@ export function buildForm(model, onChange) {
 
   const main = fields.filter((field) => field.required || field.media);
   const settings = fields.filter((field) => !main.includes(field));
-  const isFolded = (field) => field.isLong || field["x-folded"] || field["x-added"];
+  const isFolded = (field) => field.isLong || field["x-folded"];
   const inView = settings.filter((field) => !isFolded(field)).slice(0, SETTINGS_IN_VIEW);
   const folded = settings.filter((field) => !inView.includes(field)).sort((one, other) => one.isLong - other.isLong);
   const grid = (some) => element("div", { class: "settings" }, some.map((field) => field.row));

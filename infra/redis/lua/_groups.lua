@@ -31,7 +31,6 @@ local function join_group(job)
   redis.call('ZREM', key.retained('groups'), scope)
   redis.call('ZADD', key.owned(scope, 'any'), job.serial, job.id)
   redis.call('ZADD', key.owned(scope, 'open'), job.serial, job.id)
-  redis.call('HSET', key.awaited(), job.id, scope)
 end
 
 local function unlist_as_open(scope, id)
@@ -51,7 +50,7 @@ local function review_group(scope)
   if group.closed then redis.call('HSET', key.group(scope), 'finished', now) end
   if group.receiver then
     redis.call('ZREM', key.retained('groups'), scope)
-    owe_webhook('group', scope, group.receiver)
+    owe_webhook(scope, group.receiver)
   else
     redis.call('ZADD', key.retained('groups'), now, scope)
   end

@@ -1,11 +1,17 @@
 -- Every script starts with the table `key` from keyspace.py, then the files here whose names start with _.
 
 local args = cjson.decode(ARGV[1])
-local stamp = ARGV[2] -- the time as RQ writes it, for RQ's own fields
+local stamp = ARGV[2] -- the time in UTC, as ISO 8601 writes it
 local CALL = ARGV[3] -- the same when a call is resent because its reply was lost
 local clock = redis.call('TIME')
 local now = clock[1] + math.floor(clock[2] / 100) / 1e4 -- 14 digits, which is all that cjson writes
 local PRIORITIES = { 'high', 'normal', 'low' }
+
+-- The data may have been migrated, or restored from a backup, since this process started.
+local stored_format = redis.call('HGET', key.format(), 'format')
+if stored_format and stored_format ~= (args.format or FORMAT) then
+  return redis.error_reply('FORMAT ' .. stored_format)
+end
 
 local function number(hash, field)
   return tonumber(redis.call('HGET', hash, field)) or 0
@@ -70,36 +76,31 @@ local function arrivals(model, window)
   return rate and rate * math.exp(math.min(0, at - now) / window) or 0
 end
 
--- The capabilities in a job's `needs`, one by one.
-local function each_need(needs)
-  return string.gmatch(needs or '', '[^+]+')
+local function ready_set(model, native_only)
+  return native_only and key.ready_native(model) or key.ready(model)
 end
 
-local function ready_workers(model, needs)
-  local workers = redis.call('ZCOUNT', key.ready(model), now, '+inf')
-  for need in each_need(needs) do
-    workers = math.min(workers, redis.call('ZCOUNT', key.capable(model, need), now, '+inf'))
-  end
-  return workers
+local function ready_workers(model, native_only)
+  return redis.call('ZCOUNT', ready_set(model, native_only), now, '+inf')
 end
 
--- A level is one priority of one model. It has a queue for plain jobs, and one for each set of needs.
+-- A level is one priority of one model. It has two queues: one for any worker, and one for native workers.
 local function level_of(job)
   return job.model .. ':' .. job.priority
 end
 
-local function queues_of(level)
-  local queues = redis.call('SMEMBERS', key.special_queues(level))
-  queues[#queues + 1] = level
-  return queues
+local function native_queue(level)
+  return level .. ':native'
+end
+
+local function queue_of(job)
+  return job.native_only and native_queue(level_of(job)) or level_of(job)
 end
 
 -- How many jobs of one priority could run now, and their cost.
 local function waiting(model, priority)
-  local jobs = 0
-  for _, queue in ipairs(queues_of(model .. ':' .. priority)) do
-    jobs = jobs + redis.call('ZCARD', key.line(queue))
-  end
+  local level = model .. ':' .. priority
+  local jobs = redis.call('ZCARD', key.line(level)) + redis.call('ZCARD', key.line(native_queue(level)))
   return jobs, math.max(0, number(key.load(model), priority))
 end
 
@@ -139,17 +140,5 @@ end
 local function mark_unready(id, model)
   redis.call('ZREM', key.ready(model), id)
   redis.call('ZREM', key.willing(model), id)
-  for _, capability in ipairs(redis.call('SMEMBERS', key.capabilities(model))) do
-    redis.call('ZREM', key.capable(model, capability), id)
-  end
-end
-
-local function forget_worker(id, model)
-  redis.call('DEL', key.worker(id))
-  redis.call('SREM', key.workers(), key.worker(id))
-  for _, priority in ipairs(PRIORITIES) do
-    redis.call('SREM', key.queue_workers(model .. ':' .. priority), key.worker(id))
-  end
-  redis.call('ZREM', key.alive(), id .. ' ' .. model)
-  mark_unready(id, model)
+  redis.call('ZREM', key.ready_native(model), id)
 end

@@ -35,12 +35,6 @@ local function ahead_in_level(job)
   local level = level_of(job)
   local turns = key.turns(level)
   local rank = redis.call('ZRANK', key.owner_line(level, job.owner), job.id)
-  if not rank then -- the first release enqueued it, a moment ago
-    local jobs, cost = waiting(job.model, job.priority)
-    rank = redis.call('ZRANK', key.line(job.origin), job.id) or 0
-    return rank, cost * rank / math.max(jobs, 1), 0
-  end
-
   local turn, own_weight = score_of(turns, job.owner), 0
   local own_place = redis.call('ZRANK', turns, job.owner)
   local owners = own_place
@@ -76,7 +70,7 @@ local function place_and_estimate(job)
     position = position + jobs
     cost = cost + their_cost
   end
-  local workers = ready_workers(job.model, job.needs)
+  local workers = ready_workers(job.model, job.native_only)
   job.position = position
   job.waiting_for_worker = workers == 0
   if workers == 0 or job.eta_seconds then return end -- it has one if a worker was just woken for it

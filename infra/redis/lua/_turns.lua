@@ -10,7 +10,7 @@ local WEIGHT_PER_COST = 1e8
 local TOLERATED_SECONDS = 0.5
 
 local function weight(cost)
-  return math.max(1, math.floor((cost or 0) * WEIGHT_PER_COST + 0.5))
+  return math.max(1, math.floor(cost * WEIGHT_PER_COST + 0.5))
 end
 
 local function fair_clock(level)
@@ -41,17 +41,16 @@ local function schedule_turn(level, owner)
   end
   local cost, model, was_claimed = unpack(redis.call('HMGET', key.job(first), 'cost', 'model', 'started'))
   local turn = fair_clock(level)
-  if cost and not was_claimed then
+  if not was_claimed then
     turn = spent_by(level, owner) + weight(cost) + draw_correction(level, owner, model, weight(cost))
   end
   redis.call('ZADD', key.turns(level), turn, owner)
 end
 
--- Add a job to its owner's line, unless it is there already.
+-- Add a job to its owner's line.
 local function join_turns(job, at_front)
   local level = level_of(job)
   local line = key.owner_line(level, job.owner)
-  if score_of(line, job.id) then return end
   local neighbour, score = at_rank(line, at_front and 0 or -1)
   if neighbour and at_front then
     score = score - weight(redis.call('HGET', key.job(neighbour), 'cost'))
@@ -63,13 +62,13 @@ local function join_turns(job, at_front)
   if at_front or not neighbour then schedule_turn(level, job.owner) end
 end
 
-local function leave_turns(level, owner, id, cost)
-  local line = key.owner_line(level, owner)
-  local rank = redis.call('ZRANK', line, id)
-  if not rank then return end
-  redis.call('ZREM', line, id)
-  redis.call('HINCRBYFLOAT', key.owner_weights(level), owner, -weight(cost))
-  if rank == 0 then schedule_turn(level, owner) end
+local function leave_turns(job)
+  local level = level_of(job)
+  local line = key.owner_line(level, job.owner)
+  local rank = redis.call('ZRANK', line, job.id)
+  redis.call('ZREM', line, job.id)
+  redis.call('HINCRBYFLOAT', key.owner_weights(level), job.owner, -weight(job.cost))
+  if rank == 0 then schedule_turn(level, job.owner) end
 end
 
 -- A cost is only a forecast: a cached prompt, for one, makes a job cheaper. So the difference between what

@@ -24,10 +24,6 @@ end
 
 local function add_ended_job_to_usage(job)
   add_usage(job, job.ended_at, 'jobs', 1)
-  if job.run and not job.gpu_seconds then -- The first release's workers report their time only there.
-    save(job, { gpu_seconds = cjson.decode(job.run).gpu_seconds })
-    add_usage(job, job.ended_at, 'gpu_seconds', job.gpu_seconds)
-  end
   if job.status ~= 'finished' then return end
   local pixels = 0
   for index = 0, job.output_count - 1 do

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Lease a worker the next job of `args.priorities`. `args.empty` says that it holds no other.
--- With `args.guest`, it also has room for a job that is short enough to take turns with those that it holds.
+-- With `args.guest`, it also has room for a job that is short enough to share the device with those that it holds.
 
 local MOST_PASSED = 64 -- A claim passes over at most this many owners whose first job does not suit it.
 local MOST_PASSED_BY_GUEST = 16 -- Fewer, because every busy worker looks for a guest each second.
@@ -13,13 +13,8 @@ local function as_set(list)
   return set
 end
 
-local capabilities = as_set(args.capabilities)
-
 local function can_run(job)
-  for need in each_need(job.needs) do
-    if not capabilities[need] then return false end
-  end
-  return true
+  return args.native or not job.native_only
 end
 
 local function at_limit(owner)
@@ -35,64 +30,39 @@ end
 
 -- A job that another worker holds but has not begun, and that this one would begin sooner.
 local function job_to_take_over(level)
-  local unbegun = key.unbegun(level)
-  local latest = redis.call('ZRANGE', unbegun, 0, 3, 'REV', 'WITHSCORES')
+  local latest = redis.call('ZRANGE', key.unbegun(level), 0, 3, 'REV', 'WITHSCORES')
   for i = 1, #latest, 2 do
     local sooner = tonumber(latest[i + 1]) > free_at(args.worker) + WORTH_MOVING_SECONDS
     if not sooner and not args.empty then return end
     local job = load(latest[i])
-    if not job or job.status ~= 'started' or job.begun then
-      redis.call('ZREM', unbegun, latest[i])
-    elseif job.worker_name ~= args.worker and can_run(job) then
-      if now - (job.claimed or now) > REPORT_SECONDS then return job end
-    end
+    local is_elsewhere = job.worker_name ~= args.worker
+    if is_elsewhere and can_run(job) and now - job.claimed > REPORT_SECONDS then return job end
   end
 end
 
--- The first job in a line that may still run. `drop` removes one that was moved behind our back, by the
--- first release or by one of RQ's tools.
-local function first_in(line, level, drop)
+-- The first job in a line that may still run.
+local function first_in(line)
   for _ = 1, 100 do
     local id = at_rank(line, 0)
     if not id then return end
     local job = load(id)
-    if not job or job.status ~= 'queued' or job.blocked or level_of(job) ~= level then
-      drop(id, job)
-    elseif job.deadline and tonumber(job.deadline) <= now then
-      miss_deadline(job)
-    else
-      return job
-    end
+    if not job.deadline or tonumber(job.deadline) > now then return job end
+    miss_deadline(job)
   end
 end
 
--- The oldest job of each queue that this worker can serve. It joins the turns if it has not yet.
-local function oldest_jobs(level)
-  local jobs = {}
-  for _, queue in ipairs(queues_of(level)) do
-    local job = first_in(key.line(queue), level, function(id) redis.call('ZREM', key.line(queue), id) end)
-    if job then join_turns(job, true) end
-    if job and can_run(job) then jobs[#jobs + 1] = job end
-  end
-  return jobs
-end
-
--- An owner's first job. If that one waits for a worker of another kind, a later one need not.
-local function next_of(owner, level, oldest)
-  local job = first_in(key.owner_line(level, owner), level, function(id, moved)
-    leave_turns(level, owner, id, moved and moved.cost)
-  end)
-  if job and can_run(job) then return job end
-  for _, other in ipairs(oldest) do
-    if other.owner == owner then return other end
-  end
+-- An owner's first job. If that one waits for a native worker, a later one need not.
+local function next_of(owner, level)
+  local job = first_in(key.owner_line(level, owner))
+  if not job or can_run(job) then return job end
+  local oldest = first_in(key.line(level))
+  return oldest and oldest.owner == owner and oldest
 end
 
 -- The job whose turn it is, and whether it goes out of turn. A guest may pass other owners' jobs, but only
 -- while its owner has had no more than its share.
 local function next_in_turn(level, guest)
-  local oldest = oldest_jobs(level)
-  if not oldest[1] then return end
+  if redis.call('EXISTS', key.turns(level)) == 0 then return end
   local hosts = as_set(guest and guest.other_than)
   local passed, place = 0, 0
   while passed < (guest and MOST_PASSED_BY_GUEST or MOST_PASSED) do
@@ -100,7 +70,7 @@ local function next_in_turn(level, guest)
     if not owner then break end
     place = place + 1
     if not at_limit(owner) then
-      local job = not hosts[owner] and next_of(owner, level, oldest)
+      local job = not hosts[owner] and next_of(owner, level)
       if job and not guest then return job, false end
       if job and job.alone then return end
       local is_due = passed == 0 or spent_by(level, owner) <= fair_clock(level)
@@ -108,8 +78,10 @@ local function next_in_turn(level, guest)
       passed = passed + 1
     end
   end
-  for _, job in ipairs(guest and {} or oldest) do
-    if not at_limit(job.owner) then return job, true end
+  if guest then return end
+  for _, queue in ipairs({ level, native_queue(level) }) do
+    local job = first_in(key.line(queue))
+    if job and can_run(job) and not at_limit(job.owner) then return job, true end
   end
 end
 

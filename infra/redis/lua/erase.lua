@@ -3,15 +3,15 @@
 local job = load(args.id)
 if job then
   if not job.finished then return 0 end
-  if redis.call('ZSCORE', key[job.status](job.origin), job.id) == 'inf' then close_late(job) end
   leave(job)
   redis.call('ZREM', key.owned(job.owner, 'any'), job.id)
   if job.group then
     redis.call('ZREM', key.owned(scope_of(job), 'any'), job.id)
     redis.call('ZREM', key.owned(scope_of(job), job.status), job.id)
   end
-  if job.lane then schedule_webhook('job', job.id, job.lane, nil) end
+  if job.receiver then schedule_webhook(job.id, job.receiver, nil) end
   redis.call('DEL', key.job(job.id))
+  unmirror_job(job)
 end
 redis.call('ZREM', key.retained('records'), args.id)
 redis.call('ZREM', key.retained('files'), args.id)

@@ -13,7 +13,7 @@ for i, progress in ipairs(args.jobs) do
     save(job, {
       step = progress.step, left = progress.cost_left,
       due = now + (progress.cost_ahead + progress.cost_left) * pace(job.model),
-      begun = job.begun or progress.begun and 1, last_heartbeat = stamp,
+      begun = job.begun or progress.begun and 1,
     })
     redis.call('EXPIRE', key.claim(job.token), CLAIM_RECORD_SECONDS)
     if job.begun then

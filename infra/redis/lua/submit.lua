@@ -5,14 +5,13 @@ if refused then return refused end
 
 local job = { id = args.id }
 save(job, {
-  format = FORMAT, data = args.data, created_at = stamp,
-  description = args.model, owner = args.owner, model = args.model, priority = args.priority,
+  order = args.order, native_only = args.native_only and 1,
+  owner = args.owner, model = args.model, priority = args.priority,
   cost = args.cost, output_count = args.outputs, max_attempts = args.max_attempts,
-  fingerprint = args.fingerprint, lane = args.receiver, group = args.group, created = now,
+  fingerprint = args.fingerprint, receiver = args.receiver, group = args.group, created = now,
   deadline = args.deadline_seconds and now + args.deadline_seconds,
   serial = redis.call('HINCRBY', key.installation(), 'serial', 1),
 })
-assign_queue(job, args.needs)
 redis.call('ZADD', key.owned(job.owner, 'any'), job.serial, job.id)
 if job.deadline then redis.call('ZADD', key.deadlines(), job.deadline, job.id) end
 if job.group then join_group(job) end

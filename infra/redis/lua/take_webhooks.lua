@@ -29,17 +29,18 @@ local function owner_has_room(owner)
   return (args.owners[owner] or 0) < (args.room - #taken) / 4
 end
 
-local function take_from(kind, receiver)
+local function take_from(receiver)
   local room = math.min(args.per_receiver - (args.receivers[receiver] or 0), args.limit - #taken)
   for _, subject in ipairs(room > 0 and due_by(key.owed(receiver), now, room) or {}) do
+    local kind = kind_of(subject)
     local owner = redis.call('HGET', key[kind](subject), 'owner')
     if taken_by[owner] == MOST_PER_OWNER then return end
     if owner and not owner_has_room(owner) then
-      redis.call('ZADD', RECEIVERS[kind], now + POSTPONE_SECONDS, receiver) -- out of other owners' way
+      redis.call('ZADD', key.receivers(), now + POSTPONE_SECONDS, receiver) -- out of other owners' way
       postponed = postponed + 1
       return
     end
-    schedule_webhook(kind, subject, receiver, owner and now + args.lease_seconds)
+    schedule_webhook(subject, receiver, owner and now + args.lease_seconds)
     if owner then
       args.owners[owner] = (args.owners[owner] or 0) + 1
       taken_by[owner] = (taken_by[owner] or 0) + 1
@@ -48,8 +49,6 @@ local function take_from(kind, receiver)
   end
 end
 
-for _, kind in ipairs({ 'group', 'job' }) do
-  for _, receiver in ipairs(due_by(RECEIVERS[kind], now, MOST_LOOKED_AT)) do take_from(kind, receiver) end
-end
+for _, receiver in ipairs(due_by(key.receivers(), now, MOST_LOOKED_AT)) do take_from(receiver) end
 if taken[1] then redis.call('SET', key.receipt(CALL), cjson.encode(taken), 'EX', 30) end
 return { (postponed > 0 or #taken >= math.min(args.limit, MOST_PER_OWNER)) and 1 or 0, with_subjects(taken) }

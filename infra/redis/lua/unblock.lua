@@ -2,8 +2,10 @@
 -- Enqueue a blocked job with its final order, or end it with `args.failure`.
 local job = load(args.id)
 if not job or job.finished or not job.blocked then return end
-if args.failure then return settle(job, 'failed', args.failure) end
+if args.failure then return end_job(job, 'failed', args.failure) end
 clear_block(job)
-save(job, { data = args.data, cost = args.cost, output_count = args.outputs, parent_seeds = false })
-assign_queue(job, args.needs)
+save(job, {
+  order = args.order, native_only = args.native_only and 1, cost = args.cost, output_count = args.outputs,
+  parent_seeds = false,
+})
 arrive(job, args.window_seconds)

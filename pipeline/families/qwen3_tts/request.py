@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
-from pydantic.config import JsonDict
 
 from inkmill.pipeline.audio.formats import AudioFormat
-from inkmill.pipeline.declared import LONG_TEXT, AudioLink, Declaration, refusal
+from inkmill.pipeline.declared import ADDED, LONG_TEXT, AudioLink, Declaration, refusal
 from inkmill.pipeline.families.qwen3_tts.config import Kind
 from inkmill.pipeline.families.qwen3_tts.text import expected_frames
 
@@ -20,7 +19,6 @@ Language = Literal[
 VOICES = ("vivian", "serena", "uncle_fu", "dylan", "eric", "ryan", "aiden", "ono_anna", "sohee")
 CLONING_FIELDS = ("ref_audio", "ref_text", "x_vector_only_mode")
 FRAME_COST = 0.0045  # an H100's seconds for one frame of a lone stream
-_ADDED: JsonDict = {"x-added": True}
 
 
 def _titled(value: object) -> object:
@@ -71,21 +69,21 @@ class Qwen3TtsInput(Declaration):
         ge=0,
         le=5,
         description="How freely it varies. 0 is greedy. By default the checkpoint's own.",
-        json_schema_extra=_ADDED,
+        json_schema_extra=ADDED,
     )
     top_k: int | None = Field(
         None,
         ge=1,
         le=100_000,
         description="Each code is drawn from this many of the likeliest. By default the checkpoint's own.",
-        json_schema_extra=_ADDED,
+        json_schema_extra=ADDED,
     )
     repetition_penalty: float | None = Field(
         None,
         ge=0.1,
         le=10,
         description="Above 1, it discourages sounds that it has made. By default the checkpoint's own.",
-        json_schema_extra=_ADDED,
+        json_schema_extra=ADDED,
     )
 
     @property

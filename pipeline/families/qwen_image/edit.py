@@ -107,8 +107,7 @@ class QwenImageEdit(QwenImage):
 
     family = "qwen-image-edit"
     request_type = QwenImageEditInput
-    added_fields = frozenset(Request.model_fields.keys() - _FORWARDED_FIELDS)
-    native_fields = added_fields
+    native_fields = frozenset(Request.model_fields.keys() - _FORWARDED_FIELDS)
 
     def open_architecture(self, source: str, revision: str | None) -> QwenImageEditArchitecture:
         self._revision = revision
@@ -136,13 +135,10 @@ class QwenImageEdit(QwenImage):
             "num_inference_steps": Field(min(usual_steps, most_steps), le=most_steps),
         }
 
-    def capabilities(self, forwarding: bool) -> frozenset[str]:
-        return super().capabilities(forwarding) | (set() if forwarding else {"any_guidance"})
-
-    def needs(self, filled: Mapping[str, JsonValue]) -> frozenset[str]:
+    def is_native_only(self, filled: Mapping[str, JsonValue]) -> bool:
         scale = filled["true_cfg_scale"]
         assert isinstance(scale, int | float)
-        return super().needs(filled) | (set() if scale <= _MOST_FORWARDED_GUIDANCE else {"any_guidance"})
+        return super().is_native_only(filled) or scale > _MOST_FORWARDED_GUIDANCE
 
     def check_tokenizer(self) -> None:
         if not self._is_located:

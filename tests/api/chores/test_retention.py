@@ -17,14 +17,14 @@ def test_expired_jobs_leave_nothing_and_a_waiting_edit_keeps_its_reference(clust
     worker.wait()
     edit = cluster.submit(images=[f"job:{first['id']}"], webhook=cluster.receiver.url)
     cluster.api.kill()
-    cluster.redis.client.delete("inkmill:turn:expire", "inkmill:turn:sweep")
+    cluster.redis.client.delete("inkmill:2:chore:expire", "inkmill:2:chore:sweep")
     cluster.start_api(job_retention_seconds=0.5, image_retention_seconds=0.5, sweep_seconds=0.5)
     until(lambda: gone(cluster, first) and not cluster.stored(first["id"]))
 
     cluster.start_worker()
     assert until(lambda: cluster.receiver.calls)[0].json()["type"] == "job.succeeded"
     until(lambda: gone(cluster, edit) and not cluster.stored())
-    patterns = ("*job*", "*owned*", "*retained*", "*lane*", "rq:finished*")
+    patterns = ("*job*", "*owned*", "*retained*", "*owed*", "*receivers", "rq:finished*")
     assert [key for pattern in patterns for key in cluster.redis.client.keys(pattern)] == []
 
 

@@ -41,7 +41,7 @@ def listening(puppet, speech):
 
 
 def chunk_lists(puppet):
-    return puppet.redis.client.keys("inkmill:audio:*")
+    return puppet.redis.client.keys("inkmill:2:audio:*")
 
 
 def test_audio_arrives_before_the_job_ends_and_the_whole_file_is_kept(puppet, speech):

@@ -21,7 +21,7 @@ def test_a_key_is_printed_alone_stored_hashed_limited_and_revoked_at_once(keys, 
     code, printed = keys("create", "the shop", "--max-waiting", "7", "--per-minute", "0")
     key = printed.out.removesuffix("\n")
     assert (code, key.isidentifier()) == (0, True)
-    assert key[-48:] not in str(service.redis.client.hgetall("inkmill:keys")) + keys("list")[1].out
+    assert key[-48:] not in str(service.redis.client.hgetall("inkmill:2:keys")) + keys("list")[1].out
     [row] = [row for row in json.loads(keys("list", "--json")[1].out) if row["id"] in key]
     assert (row["max_waiting"], row["per_minute"], row["max_priority"]) == (7, None, "normal")
 

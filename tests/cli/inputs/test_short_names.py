@@ -1,25 +1,31 @@
 """New fields must not change what a command or a sheet means that was written before them."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from inkmill.cli.batch.columns import probably_meant, recognise
 from inkmill.cli.inputs.flags import nickname
+from inkmill.cli.inputs.later_fields import fields_of
 from inkmill.cli.inputs.values import parse_value
 from inkmill.client.schema import read_fields
 from tests.cli.calls import inkmill
 
 OLDER = ("prompt", "size", "mask", "num_inference_steps", "output_format", "x_vector_only_mode")
-ADDED = ("exact_size", "mask_mode", "output_quality", "temperature", "terminal_shift", "top_k", "loop_steps")
-FIELDS = read_fields(
-    {"properties": {name: {} for name in OLDER} | {name: {"x-added": True} for name in ADDED}}
-)
+LATER = ("exact_size", "mask_mode", "output_quality", "temperature", "shift", "strength", "top_k", "sigmas")
+
+
+def fields_in(schema, family="any"):
+    return fields_of(SimpleNamespace(raw={"family": family}, input_schema=schema))
+
+
+FIELDS = fields_in({"properties": {name: {} for name in (*OLDER, *LATER)}})
 
 
 def test_the_picture_model_has_exactly_its_released_short_flags(service):
-    fields = read_fields(service.http.get("/v1/models").json()["data"][0]["input_schema"])
-    older = {nickname(field, fields): name for name, field in fields.items() if not field.added}
+    fields = fields_in(service.http.get("/v1/models").json()["data"][0]["input_schema"])
+    older = {nickname(field, fields): name for name, field in fields.items() if not field.exact_name_only}
     del older[None]
     assert older == {
         "image": "images",
@@ -34,7 +40,7 @@ def test_the_picture_model_has_exactly_its_released_short_flags(service):
 
 
 def test_a_column_called_shift_is_the_sheets_own(service):
-    fields = read_fields(service.http.get("/v1/models").json()["data"][0]["input_schema"])
+    fields = fields_in(service.http.get("/v1/models").json()["data"][0]["input_schema"])
     assert (recognise("shift", fields), probably_meant("Shift", fields)) == (None, None)
     assert recognise("input.shift", fields) == "shift"
 
@@ -51,15 +57,21 @@ def test_new_fields_are_flags_beside_the_old_short_ones(service, tmp_path):
 def test_a_new_field_takes_no_short_name_from_an_older_one():
     assert nickname(FIELDS["x_vector_only_mode"], FIELDS) == "mode"
     assert nickname(FIELDS["num_inference_steps"], FIELDS) == "steps"
-    assert nickname(FIELDS["loop_steps"], FIELDS) is None
+    assert nickname(FIELDS["mask_mode"], FIELDS) is None
     assert recognise("Mode", FIELDS) == "x_vector_only_mode"
 
 
 @pytest.mark.parametrize(
-    "heading", ["quality", "Exact size", "shift", "temperature", "top", "group", "destination"]
+    "heading", ["quality", "Exact size", "shift", "strength", "temperature", "top", "group", "destination"]
 )
 def test_a_sheets_own_column_stays_its_own(heading):
     assert (recognise(heading, FIELDS), probably_meant(heading, FIELDS)) == (None, None)
+
+
+def test_an_edit_sheets_background_column_stays_its_own():
+    schema = {"properties": {"background": {}}}
+    assert recognise("Background", fields_in(schema, "qwen-image-edit")) is None
+    assert recognise("Background", fields_in(schema, "qwen-image")) == "background"
 
 
 def test_a_new_field_is_known_by_its_exact_name():

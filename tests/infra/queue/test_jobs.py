@@ -236,7 +236,7 @@ async def test_any_history_keeps_the_books_straight_and_leaves_nothing_behind(de
     for job_id in ids:
         await desk.queue.cancel(job_id)
         await desk.queue.erase(job_id)
-    kinds = {key.decode().split(":")[1] for key in desk.redis.scan_iter()}
+    kinds = {key.decode().replace(":2:", ":").split(":")[1] for key in desk.redis.scan_iter()}
     assert kinds <= {"installation", "load", "totals", "queues", "claim", "usage", "usage_owners"}
 
 

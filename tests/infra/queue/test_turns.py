@@ -23,8 +23,8 @@ async def drain(desk):
     return jobs
 
 
-def worker(desk, name, *capabilities):
-    return Leases(desk.database, name, MODEL, 600, capabilities)
+def worker(desk, name, native=True):
+    return Leases(desk.database, name, MODEL, 600, native=native)
 
 
 async def test_ten_owners_whose_jobs_differ_fiftyfold_are_served_equal_cost(desk):
@@ -138,16 +138,16 @@ async def test_max_running_holds_back_only_its_key_and_a_change_applies_at_once(
     assert [job.id for job in await drain(desk)] == [job.id for job in capped[2:]]
 
 
-async def test_a_job_waits_for_a_worker_with_all_its_needs_and_holds_up_no_other(desk):
-    await desk.add_worker()
-    special = await desk.submit(needs={"sigmas", "group"})
+async def test_a_job_waits_for_a_native_worker_if_it_must_and_holds_up_no_other(desk):
+    await desk.add_worker(native=False)
+    special = await desk.submit(native_only=True)
     plain = await desk.submit()
     assert (special.waiting_for_worker, plain.waiting_for_worker) == (True, False)
-    partly_able = worker(desk, "partly", "sigmas")
+    partly_able = worker(desk, "partly", native=False)
     assert (await partly_able.claim(list(Priority), empty=True)).id == plain.id
     assert await partly_able.claim(list(Priority), empty=True) is None
     later = await desk.submit(0.1)
-    able = worker(desk, "able", "sigmas", "group", "more")
+    able = worker(desk, "able")
     assert [(await able.claim(list(Priority), empty=True)).id for _ in range(2)] == [special.id, later.id]
 
 
@@ -187,5 +187,5 @@ async def test_rqs_list_sheds_the_jobs_that_left_from_deep_within_it(desk):
         await asyncio.gather(*(desk.submit(owner=owner) for _ in range(260)))
     for _ in range(540):
         await desk.claim()
-    listed = desk.redis.lrange(Key.QUEUE(f"{MODEL}:normal"), 0, -1)
+    listed = desk.redis.lrange(Key.RQ_QUEUE(f"{MODEL}:normal"), 0, -1)
     assert sorted(listed) == sorted(desk.redis.zrange(Key.LINE(f"{MODEL}:normal"), 0, -1))

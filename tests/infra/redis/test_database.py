@@ -31,7 +31,7 @@ async def test_a_redis_that_would_forget_jobs_draws_a_warning(desk, caplog):
 
 
 async def test_records_of_another_format_are_left_alone(desk):
-    desk.redis.hset(Key.INSTALLATION(), "format", 99)
+    desk.redis.hset(Key.FORMAT(), "format", 99)
     with pytest.raises(Misconfigured, match="format 99"):
         await desk.database.open()
 

@@ -10,10 +10,9 @@ from harness.proxy import LossyProxy
 from inkmill.infra.accounts.api_keys import Keyring, Quota
 from inkmill.infra.accounts.usage import read_usage
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.queue.dependencies import Dependencies
 from inkmill.infra.queue.groups import Groups
 from inkmill.infra.queue.job import Delivery, Order, Priority, Source, new_id
-from inkmill.infra.queue.jobs import Application
+from inkmill.infra.queue.jobs import Admission
 from inkmill.infra.queue.leases import Leases, Progress
 from inkmill.infra.queue.outbox import Outbox
 from inkmill.infra.settings import Settings
@@ -41,11 +40,11 @@ async def test_a_jobs_whole_life_counts_once_though_every_reply_is_lost(lossy):
     secret = await keyring.rotate(await keyring.identify(await keyring.create("a", Quota())))
     assert await keyring.identify(secret)
     assert await lossy.database.take_chore("sweep", 60)
-    await lossy.queue.admit(Application("job", "owner", MODEL, "", Quota(per_minute=1)))
+    await lossy.queue.admit(Admission("job", "owner", MODEL, "", Quota(per_minute=1)))
 
     parent = await lossy.submit(receiver="host", group="lot", quota=Quota(max_waiting=1))
     order = Order(input={}, outputs=1, steps=1, sources=[Source(label="", parent=parent.id)])
-    child = await lossy.queue.submit(Application(new_id("a", None), "a", MODEL, "", Quota()), order, cost=0)
+    child = await lossy.queue.submit(Admission(new_id("a", None), "a", MODEL, "", Quota()), order, cost=0)
     await lossy.submit(priority=Priority.LOW)
     job = await lossy.claim()
     assert (job.id, job.attempts, (await lossy.load()).running) == (parent.id, 1, 1)
@@ -53,11 +52,10 @@ async def test_a_jobs_whole_life_counts_once_though_every_reply_is_lost(lossy):
     assert await lossy.keep(job)
     assert await lossy.succeed(job, gpu_seconds=3)
 
-    dependencies = Dependencies(lossy.database, lossy.settings)
-    assert await dependencies.take_ended_parents() == [parent.id]
-    child = await dependencies.supply(child, parent.id, {0: 2**63 - 1})
+    assert await lossy.queue.take_ended_parents() == [parent.id]
+    child = await lossy.queue.supply(child, parent.id, {0: 2**63 - 1})
     assert child.parent_seeds == {0: 2**63 - 1}
-    await dependencies.unblock(child, order, 5, [])
+    await lossy.queue.unblock(child, order, 5)
     assert (await lossy.load()).queued == 2
 
     groups = Groups(lossy.database)
@@ -99,7 +97,7 @@ async def test_a_worker_that_stalls_just_before_its_move_cannot_overwrite_a_dest
 
     async def made(content):
         order = Order(input={}, outputs=1, steps=1, destination="a.png")
-        await desk.queue.submit(Application(new_id("a", None), "a", MODEL, "", Quota()), order, cost=1)
+        await desk.queue.submit(Admission(new_id("a", None), "a", MODEL, "", Quota()), order, cost=1)
         job = await leases.claim(list(Priority), empty=True)
         store.put(job.token, content, "image/png")
         await desk.keep(job)

@@ -38,7 +38,7 @@ async def test_rq_finds_each_job_where_its_status_says(desk):
         assert holder.get_job_ids() == [job.id]
         theirs = queue.fetch_job(job.id)
         assert theirs.get_status() == status
-        assert theirs.kwargs["input"] == {"prompt": "a kite"}
+        assert theirs.description == MODEL
         assert theirs.enqueued_at.timestamp() == pytest.approx(job.created, abs=5)
         assert (theirs.ended_at is None) == (status in ("queued", "started"))
 

@@ -19,6 +19,7 @@ def until_swept(cluster):
     """Leave an orphan, and wait for the sweep to take it. Twice, so that one whole sweep has passed."""
     for _ in range(2):
         orphan = cluster.settings["store"] / f"probes/{'0' * 16}.json"
+        orphan.parent.mkdir(exist_ok=True)
         orphan.touch()
         until(lambda orphan=orphan: not orphan.exists())
 
@@ -54,13 +55,12 @@ def test_a_process_with_the_wrong_database_or_store_is_refused_and_changes_nothi
     cluster.finish(waiting)
 
 
-def test_markers_that_were_deleted_come_back_and_stop_no_worker(cluster):
+def test_a_marker_that_was_deleted_comes_back_and_stops_no_worker(cluster):
     cluster.start_api()
     _, waiting = with_files(cluster)
     root = cluster.settings["store"]
     before = cluster.stored(".json")
     cluster.api.pause()
-    shutil.rmtree(root / "probes")
     (root / "installation.json").unlink()
     cluster.start_worker()
     cluster.api.resume()
@@ -136,7 +136,7 @@ def test_files_that_cannot_be_deleted_hold_up_no_others(cluster):
         path.unlink()
         path.mkdir()
     cluster.api.kill()
-    cluster.redis.client.delete("inkmill:turn:expire")
+    cluster.redis.client.delete("inkmill:2:chore:expire")
     cluster.start_api(job_retention_seconds=0.1, image_retention_seconds=0.1)
     until(lambda: cluster.http.get("/v1/jobs").json()["data"] == [])
     assert (cluster.stored(last["id"]), len(cluster.api.events("A file could not be deleted"))) == ([], 9)

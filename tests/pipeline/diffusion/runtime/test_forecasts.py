@@ -71,7 +71,6 @@ def test_published_steps_are_used_only_where_they_apply(published):
         [0, 1, 2, 4, 6, 9, 13, 18, 23, 29, 34, 38],
         [],
     )
-    assert chosen.needs == {"steps_computed"}
     others = [
         {"true_cfg_scale": 4},
         {"size": "512x512"},

@@ -223,7 +223,5 @@ def test_load_knows_a_speech_checkpoint_and_gives_its_file(folders, engine):
 
 def test_only_a_native_worker_is_given_a_job_with_a_field_that_an_upstream_lacks():
     model = Qwen3Tts("Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice")
-    assert model.plan(model.parse({"prompt": "Hello."}), []).needs == set()
-    needs = model.plan(model.parse({"prompt": "Hello.", "temperature": 0}), []).needs
-    assert needs <= model.capabilities(forwarding=False)
-    assert not needs <= model.capabilities(forwarding=True)
+    assert not model.plan(model.parse({"prompt": "Hello."}), []).native_only
+    assert model.plan(model.parse({"prompt": "Hello.", "temperature": 0}), []).native_only

@@ -166,16 +166,14 @@ def test_a_checkpoint_names_its_family_and_another_family_refuses_it(qwen_image,
 def test_an_edit_needs_no_checkpoint_and_waits_for_a_native_worker_only_if_it_must():
     model = find_family("qwen-image-edit")("a name on the upstream", None, Limits(), None)
     usual = plan(model, [picture(0, 100, 50), B], negative_prompt="")
-    assert usual.needs <= model.capabilities(forwarding=True)
+    assert not usual.native_only
     assert (usual.input["width"], usual.input["height"], usual.input["draw_size"]) == (100, 50, "1440x736")
     assert usual.steps == 40
-    assert plan(model, [A], output_format="webp", output_quality=50).needs <= model.capabilities(True)
+    assert not plan(model, [A], output_format="webp", output_quality=50).native_only
     for field in (
         {"mask": "file", "mask_mode": "white"},
         {"resolution": 512},
         {"shift": 3},
         {"true_cfg_scale": 30},
     ):
-        needs = plan(model, [A], **field).needs
-        assert needs <= model.capabilities(forwarding=False)
-        assert not needs <= model.capabilities(forwarding=True)
+        assert plan(model, [A], **field).native_only

@@ -1,11 +1,11 @@
 #!lua flags=allow-oom
 -- Record that this Redis is in use now, and return the gaps: the spans of time of which it has no record.
 -- One that was restored from a backup, or promoted while it lagged, has such a gap since its copy was made.
-local seen, server = unpack(redis.call('HMGET', key.installation(), 'witnessed_at', 'witnessed_by'))
+local seen, server = unpack(redis.call('HMGET', key.installation(), 'used_at', 'used_by'))
 local this_server = redis.call('INFO', 'server'):match('run_id:(%x+)') or ''
 seen = tonumber(seen) or 0
 if server ~= this_server or now - seen > args.silence_seconds then
   redis.call('ZADD', key.gaps(), now, seen)
 end
-redis.call('HSET', key.installation(), 'witnessed_at', now, 'witnessed_by', this_server)
+redis.call('HSET', key.installation(), 'used_at', now, 'used_by', this_server)
 return args.list and redis.call('ZRANGE', key.gaps(), 0, -1, 'WITHSCORES') or {}

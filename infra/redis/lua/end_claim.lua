@@ -3,8 +3,8 @@
 local claim = key.claim(args.token)
 meter(args.token, args.gpu_seconds)
 local job = load_held(args)
-if not job then return redis.call('HEXISTS', claim, 'settled') end
-redis.call('HSET', claim, 'settled', 1)
+if not job then return redis.call('HEXISTS', claim, 'ended') end
+redis.call('HSET', claim, 'ended', 1)
 redis.call('EXPIRE', claim, 300) -- long enough to recognise a repeat
 
 if args.cost and args.cost > 0 then
@@ -22,6 +22,6 @@ elseif args.outcome == 'crashed' then
   crash(job, args.failure)
 else
   save(job, { run = args.run })
-  settle(job, args.outcome, args.failure)
+  end_job(job, args.outcome, args.failure)
 end
 return 1

@@ -1,0 +1,2 @@
+#!lua flags=allow-oom
+redis.call('HSET', key.format(), 'format', args.value)
