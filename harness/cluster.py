@@ -14,7 +14,8 @@ from harness.receiver import Receiver
 from harness.sentinel import ReplicatedRedis
 from harness.servers import RedisServer
 from harness.waiting import until
-from inkmill.infra.accounts.api_keys import Keyring, Quota
+from inkmill.infra.accounts.api_keys import Keyring
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.database import Database
 
 QUICK = {"prompt": "a red circle on a white background", "width": 64, "height": 64, "num_inference_steps": 2}

@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from inkmill.api.outbound import is_loopback
-from inkmill.infra.accounts.api_keys import OPERATOR, Keyring, Quota
+from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.errors import Forbidden, KeyRevoked, Misconfigured, Unauthorized
 from inkmill.infra.queue.job import Job
+from inkmill.infra.queue.quota import OPERATOR, Quota
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 

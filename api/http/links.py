@@ -3,8 +3,8 @@
 from fastapi import Request
 
 from inkmill.api.http.auth import Caller, base_url_of
-from inkmill.infra.accounts.api_keys import OPERATOR
 from inkmill.infra.errors import Forbidden
+from inkmill.infra.queue.quota import OPERATOR
 from inkmill.infra.store.links import LinkSigner
 
 # The link is the permission, so a page of any site may use it.

@@ -12,9 +12,10 @@ from inkmill.api.routes.queries import refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.submit.names import Label
 from inkmill.api.views import Moment, as_response
-from inkmill.infra.accounts.api_keys import OPERATOR, USUAL_QUOTA, ApiKey, Quota
+from inkmill.infra.accounts.api_keys import USUAL_QUOTA, ApiKey
 from inkmill.infra.errors import Conflict, Forbidden, NotFound
 from inkmill.infra.queue.job import Priority
+from inkmill.infra.queue.quota import OPERATOR, Quota
 from inkmill.pipeline.validation import shown, validate
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from fastapi import Request
 
 from inkmill.api.http.auth import Caller
 from inkmill.api.service import service_of
-from inkmill.infra.accounts.api_keys import OPERATOR
 from inkmill.infra.errors import BadRequest, Forbidden
+from inkmill.infra.queue.quota import OPERATOR
 from inkmill.pipeline.validation import shown
 
 EVERYONE = "*"

@@ -17,10 +17,11 @@ from benchmarks.fleet.rig import installation, run
 from benchmarks.fleet.wire import JOB, Wire, connect, request, submit_many
 from benchmarks.report import Report
 from harness.cluster import Cluster
-from inkmill.infra.accounts.api_keys import Keyring, Quota
+from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.queue.job import Priority, new_id
 from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.queue.leases import Leases
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 

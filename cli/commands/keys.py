@@ -15,8 +15,9 @@ from inkmill.cli.remote import Mistake, connect, print_json, print_table, report
 from inkmill.cli.up.embedded_redis import EmbeddedRedis
 from inkmill.client import APIError, Client
 from inkmill.client.records import Json
-from inkmill.infra.accounts.api_keys import USUAL_QUOTA, Keyring, Quota
+from inkmill.infra.accounts.api_keys import USUAL_QUOTA, Keyring
 from inkmill.infra.queue.job import Priority
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.service import RedisSection

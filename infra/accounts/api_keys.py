@@ -9,23 +9,11 @@ import time
 from collections.abc import Mapping
 
 from inkmill.infra.queue.job import Priority, Record
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 
-OPERATOR = "operator"  # owns the jobs of --api-key, and those of an open server
 _SPELLING = re.compile(r"ink_([0-9a-f]{10})_[0-9a-f]{48}")
-
-
-class Quota(Record):
-    """`None` is no limit."""
-
-    max_waiting: int | None = None
-    per_minute: int | None = None
-    max_priority: Priority = Priority.HIGH
-    max_running: int | None = None
-    monthly_gpu_seconds: float | None = None
-
-
 USUAL_QUOTA = Quota(max_waiting=1000, per_minute=1200, max_priority=Priority.NORMAL)
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from inkmill.infra.accounts.api_keys import OPERATOR, Quota
 from inkmill.infra.errors import Conflict, KeyRevoked, ServiceError, TooMany
 from inkmill.infra.queue.job import Failure, Job, Order, Preview, Priority, Status
+from inkmill.infra.queue.quota import OPERATOR, Quota
 from inkmill.infra.redis import keyspace
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key

@@ -3,11 +3,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from inkmill.infra.accounts.api_keys import Quota
 from inkmill.infra.queue.fleet import Fleet, WorkerReport
 from inkmill.infra.queue.job import Order, Output, Priority, Run, new_id
 from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.queue.leases import Leases
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.settings import Settings

@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 
-from inkmill.infra.accounts.api_keys import Keyring, Quota
+from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.errors import KeyRevoked, TooMany, Unavailable
 from inkmill.infra.queue.job import Failure, Priority, Status
 from inkmill.infra.queue.leases import Progress, Standing
 from inkmill.infra.queue.outbox import Outbox
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.keyspace import Key
 
 pytestmark = pytest.mark.anyio

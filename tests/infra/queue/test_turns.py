@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 
-from inkmill.infra.accounts.api_keys import Keyring, Quota
+from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.queue.job import Priority
 from inkmill.infra.queue.leases import GuestRoom, Leases, Progress, Standing
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.keyspace import Key
 from tests.infra.conftest import MODEL
 

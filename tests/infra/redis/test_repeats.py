@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.proxy import LossyProxy
-from inkmill.infra.accounts.api_keys import Keyring, Quota
+from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.accounts.usage import read_usage
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.queue.groups import Groups
@@ -15,6 +15,7 @@ from inkmill.infra.queue.job import Delivery, Order, Priority, Source, new_id
 from inkmill.infra.queue.jobs import Admission
 from inkmill.infra.queue.leases import Leases, Progress
 from inkmill.infra.queue.outbox import Outbox
+from inkmill.infra.queue.quota import Quota
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import open_store
 from inkmill.infra.store.destinations import Destinations
