@@ -1,2 +1,3 @@
+release: inkmill migrate
 web: inkmill api --host 0.0.0.0
 worker: inkmill worker

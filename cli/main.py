@@ -25,6 +25,7 @@ COMMANDS = (
     "compare",
     "calibrate",
     "doctor",
+    "migrate",
 )
 MISCONFIGURED = 2  # the exit code for a fault that a restart cannot cure
 INTERRUPTED = 130  # the exit code after Ctrl-C

@@ -1,3 +1,4 @@
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from harness.cluster import clean_environment
 from harness.commands import INKMILL, ROOT, connect, draw, running
 
 
-def test_the_procfiles_two_lines_serve_a_job_and_the_web_one_never_loads_torch(cluster, s3):
+def test_the_procfiles_lines_serve_a_job_and_the_web_one_never_loads_torch(cluster, s3):
     lines = dict(line.split(": ", 1) for line in (ROOT / "Procfile").read_text().splitlines())
     environment = clean_environment() | s3.variables
     environment |= {
@@ -19,6 +20,7 @@ def test_the_procfiles_two_lines_serve_a_job_and_the_web_one_never_loads_torch(c
         "INKMILL_DEVICE": "cpu",
         "INKMILL_API_KEY": "key",
     }
+    subprocess.run(lines["release"].split(), env=environment, check=True)
     with ExitStack() as stack:
         web, worker = (
             stack.enter_context(

@@ -4,22 +4,19 @@ import argparse
 import asyncio
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 
 from inkmill.cli.flags import Subparsers, add_settings, flag, read_settings
 from inkmill.cli.remote import Mistake, connect, print_json, print_table, reporting
-from inkmill.cli.up.embedded_redis import EmbeddedRedis
+from inkmill.cli.up.embedded_redis import redis_url
 from inkmill.client import APIError, Client
 from inkmill.client.records import Json
 from inkmill.infra.accounts.api_keys import USUAL_QUOTA, Keyring
 from inkmill.infra.queue.job import Priority
 from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.database import Database
-from inkmill.infra.settings import Settings
 from inkmill.infra.settings.service import RedisSection
 
 _LIMITS = {
@@ -129,7 +126,7 @@ def run(args: argparse.Namespace) -> int:
             args.action(_ServedKeys(client, getattr(args, "url", None)), args)
         return 0
     settings = read_settings(args)
-    with _redis_url(settings) as url, asyncio.Runner() as runner:
+    with redis_url(settings) as url, asyncio.Runner() as runner:
         database = Database(url, settings.redis_replicas)
         try:
             runner.run(database.open(patience_seconds=2))
@@ -145,21 +142,6 @@ def _names_a_service(args: argparse.Namespace) -> bool:
     if "url" in args and names_redis:
         raise Mistake("--url cannot go with --redis-url or --data, since each says whose keys are meant.")
     return "url" in args or (bool(os.environ.get("INKMILL_URL")) and not names_redis)
-
-
-@contextmanager
-def _redis_url(settings: Settings) -> Iterator[str]:
-    """Keys can be made before the first `inkmill up`: its Redis then runs for the length of this command."""
-    if settings.redis_url:
-        yield settings.redis_url.get_secret_value()
-        return
-    embedded = EmbeddedRedis(settings.data)
-    server = embedded.start() if embedded.reserve() else None
-    try:
-        yield embedded.url
-    finally:
-        if server:
-            server.stop(10)
 
 
 def _create(keys: _Keys, args: argparse.Namespace) -> None:

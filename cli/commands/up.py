@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, calls_for_sandbox, read_settings
@@ -26,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _supervise(args: argparse.Namespace) -> int:
+    from inkmill.cli.commands.migrate import migrate
     from inkmill.cli.up.supervisor import Announcement, Supervisor
     from inkmill.infra.settings.section import comma_separated
     from inkmill.pipeline.checkpoint import SANDBOX
@@ -46,7 +48,7 @@ def _supervise(args: argparse.Namespace) -> int:
         name, description = _check_model(settings, devices)
         return Announcement(name, [*notes, f"{name}: {description}"])
 
-    return Supervisor(settings, devices).run(check)
+    return Supervisor(settings, devices).run(partial(migrate, settings), check)
 
 
 def _check_model(settings: Settings, devices: Sequence[str | None]) -> tuple[str, str]:

@@ -11,7 +11,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -25,6 +26,7 @@ from inkmill.cli.up.processes import Child
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.redis.checks import OLDEST_REDIS
 from inkmill.infra.redis.keyspace import FORMAT
+from inkmill.infra.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,21 @@ def redis_program() -> Path:
         raise Misconfigured(f"{error}\n{hint}") from None
 
 
+@contextmanager
+def redis_url(settings: Settings) -> Iterator[str]:
+    """The Redis that was given, or else the embedded one. If `up` is not running that, this does."""
+    if settings.redis_url:
+        yield settings.redis_url.get_secret_value()
+        return
+    embedded = EmbeddedRedis(settings.data)
+    server = embedded.start() if embedded.reserve() else None
+    try:
+        yield embedded.url
+    finally:
+        if server:
+            server.stop(10)
+
+
 class EmbeddedRedis:
     """The Redis whose files are in one data folder."""
 
@@ -58,6 +75,7 @@ class EmbeddedRedis:
         if len(bytes(self._socket)) > _LONGEST_SOCKET_PATH:
             name = hashlib.sha256(bytes(self._folder)).hexdigest()[:16]
             self._socket = Path("/tmp", f"inkmill-{os.getuid()}", f"{name}.sock")
+        self._marker = self._folder.parent / "inkmill.json"
         self._log = self._folder / "redis.log"
         self._lock = FileLock(self._folder / "server.lock")
         self.url = f"unix://{quote(str(self._socket))}"
@@ -102,6 +120,10 @@ class EmbeddedRedis:
                 raise Misconfigured(self._why_it_ended(program))
             time.sleep(0.02)
         return server
+
+    def note_format(self) -> None:
+        """Record that the folder has the present format, so that an earlier release leaves it alone."""
+        self._marker.write_text(json.dumps({"format": FORMAT}))
 
     def _has_loaded(self) -> bool:
         with suppress(RedisError), Redis.from_url(self.url, retry=Retry(NoBackoff(), 0)) as client:
@@ -157,10 +179,10 @@ class EmbeddedRedis:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if folder.lstat().st_uid != os.getuid():
                 raise Misconfigured(f"{folder} belongs to another user. Give another --data.")
-        marker = self._folder.parent / "inkmill.json"
+        marker = self._marker
         # A power cut can leave it empty or full of zeros. Redis holds the format too, so nothing is guessed.
         if not marker.exists() or not marker.read_bytes().strip(b"\0"):
-            marker.write_text(json.dumps({"format": FORMAT}))
+            self.note_format()
         try:
             stored = json.loads(marker.read_bytes())["format"]
         except (ValueError, KeyError, TypeError):

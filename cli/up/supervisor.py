@@ -94,15 +94,22 @@ class Supervisor:
             raise Misconfigured(f"{error.strerror}. Free some space there, or set TMPDIR.") from None
         self._workers = [self._worker(index, device) for index, device in enumerate(devices)]
 
-    def run(self, check: Callable[[], Announcement]) -> int:
-        """Run until a signal comes. The workers start up during `check`, which may refuse the start."""
+    def run(self, migrate: Callable[[str], object], check: Callable[[], Announcement]) -> int:
+        """Run until a signal comes. The workers start up during `check`, which may refuse the start.
+
+        `migrate` is given Redis's URL, before any process uses it.
+        """
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
                 signal.signal(number, self._on_signal)
         try:
             if self._listening():
                 raise Misconfigured(f"Port {self._settings.port} is in use. Give another with --port.")
-            for process in (*self._redis, *self._workers_that_may_start):
+            for process in self._redis:
+                process.tend()
+            given = self._settings.redis_url
+            migrate(given.get_secret_value() if given else EmbeddedRedis(self._settings.data).url)
+            for process in self._workers_that_may_start:
                 process.tend()
             return self._supervise(check())
         finally:

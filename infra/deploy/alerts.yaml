@@ -34,7 +34,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Jobs wait for {{ $labels.model }} while its workers are idle. They may need newer ones."
+          summary: "Jobs wait for {{ $labels.model }} while its workers are idle. They may need a native worker."
 
       - alert: InkmillFallingBehind
         expr: >

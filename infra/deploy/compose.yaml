@@ -25,10 +25,19 @@ x-process: &process
   restart: unless-stopped
   volumes: [cache:/cache]
   depends_on:
-    redis: {condition: service_healthy}
-    bucket: {condition: service_completed_successfully}
+    migrate: {condition: service_completed_successfully}
 
 services:
+  # It does nothing unless the data is of an earlier format, and refuses while that format's processes run.
+  migrate:
+    build: *api-image
+    command: [migrate]
+    environment: *settings
+    volumes: [cache:/cache]
+    depends_on:
+      redis: {condition: service_healthy}
+      bucket: {condition: service_completed_successfully}
+
   api:
     <<: *process
     build: *api-image

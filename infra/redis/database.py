@@ -84,7 +84,7 @@ class Database:
             return await self._reads.ask(name, *words)
 
     async def script(self, name: str, replicated: bool = False, /, **arguments: object) -> Any:
-        """Run `lua/NAME.lua`, which sees the arguments as the table `args`.
+        """Run `lua/NAME.lua`, which sees the arguments as the table `args`. A NAME with a / is a path.
 
         `replicated` makes a script that only reads wait for the replicas too.
         """
@@ -171,7 +171,8 @@ async def reach(action: Callable[[], Awaitable[Result]], patience_seconds: float
 @cache
 def _source(name: str) -> str:
     folder = files(__package__) / "lua"
-    flags, _, body = (folder / f"{name}.lua").read_text().partition("\n")
+    path = f"{name}.lua" if "/" in name else f"lua/{name}.lua"
+    flags, _, body = (files(__package__) / path).read_text().partition("\n")
     shared = [(folder / f"_{part}.lua").read_text() for part in _SHARED_LUA.split()]
     return "\n".join([flags, keyspace.as_lua(), *shared, body])
 

@@ -22,6 +22,19 @@ def test_the_api_and_the_worker_share_a_model_a_queue_and_a_store(services):
     assert (api.model, api.redis_url, api.store) == (worker.model, worker.redis_url, worker.store)
 
 
+@pytest.mark.parametrize("overlays", [(), ("compose.cpu.yaml",)])
+def test_the_data_is_migrated_with_the_apis_settings_before_either_process_starts(overlays):
+    services = compose(*overlays)
+    step, api = (settings_of(services[name]) for name in ("migrate", "api"))
+    assert (step.model, step.redis_url, step.store) == (api.model, api.redis_url, api.store)
+    assert (services["migrate"]["build"], services["migrate"]["command"]) == (
+        services["api"]["build"],
+        ["migrate"],
+    )
+    for name in ("api", "worker"):
+        assert services[name]["depends_on"]["migrate"]["condition"] == "service_completed_successfully"
+
+
 def test_ports_and_health_checks_are_where_the_processes_listen(services):
     api, worker = services["api"], services["worker"]
     assert [port["target"] for port in api["ports"]] == [settings_of(api).port]

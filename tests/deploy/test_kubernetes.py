@@ -52,6 +52,14 @@ def test_the_grace_period_covers_the_longest_job_at_a_second_a_pass():
     assert passes <= worker.grace_seconds < pod("worker")["terminationGracePeriodSeconds"]
 
 
+def test_the_data_is_migrated_with_the_apis_image_and_settings_before_an_api_starts():
+    [step], api = pod("api")["initContainers"], container("api")
+    assert step["args"] == ["migrate"]
+    for part in ("image", "envFrom", "volumeMounts", "securityContext"):
+        assert step[part] == api[part]
+    assert step["env"] == [each for each in api["env"] if each["name"] == "INKMILL_REDIS_URL"]
+
+
 def test_redis_is_durable():
     redis = manifests()["StatefulSet", "redis"]["spec"]["template"]["spec"]["containers"][0]
     assert set(zip(DURABLE[::2], DURABLE[1::2], strict=True)) <= set(itertools.pairwise(redis["args"]))

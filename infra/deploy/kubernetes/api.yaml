@@ -27,6 +27,23 @@ spec:
       volumes:
         - {name: cache, persistentVolumeClaim: {claimName: inkmill-cache}}
         - {name: tmp, emptyDir: {}}
+      # It does nothing unless the data is of an earlier format, and refuses while that format's pods run.
+      initContainers:
+        - name: migrate
+          image: inkmill-api
+          args: [migrate]
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            - {name: tmp, mountPath: /tmp}
+          envFrom:
+            - configMapRef: {name: inkmill-settings}
+            - secretRef: {name: inkmill-backends}
+          env:
+            - {name: INKMILL_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
       containers:
         - name: api
           image: inkmill-api
