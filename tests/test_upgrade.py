@@ -59,14 +59,15 @@ def pixels(cluster, job):
 
 
 def migrate_dying_again_and_again(cluster, monkeypatch):
-    """Each run dies one script later than the last. Returns the stages in which one died."""
+    """A run dies one script later than the last, or after a step's first. Returns those steps."""
     monkeypatch.setattr(format_2, "_BATCH", 3)
     script = Context.script
     stages = set()
 
     async def mortal(context, name, /, **arguments):
         reply = await script(context, name, **arguments)
-        if name.startswith("migrations/") and not next(calls_left):
+        if name.startswith("migrations/") and (context.stage not in stages or not next(calls_left)):
+            stages.add(context.stage)
             raise InterruptedError
         return reply
 
@@ -77,7 +78,6 @@ def migrate_dying_again_and_again(cluster, monkeypatch):
         with suppress(InterruptedError):
             migrate(settings, cluster.redis.url)
             break
-        stages.add(cluster.redis.client.hget("inkmill:installation", "format").decode())
         with pytest.raises(Misconfigured, match="inkmill migrate"):
             asyncio.run(Database(cluster.redis.url).check())
     return stages
@@ -135,7 +135,7 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
     old_api.pause()
     if store == "folder":
         cluster.redis.client.hset("inkmill:installation", "reaped_at", 0)
-        assert migrate_dying_again_and_again(cluster, monkeypatch) == runner.stages().keys() - {"1"}
+        assert migrate_dying_again_and_again(cluster, monkeypatch) == runner.stages().keys()
     assert cluster.run(*command).wait() == 0
 
     too_late = cluster.run("api", release=release, port=free_port())
