@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def operation(device: torch.device, memory_advice: str) -> Iterator[None]:
+def operation(device: torch.device, remedy: str) -> Iterator[None]:
     """Run on the device, and sort any failure into the job's or the device's."""
     try:
         if device.type == "cuda":
@@ -22,9 +22,7 @@ def operation(device: torch.device, memory_advice: str) -> Iterator[None]:
         with torch.inference_mode():
             yield
     except (torch.OutOfMemoryError, MemoryError) as error:
-        raise GenerationError(
-            f"The device ran out of memory. {memory_advice}", code="out_of_memory"
-        ) from error
+        raise GenerationError(f"The device ran out of memory. {remedy}", code="out_of_memory") from error
     except Exception as error:
         try:
             Moment(device).wait()

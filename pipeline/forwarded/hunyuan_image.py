@@ -66,7 +66,7 @@ class HunyuanImage(ImageModel[HunyuanImageInput]):
             message = f"input.history has {said:,} characters, but may have at most {limit:,}."
             raise InputError(message, param="input.history")
 
-    def advise(
+    def fill_in(
         self, request: HunyuanImageInput, shapes: Sequence[tuple[int, int]], warnings: list[str]
     ) -> HunyuanImageInput:
         if request.output == "text":

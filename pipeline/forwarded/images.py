@@ -93,9 +93,9 @@ class ImageModel(ForwardedModel[Request]):
         self._check_size(request, size)
         warnings += idle_output_fields(request)
         sized = request.model_copy(update={"size": None, **(size._asdict() if size else {})})
-        return self.advise(with_reference_seeds(sized, seeds), shapes, warnings)
+        return self.fill_in(with_reference_seeds(sized, seeds), shapes, warnings)
 
-    def advise(self, request: Request, shapes: Sequence[tuple[int, int]], warnings: list[str]) -> Request:
+    def fill_in(self, request: Request, shapes: Sequence[tuple[int, int]], warnings: list[str]) -> Request:
         """Let a subclass fill in fields and add warnings, given each reference's width and height."""
         return request
 

@@ -70,8 +70,8 @@ async def speak(
         if _OUT_OF_TOKENS not in str(fault):
             raise
         # Another attempt would have the same seed, and so the same end.
-        advice = "Use a shorter text, a larger max_new_tokens, another seed, or wav at speed 1."
-        raise InputError(f"{fault} {advice}", code="upstream_refused") from None
+        remedy = "Use a shorter text, a larger max_new_tokens, another seed, or wav at speed 1."
+        raise InputError(f"{fault} {remedy}", code="upstream_refused") from None
     frames, sample_rate = await asyncio.to_thread(_measure, data, audio_format, sample_rate)
     used_all_tokens = bool(max_tokens and done.usage and done.usage.output_tokens >= max_tokens)
     truncated = done.truncated or used_all_tokens

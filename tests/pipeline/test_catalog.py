@@ -19,8 +19,9 @@ from harness.waiting import until
 from inkmill.cli import wiring
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
-from inkmill.pipeline.catalog import find_family
+from inkmill.pipeline.catalog import find_family, open_model
 from inkmill.pipeline.errors import SetupError
+from inkmill.pipeline.family import Limits
 
 GUIDE = "docs/adding-a-family.md"
 SLOWER = """
@@ -144,3 +145,9 @@ def test_more_models_are_named_by_their_source_unless_given_a_name():
 def test_settings_that_cannot_work_are_refused_with_the_cause(opener, settings, said):
     with pytest.raises((Misconfigured, SetupError, ValueError), match=said):
         opener(Settings(model="sandbox", **settings))
+
+
+def test_a_checkpoint_with_one_config_is_refused_by_its_model_type(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(SetupError, match="model_type is llama, but the native families run"):
+        open_model(str(tmp_path), None, Limits())

@@ -31,4 +31,4 @@ def test_a_job_that_has_begun_still_has_its_decoding_to_pay_for():
     engine = model.load(EngineOptions(device="cpu"))
     ticket = Ticket(engine.prepare(plan.input, [], owner="", indexes=[0, 1]))
     ticket.begun = True
-    assert 0.95 * plan.cost < ticket.cost_left < plan.cost
+    assert 0.95 * plan.cost < ticket.remainder.cost_left < plan.cost

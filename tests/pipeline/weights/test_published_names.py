@@ -45,7 +45,7 @@ def test_our_tensors_names_and_shapes_are_those_of_the_real_files(family, monkey
     def open_blank(part, device, dtype):
         return asked.setdefault(part, BlankWeights(device, dtype))
 
-    modes = DeviceSetup(torch.device("meta"), "meta", None, torch.bfloat16, "bf16", "bf16", None)
+    setup = DeviceSetup(torch.device("meta"), "meta", None, torch.bfloat16, "bf16", "bf16", None)
     architecture = open_model(str(configuration(family)), None, Limits()).architecture
-    architecture.load(Parts(EngineOptions(), modes, open_blank, Cache(0), KeptLayers(()), None))
+    architecture.load(Parts(EngineOptions(), setup, open_blank, Cache(0), KeptLayers(()), None))
     assert {part: published_hash(weights.shapes) for part, weights in asked.items()} == PUBLISHED[family]

@@ -1,4 +1,4 @@
-"""What a request leaves out is filled in as the model's makers advise."""
+"""What a request leaves out is filled in as the model's makers fill_in."""
 
 import io
 import math

@@ -59,7 +59,7 @@ def test_the_cost_and_what_is_left_of_it_count_only_computed_steps(published, be
     ticket = Ticket(bench.start(num_inference_steps=8, steps_computed=[0, 1, 6]), begun=True)
     costs, left = ticket.task.recipe.costs, []
     for _ in range(3):
-        left.append((ticket.cost_left - costs.finish) / costs.step)
+        left.append((ticket.remainder.cost_left - costs.finish) / costs.step)
         bench.engine.step(ticket.task.samples)
     bench.engine.release(ticket.task)
     assert left == pytest.approx([3, 2, 1])
@@ -82,7 +82,7 @@ def test_published_steps_are_used_only_where_they_apply(published):
         assert "inkmill calibrate" in plan(published, steps_computed=12, **other).warnings[0]
     fine_tune = open_model(str(configuration()), None, Limits())
     assert "inkmill calibrate" in plan(fine_tune, steps_computed=12).warnings[0]
-    assert "steps_computed" not in plan(published, steps_computed=40).input
+    assert plan(published, steps_computed=40).input["steps_computed"] is None
 
 
 @settings(derandomize=True, deadline=None)

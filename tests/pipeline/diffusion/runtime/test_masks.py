@@ -78,8 +78,8 @@ def test_a_transparent_background_is_asked_for_in_the_models_own_words(sandbox):
     assert clear[60:68, 60:68, 3].mean() > 240
 
 
-def test_the_wording_is_added_once(sandbox):
-    word = sandbox.model.architecture.word
+def test_the_request_for_transparency_is_added_once(sandbox):
+    word = sandbox.model.architecture.full_prompt
     request = Request(prompt="", background="transparent")
     worded = word(request, "a kite")
     assert worded == (
