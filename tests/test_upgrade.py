@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from harness.cluster import QUICK, clean_environment
 from harness.commands import INKMILL, ROOT, connect, running
@@ -55,7 +55,11 @@ def edits_of(job):
 
 
 def pixels(cluster, job):
-    return Image.open(io.BytesIO(cluster.download(job))).tobytes()
+    """The six pixels inside a mask's edge are left out, since an edit is now blended there with no ring."""
+    image = Image.open(io.BytesIO(cluster.download(job))).convert("RGBA")
+    if job["input"]["mask"]:
+        ImageDraw.Draw(image).rectangle((8, 8, 47, 39), outline="black", width=6)
+    return image.size, image.tobytes()
 
 
 def migrate_dying_again_and_again(cluster, monkeypatch):
@@ -157,7 +161,10 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
     assert [pixels(cluster, job) for job in ended] == pictures
     assert [pixels(cluster, job) for job in again] == [pictures[ended.index(job)] for job in originals]
     if release == SECOND:
-        digests = [[job["output"][0]["sha256"] for job in jobs] for jobs in (again, originals)]
+        digests = [
+            [job["output"][0]["sha256"] for job in jobs if not job["input"]["mask"]]
+            for jobs in (again, originals)
+        ]
         assert digests[0] == digests[1]
     assert {job["attempts"] for job in again} == {1}
     assert cluster.get(canceled)["status"] == "canceled"
@@ -170,7 +177,9 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
     if release == SECOND:
         assert cluster.finish(placed)["output"][0]["key"].endswith("/a.png")
         assert pixels(cluster, placed) == pictures[4]
-        assert cluster.http.get("/v1/files").json()["data"][0]["id"] == upload["id"]
+        from_upload = cluster.post(images=[f"file:{upload['id']}"])
+        assert from_upload.status_code == 202
+        again.append(cluster.finish(from_upload.json()))
         for name, counts in (("lot", (2, 0)), ("over", (0, 1))):
             path = f"/v1/groups/{name}"
             until(lambda path=path: cluster.http.get(path).json()["webhook"]["status"] == "delivered", 120)
