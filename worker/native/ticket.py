@@ -73,7 +73,7 @@ class Ticket:
 
     @property
     def lora_digests(self) -> Mapping[str, str]:
-        return getattr(self.task, "lora_digests", {})  # The first release's plug-ins have none.
+        return self.task.lora_digests
 
     def cancel(self) -> None:
         """Have the runner take it off the device before the next step."""
