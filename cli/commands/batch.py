@@ -15,6 +15,7 @@ from inkmill.cli.batch.table import read_table
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.inputs.decoding import add_encoding, decode
 from inkmill.cli.inputs.flags import Fields, add_command, job_options
+from inkmill.cli.inputs.later_fields import fields_of
 from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, address, connect, local_path, print_json, say
 from inkmill.client import AsyncClient
@@ -70,10 +71,10 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
     with connect(args) as client:
 
         @cache
-        def fields_of(model: str | None) -> Fields:
+        def model_fields(model: str | None) -> Fields:
             return fields if model == args.model else fields_of(client.model(model))
 
-        rows = read_rows(table, fields_of, args.file.parent, args.input, job_options(args), args.column)
+        rows = read_rows(table, model_fields, args.file.parent, args.input, job_options(args), args.column)
     if args.check:
         asyncio.run(_check(args, rows))
         print_json([{"input": row.shown_input, **_given(row.options)} for row in rows])

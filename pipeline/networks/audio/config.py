@@ -1,6 +1,5 @@
 """The audio networks' dimensions. The defaults are those of their makers' code. No torch here."""
 
-import math
 from typing import Literal
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
@@ -38,10 +37,6 @@ class VocoderConfig(DecoderConfig):
     decoder_dim: PositiveInt = 1536
     upsampling_ratios: tuple[int, ...] = (2, 2)
     upsample_rates: tuple[int, ...] = (8, 5, 4, 3)
-
-    @property
-    def frame_samples(self) -> int:
-        return math.prod(self.upsampling_ratios + self.upsample_rates)
 
 
 class MimiConfig(BaseModel):
