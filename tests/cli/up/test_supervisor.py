@@ -26,7 +26,7 @@ def test_a_worker_that_keeps_dying_as_it_loads_is_not_restarted_for_ever(monkeyp
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     supervisor = Supervisor(Settings(port=port, inkmill_redis_url="redis://unused.invalid"), [None])
     with pytest.raises(Misconfigured, match="died 3 times before it was ready, last by SIGABRT"):
-        supervisor.run(lambda: Announcement("sandbox", []))
+        supervisor.run(lambda url: None, lambda: Announcement("sandbox", []))
     assert started == ["worker", "api", "worker", "worker"]
 
 
@@ -43,5 +43,5 @@ def test_a_refused_start_removes_only_a_data_folder_that_it_made(monkeypatch, tm
     with socket.create_server(("127.0.0.1", 0)) as neighbour:
         port = neighbour.getsockname()[1] if refusal == "is in use" else free_port()
         with pytest.raises(Misconfigured, match=refusal):
-            Supervisor(Settings(port=port, data=data), []).run(refuse)
+            Supervisor(Settings(port=port, data=data), []).run(lambda url: None, refuse)
     assert data.exists() == was_there
