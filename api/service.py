@@ -8,7 +8,7 @@ from fastapi import Request
 
 from inkmill.api.erasing import Eraser
 from inkmill.api.http.auth import Authenticator
-from inkmill.api.http.links import events_path
+from inkmill.api.http.links import events_path, job_link
 from inkmill.api.jobs import Jobs
 from inkmill.api.loras import open_loras
 from inkmill.api.models import Models
@@ -87,8 +87,7 @@ class Service:
                 fields if output.width else fields | {"width": None, "height": None}
             )
 
-        path = events_path(job.id)
-        events_url = f"{base_url}{path}?{self.links.query(path, steady_since=job.created)}"
+        events_url = job_link(self.links, job, base_url, events_path(job.id), steady=True)
         return view_job(job, view_output, events_url)
 
 

@@ -23,8 +23,11 @@ class Caller:
     base_url: str  # where they reached the API
     operator: bool = True  # may reach anyone's job
     quota: Quota = _UNLIMITED
+    job_created: float | None = None  # for a link's holder, since a later job may have the same id
 
     def may_see(self, job: Job) -> bool:
+        if self.job_created is not None:
+            return job.created == self.job_created
         return self.operator or job.owner == self.owner
 
 

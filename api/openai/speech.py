@@ -1,6 +1,7 @@
 """/v1/audio/speech."""
 
 import base64
+import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
 from inkmill.api.http.auth import authenticate
+from inkmill.api.http.downloads import open_file, send_output
 from inkmill.api.http.streaming import NOTHING, UNBUFFERED, Events, EventStream, event, while_connected
 from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
@@ -63,51 +65,82 @@ async def create_speech(request: Request) -> Response:
     if reply.stream_format == "audio" or reply.stream is None:
         return AudioStream(call)
     output = (await call.result()).outputs[0]
-    data = await call.service.read(output)
-    return Response(data, headers={"x-job-id": call.job_id}, media_type=output.content_type)
+    return await send_output(service.store, output, {"x-job-id": call.job_id})
 
 
 class Heard:
     """What one listener has had. A retry starts from the top, and may go on only if it sounds the same."""
 
     def __init__(self) -> None:
-        self._data = bytearray()
+        self._count = 0
+        self._digest = hashlib.sha256().digest()  # of all that was heard after the opening
+        self._opening = b""
+        self.rewind()
 
-    def news(self, data: bytes, start: int, *, whole: bool = False) -> bytes:
-        """The unheard part of `data`, which stands `start` bytes into one attempt's audio."""
-        old = self._data[start : start + len(data)]
-        skipped = max(0, self._header_bytes - start)
-        if old[skipped:] != data[skipped : len(old)] or (whole and len(data) < len(self._data)):
-            message = "The audio broke off, and its retry sounds different, so it cannot go on. Ask again."
-            raise ServiceError(message, code="stream_interrupted")
-        self._data += data[len(old) :]
-        return data[len(old) :]
+    def rewind(self) -> None:
+        """Begin on another attempt's audio, or on the stored file."""
+        self._position = 0
+        self._hash = hashlib.sha256()
+        self._new_opening = b""
+
+    def news(self, data: bytes) -> bytes:
+        """The unheard part of the next piece."""
+        repeated = self._count - self._position
+        self._take(data[:repeated])
+        if self._position < self._count:
+            return b""
+        skipped = self._header_bytes
+        if self._hash.digest() != self._digest or self._new_opening[skipped:] != self._opening[skipped:]:
+            raise _interrupted()
+        self._take(data[repeated:])
+        self._count = self._position
+        self._digest = self._hash.digest()
+        self._opening = self._new_opening
+        return data[repeated:]
+
+    def finish(self) -> None:
+        if self._position < self._count:
+            raise _interrupted()
+
+    def _take(self, data: bytes) -> None:
+        room = _MOST_HEADER_BYTES - len(self._new_opening)
+        self._new_opening += data[:room]
+        self._hash.update(data[room:])
+        self._position += len(data)
 
     @property
     def _header_bytes(self) -> int:
         """A WAV header states lengths, which are known only once the file is whole."""
-        if not self._data.startswith(b"RIFF"):
+        if not self._opening.startswith(b"RIFF"):
             return 0
-        header, found, _ = self._data[:_MOST_HEADER_BYTES].partition(b"data")
+        header, found, _ = self._opening.partition(b"data")
         return len(header) + 2 * len(found)
+
+
+def _interrupted() -> ServiceError:
+    message = "The audio broke off, and its retry sounds different, so it cannot go on. Ask again."
+    return ServiceError(message, code="stream_interrupted")
 
 
 async def _listen(call: Call) -> AsyncGenerator[tuple[str, bytes], None]:
     """The content type and the next bytes, of which there are often none."""
     service, heard = call.service, Heard()
-    token, count, start = "", 0, 0
+    token, count = "", 0
     async with call.holding():
         async for job, _ in service.jobs.follow(call.caller, call.job_id, steps=False):
             if job.token != token:
-                token, count, start = job.token, 0, 0
-            chunks: list[bytes] = []
+                token, count = job.token, 0
+                heard.rewind()
+            yield "", NOTHING
             with suppress(Unavailable):
-                chunks = await service.queue.chunks(job, count) if job.playing else []
-            data = b"".join(chunks)
-            yield job.playing or "", heard.news(data, start)
-            count, start = count + len(chunks), start + len(data)
+                while job.playing and (chunks := await service.queue.chunks(job, count)):
+                    yield job.playing, heard.news(b"".join(chunks))
+                    count += len(chunks)
         output = succeeded(job).outputs[0]
-        yield output.content_type, heard.news(await service.read(output), 0, whole=True)
+        heard.rewind()
+        async for piece in await open_file(service.store, output.key):
+            yield output.content_type, heard.news(piece)
+        heard.finish()
 
 
 async def _events(call: Call) -> Events:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, JsonValue
 
 from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.http.bodies import read_json
+from inkmill.api.http.downloads import send_output
 from inkmill.api.http.headers import preferred_wait, read_idempotency_key
 from inkmill.api.http.links import ANY_SITE, link_holder
 from inkmill.api.http.streaming import while_connected
@@ -86,9 +87,7 @@ async def get_prediction_output(request: Request, job_id: str, file_name: str) -
     index = int(file_name.partition(".")[0])
     if index >= len(job.outputs):
         raise NotFound("This file has expired or was erased.", code="output_expired")
-    output = job.outputs[index]
-    headers = {**ANY_SITE, "Cache-Control": "private"}
-    return Response(await service.read(output), headers=headers, media_type=output.content_type)
+    return await send_output(service.store, job.outputs[index], ANY_SITE)
 
 
 @router.get("/webhooks/default/secret")

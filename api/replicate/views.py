@@ -4,6 +4,7 @@ from pathlib import PurePosixPath
 
 from pydantic import JsonValue
 
+from inkmill.api.http.links import job_link
 from inkmill.api.replicate.models import version_id
 from inkmill.api.replicate.routing import PREFIX
 from inkmill.api.service import Service
@@ -64,7 +65,7 @@ def _links(service: Service, job: Job, base_url: str) -> list[str]:
     """Links to the API, because Replicate's client sends its key with a download, and S3 refuses that."""
     names = (f"{index}{PurePosixPath(output.key).suffix}" for index, output in enumerate(job.outputs))
     paths = (output_path(job.id, name) for name in names)
-    return [f"{base_url}{path}?{service.links.query(path)}" for path in paths]
+    return [job_link(service.links, job, base_url, path) for path in paths]
 
 
 def _logs(job: Job) -> str:

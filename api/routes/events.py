@@ -9,8 +9,8 @@ from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.http.links import ANY_SITE, events_path, link_holder
 from inkmill.api.http.streaming import NOTHING, Events, EventStream, event
 from inkmill.api.service import Service, service_of
-from inkmill.api.views import ErrorView, ProgressView
-from inkmill.infra.queue.job import Status
+from inkmill.api.views import ErrorView, OutputView, ProgressView
+from inkmill.infra.queue.job import Failure, Job, Status
 from inkmill.pipeline.pictures.inline import data_url
 
 router = APIRouter(tags=["Jobs"])
@@ -49,6 +49,16 @@ class PreviewEvent(BaseModel):
     step: int
 
 
+class ResultEvent(BaseModel):
+    """The event `done` for the holder of an `events_url`, who may see nothing of the request."""
+
+    id: str
+    status: Status
+    error: Failure | None
+    warnings: list[str]
+    output: list[OutputView]
+
+
 class ErrorEvent(ErrorView):
     """The event `error`, which ends a stream that cannot go on."""
 
@@ -63,7 +73,7 @@ async def watch_job(
 ) -> EventStream:
     """Server-sent events: `progress`, `text` and `preview` as they change, then `done` with the job.
 
-    A job's `events_url` is this route with a signature, and needs no key.
+    A job's `events_url` is this route with a signature, which needs no key and shows only the result.
     """
     service = service_of(request)
     by_link = "signature" in request.query_params
@@ -80,6 +90,8 @@ async def _events(service: Service, caller: Caller, job_id: str, previews: bool,
     last = None
     text = ""
     async for job, preview in service.jobs.follow(caller, job_id, previews=previews):
+        if by_link:
+            job = _without_request(job)
         view = service.view(job, caller.base_url)
         progress = ProgressEvent(**dict(view), **dict(view.progress))
         yield NOTHING if progress == last else event(progress, "progress")
@@ -93,6 +105,14 @@ async def _events(service: Service, caller: Caller, job_id: str, previews: bool,
             url = data_url(preview.data, preview.content_type)
             yield event(PreviewEvent(**dict(preview), url=url), "preview")
         if job.status.ended:
-            if by_link:  # A link that handed out its successor would never expire.
-                view.events_url = None
-            yield event(view, "done")
+            yield event(ResultEvent(**dict(view)) if by_link else view, "done")
+
+
+def _without_request(job: Job) -> Job:
+    """An output's key would show the destination, and a rewritten prompt would show the prompt."""
+    outputs = []
+    for output in job.outputs:
+        details = {name: value for name, value in output.details.items() if name != "revised_prompt"}
+        outputs.append(output.model_copy(update={"details": details}))
+    answer = job.text if job.order.input.get("output") == "text" else ""
+    return job.model_copy(update={"outputs": outputs, "text": answer, "placed": []})

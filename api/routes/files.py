@@ -1,23 +1,23 @@
 """The routes under /v1/files: uploads, and the links that the API serves itself."""
 
-import asyncio
 import mimetypes
 from collections.abc import Collection
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
 
 from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.http.bodies import file_in
+from inkmill.api.http.downloads import open_file
 from inkmill.api.http.links import ANY_SITE
 from inkmill.api.service import service_of
 from inkmill.api.views import Moment, as_response
 from inkmill.infra.accounts.uploads import USUAL_PURPOSE, Upload
 from inkmill.infra.errors import BadRequest, Forbidden, NotFound
-from inkmill.infra.store import LINK_ROUTE
+from inkmill.infra.store import LINK_ROUTE, REVALIDATE
 from inkmill.infra.store.folder import FolderStore
 from inkmill.pipeline.pictures.inline import check_size
 from inkmill.pipeline.validation import shown
@@ -129,11 +129,12 @@ async def get_file(request: Request, key: str, expires: str = "", signature: str
     if not service.links.honours(key, expires, signature):
         message = "This link has expired or was altered. Read the job again for a fresh one."
         raise Forbidden(message, code="invalid_link")
-    headers = ANY_SITE | {"Cache-Control": "private"}
+    headers = ANY_SITE | {"Cache-Control": REVALIDATE}
     store = service.store
     if isinstance(store, FolderStore) and (store.root / key).is_file():
-        return FileResponse(store.root / key, headers=headers)
-    data = await asyncio.to_thread(store.get, key)
-    if data is None:
-        raise NotFound("This file has expired or was erased.", code="output_expired")
-    return Response(data, headers=headers, media_type=mimetypes.guess_type(key)[0])
+        file = FileResponse(store.root / key, headers=headers, stat_result=(store.root / key).stat())
+        if request.headers.get("if-none-match") == file.headers["etag"]:
+            return Response(status_code=304, headers=headers | {"ETag": file.headers["etag"]})
+        return file
+    pieces = await open_file(store, key)
+    return StreamingResponse(pieces, headers=headers, media_type=mimetypes.guess_type(key)[0])

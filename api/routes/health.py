@@ -9,7 +9,7 @@ from inkmill.api.http.auth import authenticate
 from inkmill.api.routes.metrics import Health, exposition
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import FleetView, LoadView, as_response
-from inkmill.infra.errors import Unavailable
+from inkmill.infra.errors import Forbidden, Unavailable
 
 router = APIRouter(tags=["Service"])
 
@@ -26,7 +26,9 @@ async def get_fleet(request: Request) -> Response:
 
 @router.get("/metrics", response_class=Response)
 async def get_metrics(request: Request) -> Response:
-    await authenticate(request)
+    """For operators, since the totals are of every key's jobs."""
+    if not (await authenticate(request)).operator:
+        raise Forbidden("Only an operator's key may read the metrics.")
     service = service_of(request)
     totals = {name: await service.fleet.totals(name) for name in service.models}
     text = exposition(await _survey(service), totals, request.app.state.answers, await _health(service))

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Path, Query, Request, Response
 
 from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.http.bodies import read_json
+from inkmill.api.http.downloads import send_output
 from inkmill.api.http.headers import LONGEST_WAIT_SECONDS, preferred_wait, read_idempotency_key
 from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.call import Call
@@ -156,7 +157,7 @@ async def get_output(
         raise Conflict(message, code="unusable_job")
     if index >= len(job.outputs):
         raise NotFound(f"This job's outputs are numbered from 0 to {len(job.outputs) - 1}.", param="index")
-    return Response(await service.read(job.outputs[index]), media_type=job.outputs[index].content_type)
+    return await send_output(service.store, job.outputs[index])
 
 
 @router.get("/{job_id}/audio", response_class=Response)

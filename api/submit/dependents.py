@@ -53,15 +53,20 @@ class Dependents:
 
     async def _serve(self, job: Job, parent_id: str, parent: Job | None) -> bool:
         """Returns whether the job has stopped waiting for this parent."""
+        position = [source.parent for source in job.order.sources].index(parent_id)
         try:
-            seeds = await self._copy_outputs(job, parent_id, parent)
+            seeds = {}
+            if position not in job.parent_seeds:
+                seeds = await self._copy_outputs(job, parent_id, parent)
             complete = await self._queue.supply(job, parent_id, seeds)
             if complete:
                 await self._plan(complete)
         except _ModelUnknown:
             return False
         except _ParentUnusable as reason:
-            await self._fail(job, f"It waited for {parent_id}, which {reason}.", None, "dependency_failed")
+            # Another API may have made the copies since the job was read, and then it needs no parent.
+            message = f"It waited for {parent_id}, which {reason}."
+            await self._fail(job, message, None, "dependency_failed", unless_copied=position)
         except InputError as error:
             await self._fail(job, str(error), error.param, error.code)
         except Unavailable:
@@ -117,7 +122,9 @@ class Dependents:
         )
         await self._queue.unblock(job, planned, plan.cost, native_only=plan.native_only)
 
-    async def _fail(self, job: Job, message: str, param: str | None, code: str) -> None:
+    async def _fail(
+        self, job: Job, message: str, param: str | None, code: str, unless_copied: int | None = None
+    ) -> None:
         failure = Failure(message=message, type=BadRequest.type, param=param, code=code)
-        await self._queue.fail_blocked(job, failure)
-        log.info(f"Job failed: {code}", extra={"job": job.id})
+        if await self._queue.fail_blocked(job, failure, unless_copied):
+            log.info(f"Job failed: {code}", extra={"job": job.id})

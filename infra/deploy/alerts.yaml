@@ -1,4 +1,5 @@
 # Prometheus alert rules for a scrape job called `inkmill`. docs/operations.md says what to do about each.
+# That job needs an operator's key, as `authorization: {credentials_file: FILE}`.
 # Every API reports the same figures from Redis, so the rules take their `max`.
 groups:
   - name: inkmill
@@ -8,7 +9,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No API answers /metrics, so either all are down or Redis is.
+          summary: No API answers /metrics, so all are down, Redis is, or the scraper's key is not an operator's.
 
       - alert: InkmillNotReady
         expr: inkmill_ready == 0

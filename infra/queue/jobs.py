@@ -137,8 +137,9 @@ class JobQueue:
         return Preview.model_validate_json(stored) if stored else None
 
     async def chunks(self, job: Job, start: int) -> list[bytes]:
-        """The audio that the job's claim has made, from chunk `start` on. It goes when the claim does."""
-        stored = await self._database.command("LRANGE", Key.AUDIO(job.id, job.token), start, -1)
+        """Some of its claim's audio, from chunk `start` on. It goes when the claim does."""
+        last = start + _AT_ONCE - 1
+        stored = await self._database.command("LRANGE", Key.AUDIO(job.id, job.token), start, last)
         return [base64.b64decode(chunk) for chunk in stored]
 
     async def reap(self) -> None:
@@ -166,8 +167,12 @@ class JobQueue:
     async def unblock(self, job: Job, order: Order, cost: float, *, native_only: bool = False) -> None:
         await self._database.script("unblock", id=job.id, **self._describe_work(order, cost, native_only))
 
-    async def fail_blocked(self, job: Job, failure: Failure) -> None:
-        await self._database.script("unblock", id=job.id, failure=failure.model_dump_json())
+    async def fail_blocked(self, job: Job, failure: Failure, unless_copied: int | None = None) -> bool:
+        """Returns whether it failed. It does not if it has the file at position `unless_copied`."""
+        stored = failure.model_dump_json()
+        return bool(
+            await self._database.script("unblock", id=job.id, failure=stored, unless_copied=unless_copied)
+        )
 
     def _describe_work(self, order: Order, cost: float, native_only: bool) -> dict[str, Any]:
         """The arguments with which a script puts a job in its queue."""

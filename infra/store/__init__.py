@@ -1,6 +1,6 @@
 """Where images live: S3, or a folder. Every call blocks, and raises Unavailable when the store is away."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +10,8 @@ from inkmill.infra.settings import Settings
 from inkmill.infra.store.links import LinkSigner
 
 LINK_ROUTE = "/v1/files/"  # where the API serves the links that it signs itself
+PIECE_BYTES = 128 * 1024
+REVALIDATE = "private, no-cache"  # A browser must ask again, or it would show a picture that was erased.
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Store(Protocol):
     def put(self, key: str, data: bytes, content_type: str) -> None: ...
 
     def get(self, key: str) -> bytes | None: ...
+
+    def pieces(self, key: str) -> Generator[bytes, None, None]:
+        """The file, at most PIECE_BYTES at a time. Nothing if it is missing."""
 
     def exists(self, key: str) -> bool: ...
 

@@ -3,12 +3,12 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from inkmill.infra.store import LINK_ROUTE, NameTaken, StoreAway, Stored, layout
+from inkmill.infra.store import LINK_ROUTE, PIECE_BYTES, NameTaken, StoreAway, Stored, layout
 from inkmill.infra.store.links import LinkSigner
 
 
@@ -52,6 +52,15 @@ class FolderStore:
             if key != layout.MARKER:
                 self._require_marker()
         return None
+
+    def pieces(self, key: str) -> Generator[bytes, None, None]:
+        with _outages():
+            try:
+                with (self.root / key).open("rb") as file:
+                    while piece := file.read(PIECE_BYTES):
+                        yield piece
+            except FileNotFoundError:
+                self._require_marker()
 
     def exists(self, key: str) -> bool:
         with _outages():

@@ -4,8 +4,8 @@ import base64
 import hashlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -24,7 +24,7 @@ from botocore.exceptions import (
 from urllib3.exceptions import HTTPError
 
 from inkmill.infra.errors import Misconfigured
-from inkmill.infra.store import LINK_ROUTE, StoreAway, Stored
+from inkmill.infra.store import LINK_ROUTE, PIECE_BYTES, StoreAway, Stored
 from inkmill.infra.store.links import LinkSigner
 from inkmill.infra.store.s3_links import LinkPresigner
 
@@ -82,6 +82,7 @@ class S3Store:
                 Body=data,
                 ContentType=content_type,
                 ContentMD5=md5,
+                CacheControl="no-cache",  # A CDN may keep a copy, but must ask whether it still stands.
             )
 
     def get(self, key: str) -> bytes | None:
@@ -90,6 +91,12 @@ class S3Store:
                 return self._client.get_object(Bucket=self._bucket, Key=self.full_key(key))["Body"].read()
             except self._client.exceptions.NoSuchKey:
                 return None
+
+    def pieces(self, key: str) -> Generator[bytes, None, None]:
+        with _outages(), suppress(self._client.exceptions.NoSuchKey):
+            body = self._client.get_object(Bucket=self._bucket, Key=self.full_key(key))["Body"]
+            with closing(body):
+                yield from body.iter_chunks(PIECE_BYTES)
 
     def get_start(self, key: str, count: int) -> bytes | None:
         """At most the first `count` bytes."""

@@ -10,6 +10,8 @@ import boto3
 from botocore.credentials import Credentials, ReadOnlyCredentials, RefreshableCredentials
 from botocore.exceptions import NoCredentialsError
 
+from inkmill.infra.store import REVALIDATE
+
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
@@ -67,7 +69,8 @@ class LinkPresigner:
         client, signs_until = self._signer
         if time.time() > signs_until:
             return None
-        return client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": key}, self._url_seconds)
+        parameters = {"Bucket": bucket, "Key": key, "ResponseCacheControl": REVALIDATE}
+        return client.generate_presigned_url("get_object", parameters, self._url_seconds)
 
     def _current(self) -> Credentials:
         credentials = self._session.get_credentials()

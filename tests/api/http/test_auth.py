@@ -65,3 +65,7 @@ def test_a_public_address_needs_a_key(cluster):
     api = cluster.run("api", host="0.0.0.0", api_key=None)
     assert api.wait() == 2
     assert "--no-auth" in api.log
+
+
+def test_the_metrics_are_for_operators(service, customer):
+    assert (customer.get("/metrics").status_code, service.http.get("/metrics").status_code) == (403, 200)

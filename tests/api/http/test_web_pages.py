@@ -20,10 +20,23 @@ def test_the_events_link_shows_one_job_with_no_key_and_does_not_renew_itself(ser
     other = service.finish(service.submit())
     answer = httpx.get(job["events_url"], headers=OTHER)
     done = json.loads(answer.text.rpartition("event: done\ndata: ")[2])
-    assert (answer.headers[ALLOWED], done["status"], done["events_url"]) == ("*", "succeeded", None)
+    assert (answer.headers[ALLOWED], done["status"], "events_url" in done) == ("*", "succeeded", False)
     assert service.get(job)["events_url"] == job["events_url"]
     assert httpx.get(job["events_url"].replace(job["id"], other["id"])).status_code == 403
     assert httpx.get(job["events_url"].replace("/events", "")).status_code == 401
+
+
+def test_the_events_link_shows_nothing_of_the_request_nor_of_a_later_job_with_the_same_id(service):
+    again = {"Idempotency-Key": "one page"}
+    fields = {"prompt": "secret", "metadata": {"a": "secret"}, "group": "secret", "destination": "secret.png"}
+    job = service.submit(**fields, headers=again)
+    events = httpx.get(job["events_url"]).text
+    done = json.loads(events.rpartition("event: done\ndata: ")[2])
+    assert (set(done), "secret" in events) == ({"id", "status", "error", "warnings", "output"}, False)
+    assert httpx.get(done["output"][0]["url"]).content == service.download(job)
+    service.http.delete(f"/v1/jobs/{job['id']}").raise_for_status()
+    assert service.finish(service.submit(headers=again))["id"] == job["id"]
+    assert httpx.get(job["events_url"]).status_code == 404
 
 
 def test_only_listed_sites_may_call_and_links_expire(cluster):

@@ -151,16 +151,24 @@ def test_a_route_refuses_a_model_that_makes_something_else(puppet, sdk):
 @pytest.mark.parametrize("seed", range(20))
 def test_however_attempts_are_cut_up_a_listener_hears_each_byte_once(seed):
     chance, heard, got = random.Random(seed), Heard(), b""
+
+    def hear_whole(file):
+        heard.rewind()
+        news = heard.news(file[:50]) + heard.news(file[50:])
+        heard.finish()
+        return news
+
     for _ in range(3):
+        heard.rewind()
         start = 0
         for size in chance.choices([0, 1, 7, 43, 500], k=chance.randrange(8)):
-            got += heard.news(LIVE[start : start + size], start)
+            got += heard.news(LIVE[start : start + size])
             start += size
-    got += heard.news(WHOLE, 0, whole=True)
+    got += hear_whole(WHOLE)
     assert (len(got), got[44:]) == (len(WHOLE), WHOLE[44:])
     for other in (wav(2), WHOLE[:-2]):
         with pytest.raises(ServiceError):
-            heard.news(other, 0, whole=True)
+            hear_whole(other)
 
 
 def test_live_audio_is_not_written_to_the_disk_of_redis(puppet, speech):

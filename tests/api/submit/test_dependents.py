@@ -1,7 +1,13 @@
 """Jobs that wait for other jobs, uploaded files, retries and webhooks that are sent again."""
 
+import pytest
+
 from harness.receiver import Answer
 from harness.waiting import until
+from inkmill.api.submit.dependents import Dependents
+from inkmill.infra.queue.jobs import JobQueue
+from inkmill.infra.redis.database import Database
+from inkmill.infra.settings import Settings
 from tests.api.answers import code
 
 LONG = {"prompt": "[slow]", "num_inference_steps": 200}
@@ -25,6 +31,29 @@ def test_a_chain_is_three_posts_and_gives_what_waiting_for_each_would(service, t
     patient = service.finish(service.submit(**edit_of(first, second)))
     assert (third["input"], third["waiting_for_jobs"]) == (patient["input"], [])
     assert third["output"][0]["sha256"] == patient["output"][0]["sha256"]
+
+
+@pytest.mark.anyio
+async def test_a_job_that_has_its_copy_goes_on_though_a_late_api_finds_that_parent_erased(service, tmp_path):
+    first = service.submit(prompt=f"[count]{tmp_path / 'a'}")
+    other = service.submit(**edit_of(first, prompt=f"[count]{tmp_path / 'c'}"))
+    child = service.submit(**edit_of(first, other))
+    database = Database(service.redis.url)
+    queue = JobQueue(database, Settings())
+    late_replies = [[], [await queue.get(child["id"])]]
+
+    async def late_reply(_):
+        return late_replies.pop()
+
+    (tmp_path / "a.go").touch()
+    until(lambda: service.get(child)["waiting_for_jobs"] == [other["id"]])
+    service.http.delete(f"/v1/jobs/{first['id']}").raise_for_status()
+    queue.dependents = late_reply
+    await Dependents(queue, None, None, {}).pass_on(first["id"])
+    await database.close()
+    (tmp_path / "c.go").touch()
+    assert late_replies == []
+    service.finish(child)
 
 
 def test_a_failure_passes_down_a_chain_and_retries_mend_it_in_order(service):
