@@ -1,4 +1,4 @@
-"""Erases a job, or all that a key owns."""
+"""Erases a job, a group, or all that a key owns."""
 
 import asyncio
 import logging
@@ -7,9 +7,10 @@ from itertools import islice
 
 from inkmill.api.submit.dependents import Dependents
 from inkmill.infra.accounts.uploads import Uploads
-from inkmill.infra.queue.groups import Groups
+from inkmill.infra.queue.groups import Group, Groups
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.store import Store, layout
+from inkmill.infra.store.destinations import Destinations
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +23,25 @@ class Eraser:
     dependents: Dependents
     groups: Groups
     uploads: Uploads
+    destinations: Destinations
     store: Store
 
-    async def erase_job(self, job_id: str) -> None:
-        """Stop a job and erase it. Its outputs' copies at a destination stay."""
-        await self._erase(job_id)
+    async def erase_job(self, job_id: str, *, destinations: bool = False) -> None:
+        """Stop a job and erase it. With `destinations`, those that still hold its files go too."""
+        await self._erase(job_id, destinations)
         log.info("Job erased", extra={"job": job_id})
+
+    async def erase_group(self, group: Group, *, destinations: bool = False) -> None:
+        """The group's record goes last, so that after an outage the caller can try again."""
+        await self.groups.close(group, None, None)
+        await self.groups.cancel(group)
+        cursor = None
+        while True:
+            jobs, cursor = await self.queue.page(group.scope, None, cursor, _ERASED_AT_ONCE)
+            await asyncio.gather(*(self.erase_job(job.id, destinations=destinations) for job in jobs))
+            if cursor is None:
+                break
+        await self.groups.erase(group)
 
     async def erase_owner(self, owner: str) -> None:
         """Erase all of a revoked key's jobs, groups and files. Its usage stays. It is safe to repeat."""
@@ -41,14 +55,17 @@ class Eraser:
             await asyncio.gather(*(asyncio.to_thread(self._empty, folder) for folder in folders))
         for folder in (layout.OWNERS, layout.UPLOADS, layout.DESTINATIONS):
             await asyncio.to_thread(self._empty, f"{folder}{owner}/")
+        await self.destinations.forget_all(owner)
         log.info("Key erased", extra={"owner": owner})
 
-    async def _erase(self, job_id: str) -> None:
+    async def _erase(self, job_id: str, destinations: bool = False) -> None:
         """The record goes last, so that after an outage the caller can try again."""
-        await self.queue.cancel(job_id)
+        job = await self.queue.cancel(job_id, erasing=True)
         await self.dependents.pass_on(job_id)
         for folder in (layout.INPUTS, layout.OUTPUTS):
             await asyncio.to_thread(self._empty, f"{folder}{job_id}/")
+        if job and destinations:
+            await self.destinations.erase(job)
         await self.queue.erase(job_id)
 
     def _empty(self, folder: str) -> None:

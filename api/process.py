@@ -25,7 +25,7 @@ from inkmill.api.service import Service
 from inkmill.infra.accounts.api_keys import Keyring, new_webhook_secret
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.outages import repeat
-from inkmill.infra.queue.moderation import ModerationService
+from inkmill.infra.queue.moderation import publish_moderation, restore_moderation
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.settings import Settings
@@ -50,8 +50,7 @@ async def serve(
     outbound = Outbound(AddressPolicy(comma_separated(settings.allow_private_hosts)))
     service = await _open_service(models, database, outbound, settings)
     await service.pairing.start()
-    if moderation := ModerationService.from_settings(settings):
-        await moderation.publish(database)
+    await publish_moderation(database, settings)
     webhooks = WebhookSender(service, outbound)
     retention = Retention(service)
 
@@ -62,6 +61,9 @@ async def serve(
             service.dependents.due.set()
         else:
             service.jobs.changes.announce(message)
+
+    async def keep_moderation() -> None:
+        await restore_moderation(database, settings)
 
     listener = _listen(settings)
     chores = [
@@ -75,6 +77,7 @@ async def serve(
             repeat(service.dependents.pass_on_due, settings.beat_seconds, service.dependents.due),
             repeat(service.authenticator.note_keys, settings.beat_seconds),
             repeat(service.pairing.note_use, settings.beat_seconds),
+            repeat(keep_moderation, CHECK_SECONDS),
             repeat(service.pairing.check, CHECK_SECONDS),
             *([repeat(Discovery(service, open_model).discover, settings.beat_seconds)] if open_model else []),
         )

@@ -28,7 +28,8 @@ from inkmill.infra.queue.job import Job, Output
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
-from inkmill.infra.store import Store, layout
+from inkmill.infra.store import Store
+from inkmill.infra.store.destinations import Destinations
 from inkmill.infra.store.links import LinkSigner
 from inkmill.pipeline.family import Model
 
@@ -65,7 +66,8 @@ class Service:
             self.models, fetcher, planner, outbound, self.pairing, self.queue, self.groups, store, settings
         )
         self.dependents = Dependents(self.queue, store, planner, self.models)
-        self.eraser = Eraser(self.queue, self.dependents, self.groups, self.uploads, store)
+        destinations = Destinations(database, store)
+        self.eraser = Eraser(self.queue, self.dependents, self.groups, self.uploads, destinations, store)
 
     async def read(self, output: Output) -> bytes:
         if (data := await asyncio.to_thread(self.store.get, output.key)) is None:
@@ -74,21 +76,25 @@ class Service:
 
     def view(self, job: Job, base_url: str) -> JobView:
         def view_output(output: Output) -> OutputView:
-            stored_key = output.key
-            if job.order.destination:
-                stored_key = layout.destination_key(job.owner, job.order.destination, output.index)
-            key = self.store.full_key(stored_key)
-            cdn_url = self.settings.cdn_url
-            url = f"{cdn_url}/{quote(key)}" if cdn_url else self.store.link(stored_key, base_url)
-            is_expired = job.files_expired and not job.order.destination
+            key = job.placed[output.index] if job.placed else output.key
             fields = output.details | output.model_dump(exclude={"index", "details"})
-            fields |= {"key": key, "url": None if is_expired else url}
+            fields |= {"key": self.store.full_key(key), "url": self._url(job, output, base_url)}
             return OutputView.model_validate(
                 fields if output.width else fields | {"width": None, "height": None}
             )
 
         events_url = job_link(self.links, job, base_url, events_path(job.id), steady=True)
         return view_job(job, view_output, events_url)
+
+    def _url(self, job: Job, output: Output, base_url: str) -> str | None:
+        """A later job may replace a destination, so a signed link leads there only as a last resort."""
+        own_key = None if job.files_expired else output.key
+        is_placed = job.placed and output.index not in job.displaced
+        placed_key = job.placed[output.index] if is_placed else None
+        if self.settings.cdn_url and (key := placed_key or own_key):
+            return f"{self.settings.cdn_url}/{quote(self.store.full_key(key))}"
+        key = own_key or placed_key
+        return self.store.link(key, base_url) if key else None
 
 
 def service_of(request: Request) -> Service:

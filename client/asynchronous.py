@@ -89,8 +89,8 @@ class AsyncClient:
     async def cancel(self, job: Job | str) -> Job:
         return await self._run(self._flows.cancel(job))
 
-    async def delete(self, job: Job | str) -> None:
-        await self._run(self._flows.delete(job))
+    async def delete(self, job: Job | str, *, destinations: bool = False) -> None:
+        await self._run(self._flows.delete(job, destinations))
 
     async def download(self, output: Output) -> bytes:
         return await self._run(self._flows.download(output))
@@ -129,6 +129,9 @@ class AsyncClient:
 
     async def cancel_group(self, name: str) -> Group:
         return await self._run(self._flows.cancel_group(name))
+
+    async def delete_group(self, name: str, *, destinations: bool = False) -> None:
+        await self._run(self._flows.delete_group(name, destinations))
 
     async def upload(self, file: object) -> File:
         return await self._run(self._flows.upload(file))

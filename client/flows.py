@@ -85,8 +85,9 @@ class Flows(AccountFlows):
     def cancel(self, job: Job | str) -> Flow[Job]:
         return Job.parse((yield from self._json(self._request("POST", f"{path_to('jobs', job)}/cancel"))))
 
-    def delete(self, job: Job | str) -> Flow[None]:
-        yield from self._send(self._request("DELETE", path_to("jobs", job)))
+    def delete(self, job: Job | str, destinations: bool) -> Flow[None]:
+        query = {"destinations": json.dumps(destinations)}
+        yield from self._send(self._request("DELETE", path_to("jobs", job), query=query))
 
     def retry(self, job: Job | str, idempotency_key: str | None) -> Flow[Job]:
         headers = {"idempotency-key": idempotency_key or uuid.uuid4().hex}
@@ -122,6 +123,10 @@ class Flows(AccountFlows):
     def cancel_group(self, name: str) -> Flow[Group]:
         request = self._request("POST", f"{path_to('groups', name)}/cancel")
         return build(Group, (yield from self._json(request)))
+
+    def delete_group(self, name: str, destinations: bool) -> Flow[None]:
+        query = {"destinations": json.dumps(destinations)}
+        yield from self._send(self._request("DELETE", path_to("groups", name), query=query))
 
     def upload(self, file: object) -> Flow[File]:
         file = Path(file) if isinstance(file, str) else file

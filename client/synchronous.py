@@ -99,9 +99,9 @@ class Client:
         """Stop the job. One that has already ended stays as it is."""
         return self._run(self._flows.cancel(job))
 
-    def delete(self, job: Job | str) -> None:
-        """Erase a job, with its inputs and outputs."""
-        self._run(self._flows.delete(job))
+    def delete(self, job: Job | str, *, destinations: bool = False) -> None:
+        """Erase a job, with its inputs and outputs. `destinations` adds those that still hold its files."""
+        self._run(self._flows.delete(job, destinations))
 
     def download(self, output: Output) -> bytes:
         """Return one output's bytes, checked against its checksum. An expired link is renewed."""
@@ -155,6 +155,10 @@ class Client:
     def cancel_group(self, name: str) -> Group:
         """Cancel the group's unfinished jobs. It stays open."""
         return self._run(self._flows.cancel_group(name))
+
+    def delete_group(self, name: str, *, destinations: bool = False) -> None:
+        """Erase the group, and each of its jobs as `delete` does."""
+        self._run(self._flows.delete_group(name, destinations))
 
     def upload(self, file: object) -> File:
         """Send a path, bytes, an open file or a PIL image once, to use it in many jobs."""

@@ -5,6 +5,7 @@ import base64
 import io
 import itertools
 import json
+import re
 import subprocess
 from contextlib import suppress
 
@@ -110,6 +111,7 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
     hook = cluster.receiver.serve("/hook", Answer(500))
     ended = [cluster.submit(**fields, webhook=hook) for fields in [*INPUTS, SLOW]]
     if release == SECOND:
+        pairs = [cluster.finish(cluster.submit(destination="b.png", n=2, seed=seed)) for seed in (1, 2)]
         cluster.finish(ended[0])
         ended += [cluster.submit(**fields) for fields in edits_of(ended[0])]
     ended = [cluster.finish(job, seconds=110) for job in ended]
@@ -141,6 +143,9 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
         cluster.redis.client.hset("inkmill:installation", "reaped_at", 0)
         assert migrate_dying_again_and_again(cluster, monkeypatch) == runner.stages().keys()
     assert cluster.run(*command).wait() == 0
+    private = cluster.stored("inputs/") + cluster.stored("uploads/")
+    assert private
+    assert all(re.search("[/-][0-9a-f]{32}$", key) for key in private)
 
     too_late = cluster.run("api", release=release, port=free_port())
     old_api.resume()
@@ -188,10 +193,14 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
     assert len(cluster.receiver.calls) > heard
     jobs = cluster.http.get("/v1/jobs?limit=100").json()["data"]
     usage = cluster.http.get("/v1/usage").json()["data"]
-    assert len(jobs) == len(ended) + len(again) + (3 if release == SECOND else 1)
+    assert len(jobs) == len(ended) + len(again) + (5 if release == SECOND else 1)
     assert sum(row["jobs"] for row in usage) == len(jobs)
     spent = sum(job["gpu_seconds"] for job in jobs)
     assert sum(row["gpu_seconds"] for row in usage) == pytest.approx(spent, abs=0.01)
+    for job, left in zip(pairs, (2, 0), strict=True) if release == SECOND else ():
+        assert cluster.get(job)["output"][1]["key"] == job["output"][1]["key"]
+        cluster.http.delete(f"/v1/jobs/{job['id']}?destinations=true").raise_for_status()
+        assert len(cluster.stored(f"destinations/{job['owner']}/b")) == left
 
 
 def test_jobs_of_other_families_keep_the_defaults_that_they_were_submitted_under(cluster, tmp_path):

@@ -16,7 +16,7 @@ from inkmill.infra.queue.job import Failure, Job, Output, Priority, Run
 from inkmill.infra.queue.leases import Leases, Progress, Standing
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import NameTaken, Store, StoreAway
-from inkmill.infra.store.destinations import Destinations
+from inkmill.infra.store.destinations import Destinations, OutputMissing
 from inkmill.infra.store.layout import output_key
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError, UpstreamFault
@@ -151,7 +151,7 @@ class Attempt:
         job = self.job
         files = await asyncio.gather(*map(self._fetch, job.order.files))
         if self._moderator:
-            await self._moderator.check_input(job, files)
+            await self._moderate(partial(self._moderator.check_input, job, files))
         prepare = partial(self._backend.prepare, job, files, tuple(self._missing))
         work = await self._use_store(prepare)  # it may read adapters
         del files, prepare
@@ -175,7 +175,7 @@ class Attempt:
     async def _deliver(self, index: int, artifact: Artifact, work: Work) -> None:
         if self._moderator:
             written = work.text
-            await self._moderator.check_output(artifact, written)
+            await self._moderate(partial(self._moderator.check_output, artifact, written))
             self._passed_text = written
         store = self._store
         key = output_key(self.job.id, self.job.token, index, artifact.extension)
@@ -202,18 +202,28 @@ class Attempt:
 
     async def _place_outputs(self) -> None:
         """Copy the outputs to the destination. It comes last, so that a failed job changes nothing there."""
-        for output in self._kept:
-            try:
-                placed = await persist(
-                    partial(self._destinations.place, self.job, output), self._store_patience_seconds
-                )
-            except NameTaken:
-                message = (
-                    "destination uses one name for both a file and a folder, which this store cannot hold."
-                )
-                raise InputError(message, param="destination", code="destination_taken") from None
-            if not placed:
+        try:
+            place = partial(self._destinations.place, self.job, self._kept)
+            placed = await persist(place, self._store_patience_seconds)
+        except NameTaken:
+            message = "destination uses one name for both a file and a folder, which this store cannot hold."
+            raise InputError(message, param="destination", code="destination_taken") from None
+        except OutputMissing:
+            raise GenerationError("The store has lost an output.", code="store_unavailable") from None
+        except Unavailable:  # Some may be in place, so the job must not fail. Its next attempt only places.
+            raise _Abandoned from None
+        if not placed:
+            raise _Abandoned
+
+    async def _moderate(self, check: Callable[[], Awaitable[None]]) -> None:
+        """Wait for as long as the service is away. Another worker would have to wait too."""
+
+        async def once() -> None:
+            if self.standing is Standing.LOST:
                 raise _Abandoned
+            await check()
+
+        await persist(once)
 
     async def _use_store(self, call: Callable[[], Result]) -> Result:
         async def once() -> Result:

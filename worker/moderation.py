@@ -4,15 +4,13 @@ import asyncio
 import io
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import httpx
 from pydantic import BaseModel, Field, JsonValue, StrictBool, ValidationError
 
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.outages import persist
 from inkmill.infra.queue.job import Job
-from inkmill.infra.queue.moderation import ModerationService
+from inkmill.infra.queue.moderation import ModerationService, moderation_was_ended
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.engine import Artifact
@@ -21,7 +19,7 @@ from inkmill.pipeline.pictures.inline import data_url
 from inkmill.pipeline.pictures.read import reread_picture
 from inkmill.pipeline.pictures.sniff import picture_format
 
-_TIMEOUT_SECONDS = 15
+_REFUSALS = (400, 413, 415, 422)  # These are about one question, so asking it again would not help.
 _MOST_PICTURE_BYTES = 14_000_000  # OpenAI takes 20 MB, and base64 adds a third.
 _LONGEST_SIDE = 2048
 _LABEL = re.compile(r"sha256:[0-9a-f]{64}|job:job_[0-9a-f]{28}/[0-9]+|file:file_[0-9a-f]{28}")
@@ -37,7 +35,7 @@ class _Reply(BaseModel):
 
 
 class Moderator:
-    """Both checks raise InputError for what is flagged, and GenerationError if the service stays away."""
+    """Both checks raise InputError for what is flagged, and Unavailable while the service is away."""
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
@@ -67,11 +65,7 @@ class Moderator:
         if text.strip():
             questions.insert(0, text)
         for question in questions:
-            try:
-                results = await persist(partial(self._ask, question), self._patience_seconds)
-            except Unavailable:
-                message = f"The job's {part} could not be checked, because the moderation service is away."
-                raise GenerationError(message, code="moderation_unavailable") from None
+            results = await self._ask(question)
             if any(result.flagged for result in results):
                 found = sorted(
                     {name for result in results for name, is_so in result.categories.items() if is_so}
@@ -83,14 +77,19 @@ class Moderator:
 
     async def _ask(self, question: JsonValue) -> list[_Result]:
         service = self._own_service or await ModerationService.published(self._database)
+        if service is None and await moderation_was_ended(self._database):
+            return []
         if service is None:
             raise _away("No API or worker was given --moderation-url.")
         self._http = self._http or httpx.AsyncClient(timeout=None)
         body = {"input": question, "model": service.model} if service.model else {"input": question}
         headers = {"Authorization": f"Bearer {service.api_key}"} if service.api_key else {}
         try:
-            async with asyncio.timeout(min(_TIMEOUT_SECONDS, self._patience_seconds)):
+            async with asyncio.timeout(self._patience_seconds):
                 answer = await self._http.post(service.url, json=body, headers=headers)
+            if answer.status_code in _REFUSALS:
+                message = f"The moderation service refused to judge the job, with HTTP {answer.status_code}."
+                raise GenerationError(message, code="moderation_unavailable")
             if not answer.is_success:
                 raise _away(f"--moderation-url was answered with HTTP {answer.status_code}.")
             return _Reply.model_validate_json(answer.content).results

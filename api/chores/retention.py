@@ -47,8 +47,9 @@ class Retention:
         await service.groups.expire(self._job_seconds)
         while uploads := await service.uploads.expired(self._job_seconds, _AT_ONCE):
             for owner, upload_id in uploads:
+                upload = await service.uploads.get(owner, upload_id)
                 await service.uploads.forget(owner, upload_id)
-                await self._delete([layout.upload_key(owner, upload_id)])
+                await self._delete([upload.key] if upload else [])
 
     async def sweep(self) -> None:
         if not await self._service.database.take_chore("sweep", self._sweep_seconds):
@@ -73,8 +74,12 @@ class Retention:
             return [file for file in files if _age(file) > self._image_seconds]
         if folder == layout.UPLOADS:
             uploads = self._service.uploads
-            records = await asyncio.gather(*(uploads.get(*file.key.split("/")[1:3]) for file in files))
-            orphans = [file for file, record in zip(files, records, strict=True) if not record]
+            records = await asyncio.gather(*(uploads.get(*layout.upload_of(file.key)) for file in files))
+            orphans = [
+                file
+                for file, record in zip(files, records, strict=True)
+                if not record or record.key != file.key
+            ]
             gaps = await self._service.pairing.gaps()
             return [file for file in orphans if not self._spared_by_gap(file, gaps, self._job_seconds)]
 

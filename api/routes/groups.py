@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from inkmill.api.http.auth import authenticate
 from inkmill.api.http.bodies import json_body, read_json
-from inkmill.api.routes.queries import chosen_owner, refuse_unknown_parameters
+from inkmill.api.routes.queries import WithDestinations, chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.submit.request import check_webhook
 from inkmill.api.submit.submission import receiver_of
@@ -57,6 +57,16 @@ async def cancel_group(request: Request, name: str, owner: Owner = None) -> Resp
 @router.get("/{name:path}", response_model=GroupView)
 async def get_group(request: Request, name: str, owner: Owner = None) -> Response:
     return as_response(view_group(await _find(request, name, owner)))
+
+
+@router.delete("/{name:path}", status_code=204)
+async def delete_group(
+    request: Request, name: str, owner: Owner = None, destinations: WithDestinations = False
+) -> Response:
+    """Stop its jobs, and erase them and the group."""
+    group = await _find(request, name, owner)
+    await service_of(request).eraser.erase_group(group, destinations=destinations)
+    return Response(status_code=204)
 
 
 async def _find(request: Request, name: str, owner: str | None) -> Group:

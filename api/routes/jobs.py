@@ -13,7 +13,7 @@ from inkmill.api.http.headers import LONGEST_WAIT_SECONDS, preferred_wait, read_
 from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.call import Call
 from inkmill.api.openai.speech import AudioStream
-from inkmill.api.routes.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
+from inkmill.api.routes.queries import EVERYONE, WithDestinations, chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.submit.names import GroupName
 from inkmill.api.views import JobPage, JobView, PlanView, as_response
@@ -131,11 +131,12 @@ async def resend_webhook(request: Request, job_id: str) -> Response:
 
 
 @router.delete("/{job_id}", status_code=204)
-async def delete_job(request: Request, job_id: str) -> Response:
+async def delete_job(request: Request, job_id: str, destinations: WithDestinations = False) -> Response:
     """Stop the job, and erase it with its inputs and outputs."""
     service = service_of(request)
     await service.jobs.get(await authenticate(request), job_id)
-    await service.eraser.erase_job(job_id)
+    refuse_unknown_parameters(request)
+    await service.eraser.erase_job(job_id, destinations=destinations)
     return Response(status_code=204)
 
 

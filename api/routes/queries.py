@@ -1,8 +1,9 @@
 """Query parameters that several routes share."""
 
 from difflib import get_close_matches
+from typing import Annotated
 
-from fastapi import Request
+from fastapi import Query, Request
 
 from inkmill.api.http.auth import Caller
 from inkmill.api.service import service_of
@@ -11,6 +12,10 @@ from inkmill.infra.queue.quota import OPERATOR
 from inkmill.pipeline.validation import shown
 
 EVERYONE = "*"
+
+WithDestinations = Annotated[
+    bool, Query(description="Also remove the destinations that still hold its files.")
+]
 
 
 def refuse_unknown_parameters(request: Request) -> None:

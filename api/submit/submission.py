@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import logging
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -188,8 +187,7 @@ class Submissions:
         )
 
     async def _enqueue(self, admission: Admission, draft: Draft, retry_of: str | None = None) -> Job:
-        nonce = secrets.token_hex(6)
-        keys = [layout.input_key(admission.id, nonce, index) for index in range(len(draft.files))]
+        keys = [layout.new_input_key(admission.id) for _ in draft.files]
         for key, data in zip(keys, draft.files, strict=True):
             if data is not None:
                 await asyncio.to_thread(self.store.put, key, data, "application/octet-stream")

@@ -1,4 +1,4 @@
-"""`inkmill groups show|wait|close|cancel`."""
+"""`inkmill groups show|wait|close|cancel|delete`."""
 
 import argparse
 
@@ -8,19 +8,26 @@ from inkmill.cli.remote import (
     add_action,
     connect,
     describe_group,
+    print_deleted,
     print_json,
 )
 from inkmill.client import Group
 
 
 def register(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser("groups", help="show, wait for, close and cancel a group of jobs")
+    parser = subparsers.add_parser("groups", help="show, wait for, close, cancel and delete a group of jobs")
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     show = add_action(actions, "show", "count its jobs by status", _show)
     wait = add_action(actions, "wait", "wait for its jobs, and exit with 1 unless all succeed", _wait)
     close = add_action(actions, "close", "let no more jobs join it", _close)
     cancel = add_action(actions, "cancel", "cancel all its jobs that have not ended", _cancel)
-    for each in (show, wait, close, cancel):
+    delete = add_action(actions, "delete", "erase it and its jobs", _delete)
+    delete.add_argument(
+        "--destinations",
+        action="store_true",
+        help="Also remove the destinations that still hold their files.",
+    )
+    for each in (show, wait, close, cancel, delete):
         each.add_argument("name")
     close.add_argument("--webhook", metavar="URL", help="Gets one signed POST when all its jobs have ended.")
 
@@ -45,6 +52,13 @@ def _close(args: argparse.Namespace) -> int:
 def _cancel(args: argparse.Namespace) -> int:
     with connect(args) as client:
         return _print(args, client.cancel_group(args.name))
+
+
+def _delete(args: argparse.Namespace) -> int:
+    with connect(args) as client:
+        client.delete_group(args.name, destinations=args.destinations)
+    print_deleted([args.name], args.json)
+    return 0
 
 
 def _print(args: argparse.Namespace, group: Group) -> int:

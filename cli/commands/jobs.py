@@ -53,6 +53,11 @@ def register(subparsers: Subparsers) -> None:
     )
     for each in (cancel, delete, retry, webhook):
         each.add_argument("ids", nargs="+", metavar="ID")
+    delete.add_argument(
+        "--destinations",
+        action="store_true",
+        help="Also remove the destinations that still hold their files.",
+    )
     runs = {
         parser: _list,
         listing: _list,
@@ -128,7 +133,7 @@ def _resend_webhook(args: argparse.Namespace) -> int:
 def _delete(args: argparse.Namespace) -> int:
     with connect(args) as client:
         for job_id in args.ids:
-            client.delete(job_id)
+            client.delete(job_id, destinations=args.destinations)
     print_deleted(args.ids, "json" in args)
     return 0
 

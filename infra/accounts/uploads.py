@@ -18,6 +18,7 @@ USUAL_PURPOSE = "user_data"
 
 class Upload(Record):
     id: str
+    key: str  # its place in the store, which no caller is shown
     name: str
     content_type: str  # as its sender stated it; a job reads the file by its content
     bytes: int
@@ -43,8 +44,10 @@ class Uploads:
         purpose: str = USUAL_PURPOSE,
         per_minute: int | None = None,
     ) -> Upload:
+        upload_id = f"file_{secrets.token_hex(14)}"
         upload = Upload(
-            id=f"file_{secrets.token_hex(14)}",
+            id=upload_id,
+            key=layout.new_upload_key(owner, upload_id),
             name=name,
             content_type=content_type,
             bytes=len(data),
@@ -60,9 +63,8 @@ class Uploads:
         if outcome == "rate_limited":
             message = f"This key may upload {per_minute:,} files a minute. Slow down."
             raise TooMany(message, retry_seconds=float(wait_seconds))
-        key = layout.upload_key(owner, upload.id)
         try:
-            await asyncio.to_thread(self._store.put, key, data, "application/octet-stream")
+            await asyncio.to_thread(self._store.put, upload.key, data, "application/octet-stream")
         except StoreAway:
             await self._database.script("erase_upload", owner=owner, id=upload.id)
             raise
@@ -81,12 +83,14 @@ class Uploads:
         """Return the file's content, and restart its retention period."""
         if not _ID_PATTERN.fullmatch(upload_id):
             return None
-        if not await self._database.script("use_upload", owner=owner, id=upload_id):
+        stored = await self._database.script("use_upload", owner=owner, id=upload_id)
+        if not stored:
             return None
-        return await asyncio.to_thread(self._store.get, layout.upload_key(owner, upload_id))
+        return await asyncio.to_thread(self._store.get, Upload.model_validate_json(stored).key)
 
     async def erase(self, owner: str, upload_id: str) -> None:
-        await asyncio.to_thread(self._store.delete, [layout.upload_key(owner, upload_id)])
+        if upload := await self.get(owner, upload_id):
+            await asyncio.to_thread(self._store.delete, [upload.key])
         await self._database.script("erase_upload", owner=owner, id=upload_id)
 
     async def erase_all(self, owner: str) -> None:

@@ -51,6 +51,9 @@ class Groups:
             for each in scopes:
                 await self._database.script("erase_group", scope=each, age_seconds=age_seconds)
 
+    async def erase(self, group: Group) -> None:
+        await self._database.script("erase_group", scope=group.scope)
+
     async def erase_all(self, owner: str) -> None:
         for name in await self._database.command("SMEMBERS", Key.OWNED_GROUPS(owner)):
             await self._database.script("erase_group", scope=scope(owner, name))

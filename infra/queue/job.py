@@ -150,6 +150,8 @@ class Job(Record):
     text: str = ""  # all that the model has written so far
     playing: str | None = None  # the content type of the audio that its claim is passing to listeners
     outputs: list[Json[Output]] = Field(default=[], alias="kept")
+    placed: Json[list[str]] = []  # each output's key in `destinations/`; with these it cannot be canceled
+    displaced: Json[list[int]] = []  # the outputs whose destinations another job has won
     files_expired: bool = False
     error: Json[Failure] | None = None
     run: Json[Run] | None = None
@@ -164,6 +166,7 @@ class Job(Record):
     eta_seconds: float | None = None
     waiting_for_worker: bool = False
     previewed: bool = False
+    moderated: bool = False  # The installation had a moderation service when it was claimed.
 
     @property
     def written(self) -> str:

@@ -114,8 +114,9 @@ class JobQueue:
         job = await self._database.script("resend_webhook", id=job_id)
         return Job.model_validate_json(job) if job else None
 
-    async def cancel(self, job_id: str) -> Job | None:
-        job = await self._database.script("cancel", id=job_id)
+    async def cancel(self, job_id: str, *, erasing: bool = False) -> Job | None:
+        """A job that has begun to replace its destinations goes on, unless it is to be erased."""
+        job = await self._database.script("cancel", id=job_id, erasing=erasing)
         return Job.model_validate_json(job) if job else None
 
     async def erase(self, job_id: str) -> None:

@@ -90,7 +90,7 @@ class Leases:
 
     def is_moderated(self, job: Job) -> bool:
         """Nothing of such a job is shown until it has passed, so it has no previews and no live audio."""
-        return job.order.moderated or self._moderates_all
+        return job.moderated or job.order.moderated or self._moderates_all
 
     async def show(self, job: Job, preview: Preview) -> None:
         if not self.is_moderated(job):

@@ -8,6 +8,8 @@ from inkmill.infra.queue.job import Record
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
 
+_ENDED = ""
+
 
 class ModerationService(Record):
     url: str
@@ -30,5 +32,20 @@ class ModerationService(Record):
         stored = await database.shared("moderation")
         return cls.model_validate_json(stored) if stored else None
 
-    async def publish(self, database: Database) -> None:
-        await database.share("moderation", self.model_dump_json())
+
+async def publish_moderation(database: Database, settings: Settings) -> None:
+    """An API that says nothing of moderation leaves the installation's as it is."""
+    if service := ModerationService.from_settings(settings):
+        await database.share("moderation", service.model_dump_json())
+    elif settings.no_moderation:
+        await database.share("moderation", _ENDED)
+
+
+async def restore_moderation(database: Database, settings: Settings) -> None:
+    """A Redis that was restored from a backup may not know of it."""
+    if service := ModerationService.from_settings(settings):
+        await database.lasting("moderation", service.model_dump_json())
+
+
+async def moderation_was_ended(database: Database) -> bool:
+    return await database.shared("moderation") == _ENDED

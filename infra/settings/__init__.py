@@ -39,9 +39,11 @@ class Settings(
     )
 
     @model_validator(mode="after")
-    def _one_way_in(self) -> Self:
+    def _no_contradiction(self) -> Self:
         if self.no_auth and self.api_key:
             raise ValueError("--no-auth and --api-key contradict each other. Give one")
+        if self.no_moderation and self.moderation_url:
+            raise ValueError("--no-moderation and --moderation-url contradict each other. Give one")
         return self
 
     @property

@@ -40,7 +40,7 @@ class StoreSection(Section):
     url_seconds: Annotated[int, Field(ge=1, le=7 * DAY_SECONDS)] = 3600
     """How long a signed link lasts."""
     adopt_store: bool = False
-    """Pair this store with this Redis although they do not know each other. Give it to one API, once."""
+    """Pair this store with this Redis although they do not know each other. It works once."""
 
 
 class ModerationSection(Section):
@@ -53,7 +53,9 @@ class ModerationSection(Section):
     moderation_model: str | None = None
     """The `model` to ask it for. Default: the service's own."""
     moderation_patience_seconds: PositiveFloat = 30
-    """How long a worker holds a job while that service is away, before it fails the job."""
+    """How long a worker waits for one answer from that service, before it asks again."""
+    no_moderation: bool = False
+    """End the moderation that an API has set up for this installation."""
 
 
 class WorkerSection(Section):

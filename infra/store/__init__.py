@@ -33,6 +33,9 @@ class Store(Protocol):
     def delete(self, keys: Sequence[str]) -> None:
         """Keys that are not there are no error. One that is refused raises after the rest have gone."""
 
+    def check_name(self, key: str) -> None:
+        """Raise NameTaken if no file can have this key."""
+
     def move(self, source: str, target: str) -> bool:
         """Replace `target` in one step. False if there is no `source`. Raises NameTaken."""
 

@@ -1,17 +1,25 @@
-"""Puts outputs under their owners' own names, where no worker that has stalled can overwrite them.
+"""Puts outputs under their owners' own names. Redis records which output holds each name.
 
-A worker stages a copy under a name of its own, has Redis note that name if its claim still stands, and then
-moves the copy into place. Before the move it deletes every copy that was noted earlier for the same
-destination. So a worker that wakes up late has nothing left to move.
+A worker stages copies under names of its own, and Redis decides which of them go into place. Before a move,
+the worker deletes every copy that was staged earlier for that destination. So a worker that wakes up late
+has nothing left to move.
 """
 
 import asyncio
 import hashlib
-import secrets
+import json
+from collections.abc import Sequence
+from itertools import count
 
+from inkmill.infra.errors import Unavailable
 from inkmill.infra.queue.job import Job, Output
 from inkmill.infra.redis.database import Database
-from inkmill.infra.store import Store, StoreAway, layout
+from inkmill.infra.redis.keyspace import Key
+from inkmill.infra.store import Store, layout
+
+
+class OutputMissing(Exception):
+    """The store has lost an output that it had taken."""
 
 
 class Destinations:
@@ -19,25 +27,67 @@ class Destinations:
         self._database = database
         self._store = store
 
-    async def place(self, job: Job, output: Output) -> bool:
-        """Copy a kept output to its destination. Returns False if the claim no longer stands."""
-        assert job.order.destination
-        target = layout.destination_key(job.owner, job.order.destination, output.index)
-        destination = hashlib.sha256(target.encode()).hexdigest()[:32]
-        data = await asyncio.to_thread(self._store.get, output.key)
-        if data is None:
-            raise StoreAway(f"{output.key} is missing.", lasting=False)
+    async def place(self, job: Job, outputs: Sequence[Output]) -> bool:
+        """Copy all of a job's outputs to their destinations. Returns False if the claim no longer stands."""
+        files = []
+        for output in sorted(outputs, key=lambda output: output.index):
+            key = await self._choose_key(job, output.index)
+            await asyncio.to_thread(self._store.check_name, key)
+            staged = await asyncio.to_thread(self._stage, job, output)
+            digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+            files.append({"key": key, "staged": staged, "digest": digest})
+        verdict = await self._database.script("reserve_destinations", id=job.id, token=job.token, files=files)
+        if verdict == "again":
+            raise Unavailable("A destination is in use.", cause="Another job took it, or is being erased.")
+        if verdict != "lost":
+            for file, earlier in zip(files, verdict, strict=True):
+                if earlier is not None:
+                    await asyncio.to_thread(self._store.delete, earlier)
+                    await asyncio.to_thread(self._store.move, file["staged"], file["key"])
+                    done = [*earlier, file["staged"]]
+                    await self._database.script("forget_staged", destination=file["digest"], staged=done)
+        await asyncio.to_thread(self._store.delete, [file["staged"] for file in files])
+        return bool(verdict != "lost")
 
-        staged = layout.output_key(job.id, job.token, output.index, f"{secrets.token_hex(4)}.staged")
-        await asyncio.to_thread(self._store.put, staged, data, output.content_type)
-        noted = await self._database.script(
-            "reserve_destination", id=job.id, token=job.token, destination=destination, staged=staged
-        )
-        if not noted:
-            await asyncio.to_thread(self._store.delete, [staged])
-            return False
-        earlier = noted[: noted.index(staged)]
-        await asyncio.to_thread(self._store.delete, earlier)
-        moved = await asyncio.to_thread(self._store.move, staged, target)
-        await self._database.script("forget_staged", destination=destination, staged=[*earlier, staged])
-        return moved or await self.place(job, output)  # Another job was writing there at the same moment.
+    async def erase(self, job: Job) -> None:
+        """Delete those of an ended job's destinations that still hold its files."""
+        for key, output in zip(job.placed, job.outputs, strict=False):
+            if await self._database.script("erase_destination", id=job.id, key=key):
+                await asyncio.to_thread(self._delete_if_same, key, output)
+                await self._database.script("erase_destination", id=job.id, key=key, deleted=True)
+
+    async def forget_all(self, owner: str) -> None:
+        await self._database.script("forget_holders", owner=owner)
+
+    async def _choose_key(self, job: Job, index: int) -> str:
+        assert job.order.destination
+        if job.placed:
+            return job.placed[index]
+        for taken in count():
+            key = layout.destination_key(job.owner, job.order.destination, index, taken)
+            if index == 0 or not await self._was_named(job.owner, key):
+                break
+        return key
+
+    async def _was_named(self, owner: str, key: str) -> bool:
+        """Whether someone asked for this very name. A file of which Redis knows nothing counts as such."""
+        holder = await self._database.command("HGET", Key.HOLDERS(owner), key)
+        if holder:
+            return bool(json.loads(holder)["index"] == 0)
+        return await asyncio.to_thread(self._store.exists, key)
+
+    def _stage(self, job: Job, output: Output) -> str:
+        data = self._store.get(output.key)
+        if data is None:
+            raise OutputMissing
+        staged = layout.output_key(job.id, job.token, output.index, "staged")
+        self._store.put(staged, data, output.content_type)
+        return staged
+
+    def _delete_if_same(self, key: str, output: Output) -> None:
+        """A Redis that was restored does not know of the jobs that have written there since."""
+        digest = hashlib.sha256()
+        for piece in self._store.pieces(key):
+            digest.update(piece)
+        if digest.hexdigest() == output.sha256:
+            self._store.delete([key])

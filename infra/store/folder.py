@@ -66,6 +66,12 @@ class FolderStore:
         with _outages():
             return (self.root / key).is_file()
 
+    def check_name(self, key: str) -> None:
+        path = self.root / key
+        with _outages():
+            if path.is_dir() or any(parent.is_file() for parent in path.parents):
+                raise NameTaken
+
     def move(self, source: str, target: str) -> bool:
         with _outages():
             self._require_marker()

@@ -15,6 +15,11 @@ _REMEDY = (
     "Give every process the same --store and --redis-url. If one of the two was lost and has no backup, "
     "start one API once with --adopt-store."
 )
+_ADOPTED_BEFORE = (
+    "The store at --store and this Redis do not match, and --adopt-store has been used before. Is the store "
+    f"mounted? If one of the two was lost, put an empty file named `{layout.ADOPT_AGAIN}` at the top of the "
+    "store, and start again."
+)
 
 
 class Mismatch(Misconfigured):
@@ -62,14 +67,23 @@ class Installation:
         return True
 
     async def adopt(self) -> None:
-        """Pair the two even if they do not match. That unpairs any former partner of either."""
+        """Pair the two even if they do not match. That unpairs any former partner of either.
+
+        Both remember it, so that a flag which is left on adopts neither an empty folder nor an empty Redis.
+        """
         try:
             await self.join(may_found=True)
         except Mismatch:
+            was_used = await self._database.shared("adopted") or await self._exists(layout.ADOPTED)
+            if was_used and not await self._exists(layout.ADOPT_AGAIN):
+                raise Mismatch(_ADOPTED_BEFORE) from None
             fresh_id = secrets.token_hex(8)
             await self._database.share("id", fresh_id)
             await self._database.share("used_at", "0")  # It has seen none of this store's past.
             await self._mark(fresh_id, None)
+        await self._database.share("adopted", "yes")
+        await asyncio.to_thread(self._store.put, layout.ADOPTED, b"", "application/octet-stream")
+        await asyncio.to_thread(self._store.delete, [layout.ADOPT_AGAIN])
 
     async def gaps(self, silence_seconds: float) -> list[tuple[float, float]]:
         """The spans of time of which this Redis may know nothing, each from its start to its end."""

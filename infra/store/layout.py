@@ -2,10 +2,13 @@
 
 import json
 import re
+import secrets
 
 from inkmill.infra.queue.job import ID_PATTERN
 
 MARKER = "installation.json"
+ADOPTED = "adopted"  # Its presence says that --adopt-store has been used on this store.
+ADOPT_AGAIN = "adopt"  # An operator makes this file, to use that flag once more.
 PROBES = "probes/"  # The files of write tests.
 INPUTS = "inputs/"
 OUTPUTS = "outputs/"
@@ -22,9 +25,9 @@ _OURS = re.compile(
 )
 
 
-def input_key(job_id: str, nonce: str, index: int) -> str:
-    """The nonce keeps apart two requests that race with one idempotency key."""
-    return f"{INPUTS}{job_id}/{nonce}-{index}"
+def new_input_key(job_id: str) -> str:
+    """Nobody can guess it, and it keeps apart two requests that race with one idempotency key."""
+    return f"{INPUTS}{job_id}/{secrets.token_hex(16)}"
 
 
 def output_key(job_id: str, token: str, index: int, extension: str) -> str:
@@ -32,14 +35,16 @@ def output_key(job_id: str, token: str, index: int, extension: str) -> str:
     return f"{OUTPUTS}{job_id}/{token}-{index}.{extension}"
 
 
-def upload_key(owner: str, upload_id: str) -> str:
-    return f"{UPLOADS}{owner}/{upload_id}"
+def new_upload_key(owner: str, upload_id: str) -> str:
+    """Both ids are shown to others, so they must not be enough to find the file."""
+    return f"{UPLOADS}{owner}/{upload_id}-{secrets.token_hex(16)}"
 
 
-def destination_key(owner: str, destination: str, index: int) -> str:
-    """Output 0 of `a/b.png` goes to `a/b.png`, and output 1 to `a/b-2.png`."""
+def destination_key(owner: str, destination: str, index: int, taken: int = 0) -> str:
+    """Output 0 of `b.png` goes to `b.png`, and output 1 to `b-2.png`, or if that is taken to `b-2_1.png`."""
     stem, _, extension = destination.rpartition(".")
-    name = f"{stem}-{index + 1}.{extension}" if index else destination
+    number = f"{index + 1}_{taken}" if taken else f"{index + 1}"
+    name = f"{stem}-{number}.{extension}" if index else destination
     return f"{DESTINATIONS}{owner}/{name}"
 
 
@@ -71,3 +76,9 @@ def is_ours(key: str) -> bool:
 
 def job_of(key: str) -> str:
     return key.split("/")[1]
+
+
+def upload_of(key: str) -> tuple[str, str]:
+    """Its owner and its id."""
+    owner, name = key.split("/")[1:3]
+    return owner, name.partition("-")[0]

@@ -121,6 +121,9 @@ class S3Store:
                 return False
         return True
 
+    def check_name(self, key: str) -> None:
+        pass  # A bucket has no folders.
+
     def move(self, source: str, target: str) -> bool:
         with _outages():
             try:

@@ -6,6 +6,7 @@ import pytest
 
 from harness.cluster import Cluster
 from harness.receiver import Answer
+from harness.waiting import until
 
 
 def verdict(flagged, **more):
@@ -45,9 +46,7 @@ def test_the_words_each_reference_and_each_output_are_asked_about(moderated):
     [
         ([verdict(True)], "content_blocked"),
         ([verdict(False), verdict(True)], "content_blocked"),
-        ([verdict(False), Answer(500)], "moderation_unavailable"),
-        ([verdict(False), b'{"results": []}'], "moderation_unavailable"),
-        ([verdict(False), verdict(False, after=threading.Event())], "moderation_unavailable"),
+        ([verdict(False), Answer(413)], "moderation_unavailable"),
     ],
 )
 def test_nothing_is_shown_or_stored_that_has_not_passed(moderated, answers, code):
@@ -58,3 +57,27 @@ def test_nothing_is_shown_or_stored_that_has_not_passed(moderated, answers, code
     assert (job["error"]["code"], job["output"], "event: preview" in events) == (code, [], False)
     assert moderated.stored(job["id"]) == moderated.stored("blocked") == []
     assert (job["gpu_seconds"] > 0) == (len(answers) > 1)
+
+
+def test_a_job_waits_while_the_service_is_down_and_can_be_canceled_meanwhile(moderated):
+    silence = verdict(False, after=threading.Event())
+    moderated.receiver.serve("/check", silence, b'{"results": []}', Answer(503))
+    canceled = moderated.submit()
+    until(lambda: len(moderated.receiver.calls) > 3)
+    moderated.cancel(canceled)
+    job = moderated.submit()
+    moderated.receiver.serve("/check", Answer(503), verdict(False), Answer(503), verdict(False))
+    assert moderated.finish(job)["attempts"] == 1
+    assert moderated.stored(canceled["id"]) == []
+
+
+def test_an_api_without_the_setting_gets_no_job_past_moderation_until_it_is_ended(moderated):
+    moderated.receiver.serve("/check", verdict(True))
+    moderated.api.kill()
+    moderated.start_api()
+    assert moderated.finish(moderated.submit(), "failed")["error"]["code"] == "content_blocked"
+    moderated.api.kill()
+    moderated.start_api(no_moderation=True)
+    moderated.finish(moderated.submit())
+    moderated.api.kill()
+    moderated.start_api(moderation_url=f"{moderated.receiver.url}/check", moderation_api_key="secret")

@@ -186,7 +186,7 @@ end
 -- The job's worker died or its upstream failed. Any job that it held may be the cause, so each now runs alone.
 local function crash(job, failure)
   count(job, 'crashes')
-  if job.begun and tonumber(job.attempts) >= tonumber(job.max_attempts) then
+  if job.begun and not job.placed and tonumber(job.attempts) >= tonumber(job.max_attempts) then
     if failure then return end_job(job, 'failed', failure) end
     fail(job, 'worker_crashed', 'Its worker crashed or hung in each of ' .. job.attempts .. ' attempts.')
   else

@@ -5,6 +5,6 @@ local found = redis.call('ZREVRANGEBYSCORE', key.owned(args.scope, 'open'),
   '(' .. args.before, '-inf', 'WITHSCORES', 'LIMIT', 0, 100)
 for i = 1, #found, 2 do
   local job = load(found[i])
-  if job and not job.finished then end_job(job, 'canceled') end
+  if job and not job.finished and not job.placed then end_job(job, 'canceled') end
 end
 return found[#found] or false

@@ -46,7 +46,7 @@ local function first_in(line)
     local id = at_rank(line, 0)
     if not id then return end
     local job = load(id)
-    if not job.deadline or tonumber(job.deadline) > now then return job end
+    if not job.deadline or job.placed or tonumber(job.deadline) > now then return job end
     miss_deadline(job)
   end
 end
@@ -85,13 +85,19 @@ local function next_in_turn(level, guest)
   end
 end
 
+-- The installation's moderation applies to every job, whichever API took it.
+local function as_claimed(job)
+  job.moderated = (redis.call('HGET', key.installation(), 'moderation') or '') ~= ''
+  return snapshot(job)
+end
+
 local function lease(job, take)
   -- An empty worker begins at once, and the job may kill it before it can say so.
   args.begun = args.empty
   take(job, args)
   set_free_at(args.worker, free_at(args.worker) + job.cost * pace(job.model))
   redis.call('ZREM', key.willing(args.model), args.worker)
-  return snapshot(job)
+  return as_claimed(job)
 end
 
 -- A worker repeats a token until it has had the reply.
@@ -100,7 +106,7 @@ if claimed then
   local job = load_held({ id = claimed, token = args.token })
   if not job then return false end
   redis.call('ZADD', key.leases(), now + args.lease_seconds, job.id)
-  return snapshot(job)
+  return as_claimed(job)
 end
 
 local has_room = #args.priorities == #PRIORITIES

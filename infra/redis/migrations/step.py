@@ -16,6 +16,8 @@ class Files(Protocol):
 
     def exists(self, key: str) -> bool: ...
 
+    def move(self, source: str, target: str) -> bool: ...
+
 
 @dataclass(frozen=True)
 class ModelFacts:

@@ -1,8 +1,13 @@
 import hashlib
+import re
 
 import pytest
 
 from harness.waiting import until
+
+
+def content(service, output):
+    return service.s3.client.get_object(Bucket=service.s3.bucket, Key=output["key"])["Body"].read()
 
 
 def test_outputs_go_under_the_keys_own_folder_with_numbers_and_outlive_their_job(service, customer):
@@ -30,9 +35,62 @@ def test_in_a_folder_a_destination_is_replaced_never_expires_and_a_clash_fails_o
     cluster.start_api(image_retention_seconds=0.2, sweep_seconds=0.2)
     cluster.start_worker()
     assert cluster.post(destination="a.png", output_format="webp").status_code == 400
-    cluster.finish(cluster.submit(destination="é b/main", seed=1))
+    replaced = cluster.finish(cluster.submit(destination="é b/main", seed=1))
     job = cluster.finish(cluster.submit(destination="é b/main.png", seed=2))
     clash = cluster.finish(cluster.submit(destination="é b/main.png/inner.png"), "failed")
     assert clash["error"]["code"] == "destination_taken"
-    until(lambda: not cluster.stored(job["id"]))
+    cluster.finish(cluster.submit(destination="c-2.png/inner.png"))
+    cluster.finish(cluster.submit(destination="c.png", n=2), "failed")
+    assert cluster.stored("c.png") == []
+    until(lambda: cluster.get(replaced)["output"][0]["url"] is None)
+    until(lambda: "destinations" in cluster.get(job)["output"][0]["url"] and not cluster.stored(job["id"]))
     assert hashlib.sha256(cluster.download(job)).hexdigest() == job["output"][0]["sha256"]
+
+
+def test_the_later_submission_wins_though_it_ends_first_and_each_link_gives_its_own(service, tmp_path):
+    parent = service.submit(prompt=f"[count]{tmp_path / 'steps'}", priority="low", num_inference_steps=200)
+    older = service.submit(images=[f"job:{parent['id']}"], destination="race.png", seed=1)
+    newer = service.submit(destination="race.png", seed=2, priority="high")
+    (tmp_path / "steps.go").touch()
+    older, newer = service.finish(older), service.finish(newer)
+    assert older["finished_at"] > newer["finished_at"]
+    assert content(service, older["output"][0]) == service.download(newer)
+    assert hashlib.sha256(service.download(older)).hexdigest() == older["output"][0]["sha256"]
+
+
+def test_a_derived_name_replaces_only_a_derived_one(service, customer):
+    named = service.finish(service.submit(http=customer, destination="shoe-2.png"))
+    for _ in range(2):
+        pair = service.finish(service.submit(http=customer, destination="shoe.png", n=2))
+        assert pair["output"][1]["key"].endswith("/shoe-2_1.png")
+        assert content(service, pair["output"][1]) == service.download(pair, 1)
+    assert content(service, named["output"][0]) == service.download(named)
+
+
+def test_erasing_removes_only_the_destinations_that_still_hold_the_jobs_files(service, customer):
+    def made(destination, **more):
+        return service.finish(service.submit(http=customer, destination=destination, seed=1, **more))
+
+    def left():
+        return [key.rpartition("/")[2] for key in service.stored(f"destinations/{customer.owner}/")]
+
+    jobs = [made("a.png", group="lot/1", n=2), made("b.png", group="lot/1")]
+    later = made("a.png")
+    jobs.append(service.submit(http=customer, group="lot/1", prompt="[slow]", num_inference_steps=200))
+    assert customer.delete("/v1/groups/lot/1?destination=true").status_code == 400
+    assert service.http.delete("/v1/groups/lot/1").status_code == 404
+    assert customer.delete("/v1/groups/lot/1?destinations=true").status_code == 204
+    assert (left(), customer.get("/v1/groups/lot/1").status_code) == (["a.png"], 404)
+    assert [job["id"] for job in customer.get("/v1/jobs").json()["data"]] == [later["id"]]
+    assert not any(service.stored(job["id"]) for job in jobs)
+    customer.delete(f"/v1/jobs/{later['id']}?destinations=true").raise_for_status()
+    assert left() == []
+
+
+def test_nothing_that_a_caller_is_shown_names_an_input_or_an_upload(service, customer):
+    picture = service.download(service.finish(service.submit()))
+    upload = customer.post("/v1/files", files={"file": picture}).json()
+    job = service.finish(service.submit(http=customer, images=[f"file:{upload['id']}"]))
+    [first], [second] = service.stored(upload["id"]), service.stored(f"inputs/{job['id']}")
+    for key in (first, second):
+        assert re.search("[0-9a-f]{32}$", key)[0] not in f"{upload}{job}"

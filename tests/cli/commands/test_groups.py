@@ -31,5 +31,9 @@ def test_a_lot_is_made_retried_listed_closed_and_billed(service, tmp_path):
     assert (used["owner"], used["jobs"]) == (json.loads(run("me", "--json"))["id"], "2")
     assert run("usage").splitlines()[-1].split()[:3] == ["total", "2", "2"]
     assert inkmill(service, "usage", "--from", "soon", key=key).code == 2
+    run("jobs", "delete", job["id"], "--destinations")
+    assert service.stored(f"{used['owner']}/shop/")
+    assert run("groups", "delete", "spring", "--destinations") == "Deleted spring."
+    assert not service.stored(f"{used['owner']}/shop/")
     run("files", "delete", link)
     assert inkmill(service, "files", "delete", link, key=key).code == 1

@@ -102,10 +102,10 @@ async def test_a_worker_that_stalls_just_before_its_move_cannot_overwrite_a_dest
         job = await leases.claim(list(Priority), empty=True)
         store.put(job.token, content, "image/png")
         await desk.keep(job)
-        return job, (await desk.queue.get(job.id)).outputs[0]
+        return job, (await desk.queue.get(job.id)).outputs
 
     async def meanwhile():
-        await desk.queue.cancel(stale.id)
+        assert (await desk.queue.cancel(stale.id)).status == "running", "it is too late to cancel"
         assert await Destinations(desk.database, store).place(*await made(b"fresh"))
 
     def stall_then_move(source, target):
@@ -114,7 +114,11 @@ async def test_a_worker_that_stalls_just_before_its_move_cannot_overwrite_a_dest
 
     loop = asyncio.get_running_loop()
     stalling_store.move = stall_then_move
-    stale, output = await made(b"stale")
-    assert not await Destinations(desk.database, stalling_store).place(stale, output)
+    canceled = await made(b"canceled")
+    await desk.queue.cancel(canceled[0].id)
+    assert not await Destinations(desk.database, store).place(*canceled)
+    assert store.get("destinations/a/a.png") is None
+    stale, outputs = await made(b"stale")
+    assert await Destinations(desk.database, stalling_store).place(stale, outputs)
     assert store.get("destinations/a/a.png") == b"fresh"
     assert list(store.scan("outputs/")) == []

@@ -109,6 +109,21 @@ def test_after_flushall_nobody_gets_in_and_nothing_is_deleted_even_once_the_stor
     cluster.finish(cluster.submit())
 
 
+def test_a_flag_that_is_left_on_adopts_neither_an_unmounted_folder_nor_an_empty_redis(cluster, tmp_path):
+    cluster.settings["adopt_store"] = True
+    cluster.start_api().kill()
+    unmounted = tmp_path / "mount"
+    unmounted.mkdir()
+    for mistake in ({"store": unmounted}, {"redis_url": cluster.redis.url.removesuffix("0") + "1"}):
+        refused = cluster.run("api", **mistake)
+        assert (refused.wait(), "used before" in refused.log) == (2, True)
+    assert list(unmounted.iterdir()) == []
+    cluster.start_api().kill()
+    (unmounted / "adopt").touch()
+    cluster.start_api(store=unmounted)
+    assert (ready(cluster), (unmounted / "adopt").exists()) == (True, False)
+
+
 def test_a_worker_whose_folder_is_unmounted_writes_nothing_and_waits(cluster, tmp_path):
     cluster.start_api()
     root = cluster.settings["store"]

@@ -12,6 +12,7 @@ import tenacity
 
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.redis.migrations.format_2.orders import rewrite_job
+from inkmill.infra.redis.migrations.format_2.private_files import hide_files
 from inkmill.infra.redis.migrations.step import Context, Step
 
 _HERE = "migrations/format_2/"
@@ -61,7 +62,32 @@ async def index_jobs(context: Context) -> None:
         pass
 
 
-STEPS: list[Step] = [shut_out_format_1, move_jobs, rename_keys, index_jobs]
+async def record_destinations(context: Context) -> None:
+    cursor = "0"
+    while (cursor := await context.script(_HERE + "record_destinations", cursor=cursor, limit=_BATCH)) != "0":
+        pass
+
+
+async def hide_private_files(context: Context) -> None:
+    """Rename inputs and uploads. A new name follows from the old one and a secret, so a repeat finds it."""
+    secret = await context.database.shared("link_secret") or ""
+    cursor = "0"
+    while True:
+        cursor, found = await context.script(_HERE + "find_files", cursor=cursor, limit=_BATCH)
+        hiding = (asyncio.to_thread(hide_files, context.store, secret, *record) for record in found)
+        await context.script(_HERE + "save_records", records=await asyncio.gather(*hiding))
+        if cursor == "0":
+            return
+
+
+STEPS: list[Step] = [
+    shut_out_format_1,
+    move_jobs,
+    rename_keys,
+    index_jobs,
+    record_destinations,
+    hide_private_files,
+]
 
 
 async def _mark_store(context: Context) -> str | None:

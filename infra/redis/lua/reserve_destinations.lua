@@ -1,0 +1,45 @@
+#!lua flags=allow-oom
+-- Decide which of a job's staged `args.files` go to their destinations. From here on, it cannot be canceled.
+-- For each file, returns false or the staged files that the caller must delete before it moves its own.
+local job = load_held(args)
+if not job then return 'lost' end
+local holders, held = key.holders(job.owner), {}
+for i, file in ipairs(args.files) do
+  held[i] = cjson.decode(redis.call('HGET', holders, file.key) or 'false')
+  if held[i] and (held[i].erasing_until or 0) > now then return 'again' end
+  if held[i] and held[i].index == 0 and i > 1 and not job.placed then return 'again' end
+end
+
+-- The first output has the name that was asked for, which goes before any that was derived.
+local function beats(one, other)
+  if (one.index == 0) ~= (other.index == 0) then return one.index == 0 end
+  return tonumber(one.serial) >= tonumber(other.serial)
+end
+
+local function displace(holder)
+  local loser = load(holder.job)
+  if not loser or loser.serial ~= holder.serial then return end
+  local displaced = cjson.decode(loser.displaced or '[]')
+  displaced[#displaced + 1] = holder.index
+  save(loser, { displaced = cjson.encode(displaced) })
+end
+
+local placed, earlier = {}, {}
+for i, file in ipairs(args.files) do
+  local holder = { job = job.id, serial = job.serial, index = i - 1 }
+  placed[i], earlier[i] = file.key, false
+  if held[i] and not beats(holder, held[i]) then
+    displace(holder)
+  else
+    if held[i] and held[i].serial ~= job.serial then displace(held[i]) end
+    redis.call('HSET', holders, file.key, cjson.encode(holder))
+    local staged = key.staged(file.digest)
+    redis.call('ZREM', staged, file.staged)
+    earlier[i] = redis.call('ZRANGE', staged, 0, -1)
+    redis.call('ZADD', staged, now, file.staged)
+    redis.call('EXPIRE', staged, 7 * 86400) -- by then the sweep has removed what a crash left
+  end
+end
+save(job, { placed = cjson.encode(placed) })
+redis.call('ZREM', key.deadlines(), job.id)
+return earlier
