@@ -85,9 +85,7 @@ class JobView(BaseModel):
     gpu_seconds: float = Field(description="Of all its attempts, however it ended. Usage adds these up.")
     run: Run | None
     webhook: WebhookView | None
-    events_url: str | None = Field(
-        description="Its events, with no key. It expires as an output's `url` does."
-    )
+    events_url: str = Field(description="Its events, with no key. It expires as an output's `url` does.")
 
 
 class GroupView(BaseModel):

@@ -61,7 +61,7 @@ def _findings(cluster, jobs):
         "jobs that did not succeed": len(jobs) - len(succeeded),
         "destinations missing or unexpected": len(expected ^ set(cluster.stored("destinations/"))),
         "destinations with other bytes than their job's": sum(
-            hashlib.sha256(cluster.download(job)).hexdigest() != job["output"][0]["sha256"]
+            hashlib.sha256(cluster.read(job["output"][0])).hexdigest() != job["output"][0]["sha256"]
             for job in succeeded
         ),
         "group.ended events too many or too few": abs(

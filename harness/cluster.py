@@ -155,13 +155,19 @@ class Cluster:
         with self.client(None) as stranger:
             return stranger.get(self.get(job)["output"][index]["url"]).raise_for_status().content
 
+    def read(self, output):
+        """What the store holds at an output's `key`."""
+        if self.s3:
+            return self.s3.client.get_object(Bucket=self.s3.bucket, Key=output["key"])["Body"].read()
+        return Path(self.settings["store"], output["key"]).read_bytes()
+
     def fleet(self):
         return self.http.get("/v1/fleet").raise_for_status().json()
 
     def stored(self, containing="job_"):
         """Keys in the store, relative to its root."""
         if self.s3:
-            prefix = f"cluster-{self.port}/"
+            prefix = self.settings["store"].rpartition("/")[2] + "/"
             pages = self.s3.client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.s3.bucket, Prefix=prefix
             )

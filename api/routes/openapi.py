@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 
 from inkmill.api.models import Models
 from inkmill.api.openai import replies
-from inkmill.api.routes.events import ErrorEvent, PreviewEvent, ProgressEvent, TextEvent
+from inkmill.api.routes.events import ErrorEvent, PreviewEvent, ProgressEvent, ResultEvent, TextEvent
 from inkmill.api.submit.request import JobRequest
 from inkmill.api.views import GroupView, JobView, Moment
 
@@ -51,7 +51,7 @@ def group_ended(body: GroupWebhook) -> None: ...
 
 # The data of each route's events. FastAPI cannot give one answer a second media type with a model of its own.
 _EVENTS: Mapping[str, list[type[BaseModel]]] = {
-    "/v1/jobs/{job_id}/events": [ProgressEvent, TextEvent, PreviewEvent, JobView, ErrorEvent],
+    "/v1/jobs/{job_id}/events": [ProgressEvent, TextEvent, PreviewEvent, JobView, ResultEvent, ErrorEvent],
     "/v1/images/generations": [replies.PartialImageEvent, replies.CompletedImageEvent],
     "/v1/images/edits": [replies.PartialImageEvent, replies.CompletedImageEvent],
     "/v1/chat/completions": [replies.ChatChunk],

@@ -38,7 +38,8 @@ class Destinations:
             files.append({"key": key, "staged": staged, "digest": digest})
         verdict = await self._database.script("reserve_destinations", id=job.id, token=job.token, files=files)
         if verdict == "again":
-            raise Unavailable("A destination is in use.", cause="Another job took it, or is being erased.")
+            cause = "Another job has just taken it, or its file is being erased."
+            raise Unavailable("A destination is in use.", code="destination_busy", cause=cause)
         if verdict != "lost":
             for file, earlier in zip(files, verdict, strict=True):
                 if earlier is not None:

@@ -6,10 +6,6 @@ import pytest
 from harness.waiting import until
 
 
-def content(service, output):
-    return service.s3.client.get_object(Bucket=service.s3.bucket, Key=output["key"])["Body"].read()
-
-
 def test_outputs_go_under_the_keys_own_folder_with_numbers_and_outlive_their_job(service, customer):
     job = service.finish(service.submit(http=customer, destination="products/A 17#é/main.jpg", n=2))
     folder = f"destinations/{customer.owner}/products/A 17#é/"
@@ -54,7 +50,7 @@ def test_the_later_submission_wins_though_it_ends_first_and_each_link_gives_its_
     (tmp_path / "steps.go").touch()
     older, newer = service.finish(older), service.finish(newer)
     assert older["finished_at"] > newer["finished_at"]
-    assert content(service, older["output"][0]) == service.download(newer)
+    assert service.read(older["output"][0]) == service.download(newer)
     assert hashlib.sha256(service.download(older)).hexdigest() == older["output"][0]["sha256"]
 
 
@@ -63,8 +59,8 @@ def test_a_derived_name_replaces_only_a_derived_one(service, customer):
     for _ in range(2):
         pair = service.finish(service.submit(http=customer, destination="shoe.png", n=2))
         assert pair["output"][1]["key"].endswith("/shoe-2_1.png")
-        assert content(service, pair["output"][1]) == service.download(pair, 1)
-    assert content(service, named["output"][0]) == service.download(named)
+        assert service.read(pair["output"][1]) == service.download(pair, 1)
+    assert service.read(named["output"][0]) == service.download(named)
 
 
 def test_erasing_removes_only_the_destinations_that_still_hold_the_jobs_files(service, customer):
