@@ -2,9 +2,10 @@
 
 import json
 import re
+from contextlib import suppress
 
 _LINE_BREAK = re.compile(r"\r+\n|\r|\n")
-_BINARY = re.compile(r"[\x00-\x08]")
+_BINARY = re.compile(r"[\x00-\x08\x0e\x0f\x1b]")  # The last three switch alphabets in ISO 2022.
 _SHOWN_AROUND = 40
 
 
@@ -26,6 +27,14 @@ def read_text(data: bytes, name: str, encoding: str | None = None) -> str:
         before, after = text[: binary.start()], text[binary.start() :]
         raise _undecodable(name, "holds a control character, as misread or damaged text does", before, after)
     return text
+
+
+def is_misread_utf8(data: bytes, encoding: str) -> bool:
+    """Whether `encoding` would garble a UTF-8 file. Other text is hardly ever valid UTF-8 by chance."""
+    with suppress(UnicodeDecodeError):
+        text = data.decode("utf-8-sig")
+        return not data.isascii() and text != data.decode(encoding, "replace").removeprefix("\ufeff")
+    return False
 
 
 def _undecodable(name: str, fault: str, before: str, after: str) -> Undecodable:

@@ -3,6 +3,7 @@
 import difflib
 import re
 import unicodedata
+from pathlib import Path
 
 from inkmill.cli.inputs.flags import Fields, nickname
 from inkmill.client.schema import read_fields
@@ -67,9 +68,18 @@ def names_media(heading: str, cell: object) -> bool:
     if isinstance(cell, list):
         return any(names_media(heading, item) for item in cell)
     text = str(cell)
-    if text.startswith(("http://", "https://")) and _PICTURE_HEADING.search(heading):
+    if text.startswith(("http://", "https://")) and is_picture_heading(heading):
         return True
     return bool(_MEDIA_FILE.search(text))
+
+
+def media_stems(folder: Path) -> set[str]:
+    """The names of the pictures and recordings in a folder, in lower case and less their extensions."""
+    return {path.stem.lower() for path in folder.glob("*.*") if _MEDIA_FILE.search(path.name)}
+
+
+def is_picture_heading(heading: str) -> bool:
+    return bool(_PICTURE_HEADING.search(heading))
 
 
 def _loosely_named(fields: Fields) -> Fields:

@@ -2,8 +2,18 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from inkmill.cli.batch.columns import AROUND, FILE_NAME, NOTE, names_media, probably_meant, recognise
+from inkmill.cli.batch.columns import (
+    AROUND,
+    FILE_NAME,
+    NOTE,
+    is_picture_heading,
+    media_stems,
+    names_media,
+    probably_meant,
+    recognise,
+)
 from inkmill.cli.batch.table import Record
 from inkmill.cli.inputs.flags import Fields
 from inkmill.cli.remote import Mistake, say
@@ -13,7 +23,7 @@ Meanings = dict[str, str | None]
 
 
 def read_headings(
-    records: Sequence[Record], declared: Mapping[str | None, Fields], columns: Sequence[str]
+    records: Sequence[Record], declared: Mapping[str | None, Fields], columns: Sequence[str], folder: Path
 ) -> dict[str | None, Meanings]:
     """Work out the headings for each model. One that only another of the models knows is left out.
 
@@ -29,7 +39,7 @@ def read_headings(
     own = [heading for heading in headings if not any(heading in names for names in known.values())]
     unknown = [heading for heading in own if heading not in assigned]
     for fields in declared.values():
-        _refuse_unread_files(records, unknown, fields)
+        _refuse_unread_files(records, unknown, fields, media_stems(folder))
         _refuse_near_misses(unknown, fields)
     if titled := [heading for heading in unknown if heading.strip()]:
         say(
@@ -61,15 +71,21 @@ def _assigned(
     return assigned
 
 
-def _refuse_unread_files(records: Sequence[Record], unknown: Sequence[str], fields: Fields) -> None:
+def _refuse_unread_files(
+    records: Sequence[Record], unknown: Sequence[str], fields: Fields, stems: set[str]
+) -> None:
     takers = [name for name, field in fields.items() if field.is_file]
     for record in records:
         for heading, cell in record.cells:
-            if heading in unknown and names_media(heading, cell):
+            if heading not in unknown:
+                continue
+            is_stem = is_picture_heading(heading) and str(cell).lower() in stems
+            if is_stem or names_media(heading, cell):
+                use = "use them, once each has its extension" if is_stem else "use them"
                 raise Mistake(
                     f"The column {heading!r} names files, such as {str(cell)[:60]!r} on line {record.line}, "
                     f"but nothing would read them. Add {_flag(heading, next(iter(takers), 'FIELD'))} "
-                    f"to use them, {_flag(heading, FILE_NAME)} if they name the results, "
+                    f"to {use}, {_flag(heading, FILE_NAME)} if they name the results, "
                     f"or {_flag(heading, NOTE)} to leave them unread."
                 )
 

@@ -66,7 +66,7 @@ def read_rows(
     naming = {heading for heading in headings if recognise(heading, {}) == "model"}
     models = [_cell(record, naming) or options.get("model") for record in records]
     declared = _declared(records, models, fields_of)
-    meanings = read_headings(records, declared, columns)
+    meanings = read_headings(records, declared, columns, folder)
     rows: list[Row] = []
     faults: list[tuple[int, str]] = []
     repeats: Counter[str] = Counter()

@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from inkmill.cli.batch.columns import recognise
+from inkmill.cli.batch.columns import names_media, recognise
 from inkmill.cli.inputs.flags import Fields
 from inkmill.cli.remote import Mistake
+from inkmill.client.files import is_file
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"
@@ -47,6 +48,8 @@ def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
         records = list(_from_json(text, fields))
     elif header := _find_header(text, fields, expected=suffix in (".csv", ".tsv")):
         records = list(_from_sheet(text, header))
+        if header.separator == _NO_SEPARATOR:
+            _refuse_files_in_prompts(records, path.parent)
     elif suffix in (".csv", ".tsv") and text.strip():
         beginning = text.strip().splitlines()[0][:60]
         raise Mistake(
@@ -57,6 +60,7 @@ def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
         lines = enumerate(text.split("\n"), 1)
         records = [Record(number, [("prompt", line.strip())]) for number, line in lines if line.strip()]
         _refuse_flags(text)
+        _refuse_files_in_prompts(records, path.parent)
     if not records:
         raise Mistake(f"{path.name} has no rows.")
     return records
@@ -71,6 +75,19 @@ def _refuse_flags(text: str) -> None:
             "To set a field for each row, use a CSV with a column for it. "
             'If those words are meant, add a first line that says "prompt".'
         )
+
+
+def _refuse_files_in_prompts(records: list[Record], folder: Path) -> None:
+    """In `make it blue,out.png`, the picture is a second column that lacks its heading."""
+    for record in records:
+        for part in re.split(f"[{_SEPARATORS}]", str(record.cells[0][1])):
+            name = part.strip(' "')
+            if names_media("", name) and is_file(str(folder / name)):
+                raise Mistake(
+                    f"Line {record.line} names the file {name!r}, but nothing would read it: the whole line "
+                    'would be a prompt. Use a CSV with the header "prompt,images", '
+                    "or JSON if those words are meant."
+                )
 
 
 def _from_json(text: str, fields: Fields) -> Iterator[Record]:

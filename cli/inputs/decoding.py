@@ -4,7 +4,7 @@ import argparse
 import re
 
 from inkmill.cli.remote import Mistake
-from inkmill.infra.text import Undecodable, read_text
+from inkmill.infra.text import Undecodable, is_misread_utf8, read_text
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook (.xlsx, .ods or .numbers)",
@@ -28,6 +28,8 @@ def decode(data: bytes, name: str, encoding: str | None) -> str:
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise Mistake(f'{name} is {kind}. Save it as "CSV UTF-8".')
+    if encoding and is_misread_utf8(data, encoding):
+        raise Mistake(f"{name} is UTF-8, which --encoding {encoding} would garble. Leave that flag out.")
     try:
         text = read_text(data, name, encoding)
     except Undecodable as fault:

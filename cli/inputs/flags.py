@@ -135,6 +135,8 @@ def _add_fields(parser: _Parser, fields: Fields) -> None:
         taken.add("--text")
     for field in sorted(fields.values(), key=lambda field: field.exact_name_only):
         names = [nickname(field, fields), field.name.replace("_", "-")]
+        if field.name == "true_cfg_scale" and "guidance_scale" not in fields:
+            names.append("guidance-scale")  # Most other tools call it so.
         flags = [f"--{name}" for name in names if name and f"--{name}" not in taken]
         if field.name == "prompt" or not flags:
             continue

@@ -1,10 +1,11 @@
 """Finds which pixels of a mask's file mark the edit. Tools disagree: they may be white, clear or painted."""
 
+from functools import reduce
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image
+from PIL import Image, ImageChops
 
 MaskConvention = Literal["white", "clear", "painted"]
 MaskMode = Literal["auto", MaskConvention, "prefer_clear"]
@@ -14,9 +15,10 @@ Region = NDArray[np.bool_]
 MEANINGS: dict[MaskConvention, str] = {
     "white": "the bright pixels",
     "clear": "the transparent pixels",
-    "painted": "the opaque pixels",
+    "painted": "the painted pixels",
 }
 _SAMPLE_PIXELS = 2**16  # A region's colours are judged on about this many of its pixels.
+BRIGHT = 128  # A grey is marked from this level up.
 _NOISE = 24  # Lossy compression may move a colour by this many levels.
 _MOST = 0.8  # This share counts as all of a region, which leaves room for soft edges.
 _PHOTO_SHARE = 0.1  # A mask has no more mid-tones than this in common with its picture.
@@ -31,9 +33,29 @@ def marked_by(mask: Image.Image, reading: MaskConvention) -> Region:
         lowest = min(int(alpha.min()), 255 - 2 * _NOISE)  # An eraser may be translucent.
         return alpha <= (lowest + 255) // 2
     painted: Region = alpha > alpha.max() // 2  # A brush may be translucent.
-    if reading == "painted":
-        return painted
-    return painted & (np.asarray(mask.convert("L")) >= 128)
+    coloured = painted & _coloured(mask)
+    if reading == "painted":  # On an opaque sheet, only its colour tells a stroke from the ground.
+        return coloured if coloured.any() and _is_stray(~painted) else painted
+    bright = painted & (np.asarray(mask.convert("L")) >= BRIGHT)
+    return bright | coloured if _is_on_black(mask, painted & ~coloured) else bright
+
+
+def _coloured(mask: Image.Image) -> Region:
+    channels = mask.split()[:3]
+    spread = ImageChops.subtract(reduce(ImageChops.lighter, channels), reduce(ImageChops.darker, channels))
+    return np.asarray(spread) > 4 * _NOISE
+
+
+def _is_on_black(mask: Image.Image, ground: Region) -> bool:
+    return bool(ground.any() and np.median(_sample(mask, ground)) < 2 * _NOISE)
+
+
+def _opaque_readings(mask: Image.Image) -> list[MaskConvention]:
+    """A coloured mark on white may be the part to change, or the part to keep."""
+    coloured = _coloured(mask)
+    if coloured.any() and not _is_on_black(mask, ~coloured):
+        return ["white", "painted"]
+    return ["white"]
 
 
 def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[MaskConvention]:
@@ -42,7 +64,7 @@ def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[MaskConve
     clear = marked_by(mask, "clear")
     alpha = np.asarray(mask.getchannel("A"))
     if alpha.min() >= 128 and (clear.all() or not clear.any()):
-        return [] if _is_the_photo(mask, picture) else ["white"]
+        return [] if _is_the_photo(mask, picture) else _opaque_readings(mask)
     if clear.all():
         return ["clear"] if alpha.min() == alpha.max() else ["painted"]
 
@@ -50,7 +72,7 @@ def sensible_readings(mask: Image.Image, picture: Image.Image) -> list[MaskConve
     colours = _sample(mask, opaque)
     saturation = np.ptp(colours, axis=1)
     if _mostly(saturation < _NOISE) and _has_own_light_and_dark(mask, picture, opaque):
-        return ["white"] if _is_stray(clear) else ["clear", "white"]
+        return _opaque_readings(mask) if _is_stray(clear) else ["clear", "white"]
 
     is_one_colour = _alike(colours, np.median(colours, axis=0))
     is_copy = _alike(colours, _sample(picture, opaque))

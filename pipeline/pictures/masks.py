@@ -8,6 +8,7 @@ from PIL import Image, ImageChops, ImageFilter
 
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.pictures.mask_reading import (
+    BRIGHT,
     MEANINGS,
     MaskConvention,
     MaskMode,
@@ -46,6 +47,13 @@ def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings:
     reading = _choose_reading(mask, picture, mode)
     region = marked_by(mask, reading)
     if not region.any():
+        lightest = np.asarray(mask.convert("L")).max()
+        if reading == "white" and 0 < lightest < BRIGHT:
+            raise InputError(
+                f"{PARAM} is too dark: its brightest pixel is {lightest} of 255, and a mark needs {BRIGHT}. "
+                "Make it white where the edit goes.",
+                param=PARAM,
+            )
         raise InputError(
             f"{PARAM} marks nothing: it was read for {MEANINGS[reading]}, and has none. "
             "Make it white, or alpha 0, where the edit goes, or set mask_mode.",
@@ -64,7 +72,7 @@ def _choose_reading(mask: Image.Image, picture: Image.Image, mode: MaskMode) -> 
             'PNG, or send white on black. To change its bright pixels, set mask_mode to "white".',
             param=PARAM,
         )
-    if len(readings) > 1 and mode == "auto":
+    if len(readings) > 1 and (mode == "auto" or "clear" not in readings):
         choices = " or ".join(
             f'to "{each}" for {MEANINGS[each]} ({marked_by(mask, each).mean():.1%} of the picture)'
             for each in readings

@@ -12,7 +12,7 @@ from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import ImageLink
 from inkmill.pipeline.diffusion.config import Defaults, ModelIndex
 from inkmill.pipeline.diffusion.fields import Request
-from inkmill.pipeline.engine import Artifact
+from inkmill.pipeline.engine import Artifact, EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.families.qwen_image.model import QwenImage, QwenImageArchitecture, QwenImageInput
 from inkmill.pipeline.family import Limits
@@ -139,6 +139,11 @@ class QwenImageEdit(QwenImage):
         scale = filled["true_cfg_scale"]
         assert isinstance(scale, int | float)
         return super().is_native_only(filled) or scale > _MOST_FORWARDED_GUIDANCE
+
+    def check_device(self, options: EngineOptions) -> None:
+        if options.transformer and not options.model_named:  # The other checks download the usual model.
+            self.architecture.check_lone_transformer(options.transformer)
+        super().check_device(options)
 
     def check_tokenizer(self) -> None:
         if not self._is_located:

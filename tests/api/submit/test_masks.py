@@ -28,6 +28,8 @@ def mask(ink, ground, clear=None, box=BOX):
 # Each marks BOX, in the reading that stands beside it.
 PLAIN = {
     "white on black": (mask(WHITE, BLACK), "white"),
+    "red on black": (mask(RED, BLACK), "white"),
+    "blue on black": (mask((0, 0, 255, 255), BLACK), "white"),
     "a few stray clear pixels": (mask(WHITE, BLACK, np.s_[60, 50:53]), "white"),
     "a clear seam along an edge": (mask(WHITE, BLACK, np.s_[:, 63]), "white"),
     "red strokes on a clear layer": (mask(RED, CLEAR), "painted"),
@@ -171,3 +173,18 @@ def test_a_picture_is_extended_with_a_mask_as_the_manual_shows(service):
     result = decoded(service.download(job))
     assert (result.shape[:2], job["mask"]["share"]) == ((64, 128), 0.5)
     assert (result[:, 32:96] == PICTURE).all()
+
+
+@pytest.mark.parametrize("ink", [RED, (0, 0, 255, 255), (255, 255, 0, 255)])
+@pytest.mark.parametrize("mode", ["auto", "prefer_clear"])
+def test_a_coloured_mark_on_white_has_two_readings(ink, mode):
+    images = Image.fromarray(mask(ink, WHITE)), Image.fromarray(PICTURE)
+    with pytest.raises(InputError, match=r'mask_mode to "white".* or to "painted"'):
+        read_mask(*images, mode, [])
+    assert np.array_equal(np.asarray(read_mask(*images, "painted", []).marked) > 0, BOX)
+
+
+def test_a_dim_mark_is_refused_as_too_dark():
+    marks = Image.fromarray(mask((110, 110, 110, 255), BLACK))
+    with pytest.raises(InputError, match="too dark: its brightest pixel is 110"):
+        read_mask(marks, Image.fromarray(PICTURE), "auto", [])

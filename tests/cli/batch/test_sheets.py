@@ -213,3 +213,28 @@ def test_a_missing_sheet_and_a_file_for_a_folder_are_bad_input(service, tmp_path
     assert (missing.code, "a.csv: No such file" in missing.err) == (2, True)
     misplaced = inkmill(service, "batch", __file__, "-o", __file__)
     assert (misplaced.code, "should be a folder" in misplaced.err) == (2, True)
+
+
+@pytest.mark.parametrize(("name", "header"), [("a.csv", "prompt\n"), ("a.txt", "")])
+def test_a_picture_in_a_line_that_would_be_one_prompt_is_refused(check, tmp_path, name, header):
+    (tmp_path / "out.png").write_bytes(saved(SCENE))
+    assert "names the file 'out.png'" in check(name, f"{header}make it blue,out.png\n").err
+    assert check(name, f"{header}in, out, logo.png\n") == [{"prompt": "in, out, logo.png"}]
+
+
+def test_a_column_of_pictures_without_extensions_is_refused(check, tmp_path):
+    (tmp_path / "out.png").write_bytes(saved(SCENE))
+    assert "--column Photo=images" in check("a.csv", "prompt,Photo\nred,out\n").err
+    assert check("a.csv", "prompt,Photo\nred,later\n") == [{"prompt": "red"}]
+
+
+def test_an_encoding_that_would_garble_the_text_is_refused(check):
+    assert "a.txt is UTF-8" in check("a.txt", "un café", "--encoding", "cp1252").err
+    assert check("a.txt", "un café", "--encoding", "utf8") == [{"prompt": "un café"}]
+    japanese = "赤い猫".encode("iso2022_jp")
+    assert "--encoding" in check("a.txt", japanese).err
+    assert check("a.txt", japanese, "--encoding", "iso2022_jp") == [{"prompt": "赤い猫"}]
+
+
+def test_guidance_scale_is_a_flag_for_true_cfg_scale(check):
+    assert check("a.txt", "red", "--guidance-scale", "4") == [{"prompt": "red", "true_cfg_scale": 4}]

@@ -66,3 +66,10 @@ def test_a_file_that_does_not_say_its_version_needs_a_named_model(qwen_image_edi
         with pytest.raises(SetupError, match=f"Add --model .*{choice}"):
             model.check_device(options)
         model.check_device(named)
+
+
+def test_an_unmarked_file_is_refused_before_any_download(single, monkeypatch):
+    monkeypatch.setattr("inkmill.pipeline.checkpoint.Checkpoint.locate", lambda *_: pytest.fail("downloaded"))
+    settings = Settings(device="cpu", family="qwen-image-edit", transformer=single["unmarked"])
+    with pytest.raises(SetupError, match=r"Add --model .*Edit-2509"):
+        wiring.open_model(settings).check_device(wiring.engine_options(settings))
