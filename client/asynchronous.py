@@ -1,34 +1,31 @@
 """The asyncio client."""
 
 import asyncio
-import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from datetime import date
-from pathlib import Path
-from typing import Self, Unpack
+from functools import wraps
+from typing import Any, Concatenate, Self
 
 import httpx
 
-from inkmill.client.accounts import Limits
 from inkmill.client.errors import APIError
 from inkmill.client.events import EventReader
-from inkmill.client.flows import Filters, Flows, Input, Options
-from inkmill.client.records import (
-    ApiKey,
-    Event,
-    File,
-    Group,
-    Job,
-    Json,
-    Model,
-    Output,
-    Page,
-    Plan,
-    Usage,
-)
+from inkmill.client.flows import Flows
+from inkmill.client.records import Event, Job
 from inkmill.client.retries import Retries
-from inkmill.client.transport import Done, Flow, Outcome, Result, advance
+from inkmill.client.transport import Arguments, Done, Flow, Outcome, Result, advance
+
+
+def _awaitable(
+    flow: Callable[Concatenate[Flows, Arguments], Flow[Result]],
+) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
+    """Make a method that runs a flow to its end. It has the flow's arguments and docstring."""
+
+    @wraps(flow)
+    async def method(self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return await self._run(flow(self._flows, *args, **kwargs))
+
+    return method
 
 
 class AsyncClient:
@@ -46,24 +43,35 @@ class AsyncClient:
         self._flows = Flows(url, api_key, timeout_seconds, retry_seconds)
         self._http = http or httpx.AsyncClient(limits=httpx.Limits(max_connections=None))
 
-    async def generate(
-        self, input: Input, *, timeout_seconds: float | None = None, **options: Unpack[Options]
-    ) -> Job:
-        return await self._run(self._flows.generate(input, options, timeout_seconds))
-
-    async def submit(
-        self, input: Input, *, idempotency_key: str | None = None, **options: Unpack[Options]
-    ) -> Job:
-        return await self._run(self._flows.submit(input, options, idempotency_key))
-
-    async def check(self, input: Input, **options: Unpack[Options]) -> Plan:
-        return await self._run(self._flows.check(input, options))
-
-    async def get(self, job: Job | str) -> Job:
-        return await self._run(self._flows.get(job))
-
-    async def wait(self, job: Job | str, *, timeout_seconds: float | None = None) -> Job:
-        return await self._run(self._flows.wait(job, timeout_seconds))
+    generate = _awaitable(Flows.generate)
+    submit = _awaitable(Flows.submit)
+    check = _awaitable(Flows.check)
+    get = _awaitable(Flows.get)
+    wait = _awaitable(Flows.wait)
+    cancel = _awaitable(Flows.cancel)
+    delete = _awaitable(Flows.delete)
+    download = _awaitable(Flows.download)
+    save = _awaitable(Flows.save)
+    jobs = _awaitable(Flows.jobs)
+    models = _awaitable(Flows.models)
+    model = _awaitable(Flows.model)
+    fleet = _awaitable(Flows.fleet)
+    retry = _awaitable(Flows.retry)
+    resend_webhook = _awaitable(Flows.resend_webhook)
+    group = _awaitable(Flows.group)
+    wait_for_group = _awaitable(Flows.wait_for_group)
+    close_group = _awaitable(Flows.close_group)
+    cancel_group = _awaitable(Flows.cancel_group)
+    delete_group = _awaitable(Flows.delete_group)
+    upload = _awaitable(Flows.upload)
+    delete_file = _awaitable(Flows.delete_file)
+    usage = _awaitable(Flows.usage)
+    me = _awaitable(Flows.me)
+    keys = _awaitable(Flows.keys)
+    create_key = _awaitable(Flows.create_key)
+    change_key = _awaitable(Flows.change_key)
+    rotate_key = _awaitable(Flows.rotate_key)
+    revoke_key = _awaitable(Flows.revoke_key)
 
     async def watch(self, job: Job | str, *, previews: bool = True) -> AsyncGenerator[Event, None]:
         request, retries = self._flows.events_request(job, previews), Retries(self._flows.retry_seconds)
@@ -85,84 +93,6 @@ class AsyncClient:
             except (httpx.RequestError, APIError) as failure:
                 pause = retries.pause_after(failure)
             await asyncio.sleep(pause)
-
-    async def cancel(self, job: Job | str) -> Job:
-        return await self._run(self._flows.cancel(job))
-
-    async def delete(self, job: Job | str, *, destinations: bool = False) -> None:
-        await self._run(self._flows.delete(job, destinations))
-
-    async def download(self, output: Output) -> bytes:
-        return await self._run(self._flows.download(output))
-
-    async def save(self, job: Job | str, target: str | os.PathLike[str]) -> list[Path]:
-        return await self._run(self._flows.save(job, target))
-
-    async def jobs(
-        self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
-    ) -> Page:
-        return await self._run(self._flows.jobs(filters, limit, cursor))
-
-    async def models(self) -> list[Model]:
-        return await self._run(self._flows.models())
-
-    async def model(self, name: str | None = None) -> Model:
-        return await self._run(self._flows.model(name))
-
-    async def fleet(self) -> Json:
-        return await self._run(self._flows.fleet())
-
-    async def retry(self, job: Job | str, *, idempotency_key: str | None = None) -> Job:
-        return await self._run(self._flows.retry(job, idempotency_key))
-
-    async def resend_webhook(self, job: Job | str) -> Job:
-        return await self._run(self._flows.resend_webhook(job))
-
-    async def group(self, name: str) -> Group:
-        return await self._run(self._flows.group(name))
-
-    async def wait_for_group(self, name: str, *, timeout_seconds: float | None = None) -> Group:
-        return await self._run(self._flows.wait_for_group(name, timeout_seconds))
-
-    async def close_group(self, name: str, *, webhook: str | None = None) -> Group:
-        return await self._run(self._flows.close_group(name, webhook))
-
-    async def cancel_group(self, name: str) -> Group:
-        return await self._run(self._flows.cancel_group(name))
-
-    async def delete_group(self, name: str, *, destinations: bool = False) -> None:
-        await self._run(self._flows.delete_group(name, destinations))
-
-    async def upload(self, file: object) -> File:
-        return await self._run(self._flows.upload(file))
-
-    async def delete_file(self, file: File | str) -> None:
-        await self._run(self._flows.delete_file(file))
-
-    async def usage(
-        self, first: date | str | None = None, last: date | str | None = None, *, owner: str | None = None
-    ) -> list[Usage]:
-        return await self._run(self._flows.usage(first, last, owner))
-
-    async def me(self) -> ApiKey:
-        return await self._run(self._flows.me())
-
-    async def keys(self) -> list[ApiKey]:
-        return await self._run(self._flows.keys())
-
-    async def create_key(self, label: str, *, operator: bool = False, **limits: Unpack[Limits]) -> ApiKey:
-        return await self._run(self._flows.create_key(label, operator, limits))
-
-    async def change_key(
-        self, key: ApiKey | str, *, label: str | None = None, **limits: Unpack[Limits]
-    ) -> ApiKey:
-        return await self._run(self._flows.change_key(key, label, limits))
-
-    async def rotate_key(self, key: ApiKey | str) -> ApiKey:
-        return await self._run(self._flows.rotate_key(key))
-
-    async def revoke_key(self, key: ApiKey | str, *, erase: bool = False) -> None:
-        await self._run(self._flows.revoke_key(key, erase))
 
     async def aclose(self) -> None:
         await self._http.aclose()

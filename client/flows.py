@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, Unpack
 
 import httpx
 
@@ -51,53 +51,72 @@ class Flows(AccountFlows):
 
     _models: Sequence[Model] = ()  # as they were last listed
 
-    def submit(self, input: Input, options: Options, idempotency_key: str | None) -> Flow[Job]:
+    def submit(
+        self, input: Input, *, idempotency_key: str | None = None, **options: Unpack[Options]
+    ) -> Flow[Job]:
+        """Queue a job for a prompt, or for a mapping of the model's fields."""
         body = yield from self._body(input, options)
         # With a key, a request whose answer was lost can be sent again and still make one job.
         headers = {"idempotency-key": idempotency_key or uuid.uuid4().hex}
         request = self._request("POST", "/v1/jobs", body=body, headers=headers)
         return Job.parse((yield from self._json(request)))
 
-    def check(self, input: Input, options: Options) -> Flow[Plan]:
+    def check(self, input: Input, **options: Unpack[Options]) -> Flow[Plan]:
+        """Validate a request and its files, and return it with its defaults. Nothing is queued."""
         body = yield from self._body(input, options)
         return build(Plan, (yield from self._json(self._request("POST", "/v1/jobs/check", body=body))))
 
-    def generate(self, input: Input, options: Options, timeout_seconds: float | None) -> Flow[Job]:
-        job = yield from self.submit(input, options, None)
-        job = yield from self.wait(job, timeout_seconds)
+    def generate(
+        self, input: Input, *, timeout_seconds: float | None = None, **options: Unpack[Options]
+    ) -> Flow[Job]:
+        """Submit a job, and wait for it to succeed. Raises JobFailed or WaitTimeout."""
+        job = yield from self.submit(input, **options)
+        job = yield from self.wait(job, timeout_seconds=timeout_seconds)
         if job.status != "succeeded":
             raise JobFailed(job)
         return job
 
-    def get(self, job: Job | str, hold_seconds: float = 0) -> Flow[Job]:
+    def get(self, job: Job | str) -> Flow[Job]:
+        """Read the job as it stands now."""
+        return self._read_job(job, hold_seconds=0)
+
+    def _read_job(self, job: Job | str, hold_seconds: float) -> Flow[Job]:
         query = {"wait": f"{hold_seconds:.3f}" if hold_seconds > 0 else None}
         request = self._request("GET", path_to("jobs", job), query=query, hold_seconds=hold_seconds)
         return Job.parse((yield from self._json(request)))
 
-    def wait(self, job: Job | str, timeout_seconds: float | None) -> Flow[Job]:
+    def wait(self, job: Job | str, *, timeout_seconds: float | None = None) -> Flow[Job]:
+        """Return the job once it has ended, even if it failed. Raises WaitTimeout."""
         deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
         while isinstance(job, str) or not job.ended:
-            job = yield from self.get(job, min(_HOLD_SECONDS, deadline - time.monotonic()))
+            job = yield from self._read_job(job, min(_HOLD_SECONDS, deadline - time.monotonic()))
             if not job.ended and time.monotonic() >= deadline:
                 raise WaitTimeout(job)
         return job
 
     def cancel(self, job: Job | str) -> Flow[Job]:
+        """Stop the job. One that has already ended stays as it is."""
         return Job.parse((yield from self._json(self._request("POST", f"{path_to('jobs', job)}/cancel"))))
 
-    def delete(self, job: Job | str, destinations: bool) -> Flow[None]:
+    def delete(self, job: Job | str, *, destinations: bool = False) -> Flow[None]:
+        """Erase a job, with its inputs and outputs. `destinations` adds those that still hold its files."""
         query = {"destinations": json.dumps(destinations)}
         yield from self._send(self._request("DELETE", path_to("jobs", job), query=query))
 
-    def retry(self, job: Job | str, idempotency_key: str | None) -> Flow[Job]:
+    def retry(self, job: Job | str, *, idempotency_key: str | None = None) -> Flow[Job]:
+        """Queue a new job with an ended one's request, seed and files."""
         headers = {"idempotency-key": idempotency_key or uuid.uuid4().hex}
         request = self._request("POST", f"{path_to('jobs', job)}/retry", headers=headers)
         return Job.parse((yield from self._json(request)))
 
     def resend_webhook(self, job: Job | str) -> Flow[Job]:
+        """Have an ended job's webhook sent again."""
         return Job.parse((yield from self._json(self._request("POST", f"{path_to('jobs', job)}/webhook"))))
 
-    def jobs(self, filters: Filters, limit: int | None, cursor: str | None) -> Flow[Page]:
+    def jobs(
+        self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
+    ) -> Flow[Page]:
+        """List jobs, newest first. The filters are `status`, `group`, `created_after` and `owner`."""
         query: Json = {**filters, "limit": limit, "cursor": cursor}
         if isinstance(moment := filters.get("created_after"), datetime):
             query["created_after"] = moment.astimezone().isoformat()
@@ -105,9 +124,11 @@ class Flows(AccountFlows):
         return Page([Job.parse(job) for job in page["data"]], page["next"])
 
     def group(self, name: str) -> Flow[Group]:
+        """Count a group's jobs by status."""
         return build(Group, (yield from self._json(self._request("GET", path_to("groups", name)))))
 
-    def wait_for_group(self, name: str, timeout_seconds: float | None) -> Flow[Group]:
+    def wait_for_group(self, name: str, *, timeout_seconds: float | None = None) -> Flow[Group]:
+        """Return the group once all its jobs have ended, or as it stands when the time is up."""
         deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
         while True:
             group = yield from self.group(name)
@@ -116,19 +137,23 @@ class Flows(AccountFlows):
                 return group
             yield min(_GROUP_POLL_SECONDS, seconds_left)
 
-    def close_group(self, name: str, webhook: str | None) -> Flow[Group]:
+    def close_group(self, name: str, *, webhook: str | None = None) -> Flow[Group]:
+        """Let no more jobs join. `webhook` gets one `group.ended` when all have ended."""
         request = self._request("POST", f"{path_to('groups', name)}/close", body={"webhook": webhook})
         return build(Group, (yield from self._json(request)))
 
     def cancel_group(self, name: str) -> Flow[Group]:
+        """Cancel the group's unfinished jobs. It stays open."""
         request = self._request("POST", f"{path_to('groups', name)}/cancel")
         return build(Group, (yield from self._json(request)))
 
-    def delete_group(self, name: str, destinations: bool) -> Flow[None]:
+    def delete_group(self, name: str, *, destinations: bool = False) -> Flow[None]:
+        """Erase the group, and each of its jobs as `delete` does."""
         query = {"destinations": json.dumps(destinations)}
         yield from self._send(self._request("DELETE", path_to("groups", name), query=query))
 
     def upload(self, file: object) -> Flow[File]:
+        """Send a path, bytes, an open file or a PIL image once, to use it in many jobs."""
         file = Path(file) if isinstance(file, str) else file
         data = files.content(file)
         if data is None:
@@ -139,15 +164,18 @@ class Flows(AccountFlows):
         return build(File, (yield from self._json(self._request("POST", "/v1/files", upload=(name, data)))))
 
     def delete_file(self, file: File | str) -> Flow[None]:
+        """Erase an upload. Jobs that were submitted with it keep their own copies."""
         file_id = file.removeprefix("file:") if isinstance(file, str) else file.id
         yield from self._send(self._request("DELETE", path_to("files", file_id)))
 
     def models(self) -> Flow[list[Model]]:
+        """List the models, with the schemas of their inputs."""
         listing = yield from self._json(self._request("GET", "/v1/models"))
         self._models = [build(Model, model) for model in listing["data"]]
         return list(self._models)
 
-    def model(self, name: str | None) -> Flow[Model]:
+    def model(self, name: str | None = None) -> Flow[Model]:
+        """Return the model of that name, or the one that a job gets if it names none."""
         known = self._models if name in (None, *(model.id for model in self._models)) else []
         known = known or (yield from self.models())
         for model in known:
@@ -158,9 +186,11 @@ class Flows(AccountFlows):
         raise APIError(f"{fault}. The service has: {names}.", 400, "model_not_found", "model")
 
     def fleet(self) -> Flow[Json]:
+        """Return the workers and each model's load."""
         return (yield from self._json(self._request("GET", "/v1/fleet")))
 
     def download(self, output: Output) -> Flow[bytes]:
+        """Return one output's bytes, checked against its checksum. An expired link is renewed."""
         try:
             data = yield from self._fetch(output)
         except APIError:  # the link has expired, most likely, and a fresh read signs a new one
@@ -175,9 +205,13 @@ class Flows(AccountFlows):
         return data
 
     def save(self, job: Job | str, target: str | os.PathLike[str]) -> Flow[list[Path]]:
+        """Wait for the job, and write its outputs as `target`, `target-2` and so on, or into a folder.
+
+        Nothing is converted, so another format's extension is refused. The input's `output_format` chooses.
+        """
         if files.is_url(target):
             raise InkmillError(f"The target is {os.fspath(target)!r}, but should be a path on this machine.")
-        job = yield from self.wait(job, None)
+        job = yield from self.wait(job)
         if job.status != "succeeded":
             raise JobFailed(job)
         paths = files.destinations(job, target)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -19,6 +19,7 @@ from inkmill.client.retries import Retries
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Outcome = httpx.Response | httpx.RequestError | None
 Flow = Generator[httpx.Request | float, Outcome, Result]
