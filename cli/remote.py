@@ -16,6 +16,7 @@ from inkmill.client.files import is_url
 from inkmill.client.transport import DEFAULT_URL
 
 Handler = Callable[[argparse.Namespace], int]
+Action = Callable[[Client, argparse.Namespace], int]
 RETRY_SECONDS = 2  # Someone is waiting at a terminal, and a wrong --url should fail at once.
 PATIENT_RETRY_SECONDS = 120  # A command that waits for jobs outlasts a restart of the service, or a quota.
 # Controls, line breaks, overrides of direction and surrogates. Joiners stay: Persian and emoji need them.
@@ -35,13 +36,24 @@ def add_address(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, default=argparse.SUPPRESS, help=meaning)
 
 
-def add_action(subparsers: Subparsers, name: str, summary: str, run: Handler) -> argparse.ArgumentParser:
+def add_action(
+    subparsers: Subparsers, name: str, summary: str, run: Action, retry_seconds: float = RETRY_SECONDS
+) -> argparse.ArgumentParser:
     """Add a command that calls the service, and that can print its answer as JSON."""
     parser = subparsers.add_parser(name, help=summary)
     add_address(parser)
     parser.add_argument("--json", action="store_true", help="Print JSON.")
-    parser.set_defaults(run=reporting(run))
+    parser.set_defaults(run=connected(run, retry_seconds))
     return parser
+
+
+def connected(action: Action, retry_seconds: float = RETRY_SECONDS) -> Handler:
+    @reporting
+    def run(args: argparse.Namespace) -> int:
+        with connect(args, retry_seconds) as client:
+            return action(client, args)
+
+    return run
 
 
 def local_path(text: str) -> str:

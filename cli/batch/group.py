@@ -15,7 +15,7 @@ _FILE = ".inkmill-batch.group"
 class BatchGroup:
     """The group that this run's jobs join, and the one that the last run's joined."""
 
-    name: str | None  # It is None if the service has no groups.
+    name: str
     earlier_name: str | None
 
 
@@ -27,10 +27,8 @@ def open_group(client: Client, folder: Path, named: str | None) -> BatchGroup:
         if not named and client.group(name).closed:
             name = _new_name()
     except APIError as refusal:
-        if refusal.status != 404:
+        if refusal.code != "group_not_found":
             raise
-        if refusal.code != "group_not_found":  # The service is of a release that has no groups.
-            return BatchGroup(None, earlier)
     write_whole(folder / _FILE, name.encode())
     return BatchGroup(name, earlier)
 

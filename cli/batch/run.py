@@ -125,7 +125,7 @@ class Batch:
         key = self._ledger.idempotency_key(row)
         return await self._client.submit(row.input, idempotency_key=key, **row.options)
 
-    async def _submit_with_notes(self, row: Row, group: str | None) -> Job:
+    async def _submit_with_notes(self, row: Row, group: str) -> Job:
         """The row's own columns join its metadata, unless the service finds them too large."""
         key = self._ledger.idempotency_key(row)
         options = row.options | Options(group=group)

@@ -109,10 +109,9 @@ async def _work(args: argparse.Namespace, rows: list[Row], ledger: Ledger) -> No
         await check_rows(client, unsent)
         with connect(args, PATIENT_RETRY_SECONDS) as blocking:
             group = open_group(blocking, args.output, args.group)
-            if group.name:
-                say(f"The jobs join the group {group.name}.")
+            say(f"The jobs join the group {group.name}.")
             await Batch(client, ledger, args.output, group).run(rows, args.parallel)
-            if group.name and not args.group:  # A group that the user named may get more jobs later.
+            if not args.group:  # A group that the user named may get more jobs later.
                 close_group(blocking, group.name)
 
 

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_action, connect, print_deleted, print_json
+from inkmill.cli.remote import add_action, print_deleted, print_json
+from inkmill.client import Client
 
 
 def register(subparsers: Subparsers) -> None:
@@ -15,21 +16,19 @@ def register(subparsers: Subparsers) -> None:
     add_action(actions, "delete", "erase uploads", _delete).add_argument("ids", nargs="+", metavar="ID")
 
 
-def _upload(args: argparse.Namespace) -> int:
+def _upload(client: Client, args: argparse.Namespace) -> int:
     uploads = []
-    with connect(args) as client:
-        for path in args.paths:
-            uploads.append(client.upload(path))
-            if not args.json:
-                print(uploads[-1].link)
+    for path in args.paths:
+        uploads.append(client.upload(path))
+        if not args.json:
+            print(uploads[-1].link)
     if args.json:
         print_json([upload.raw for upload in uploads])
     return 0
 
 
-def _delete(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        for file_id in args.ids:
-            client.delete_file(file_id)
+def _delete(client: Client, args: argparse.Namespace) -> int:
+    for file_id in args.ids:
+        client.delete_file(file_id)
     print_deleted(args.ids, args.json)
     return 0

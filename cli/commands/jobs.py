@@ -8,15 +8,14 @@ from typing import get_args
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.remote import (
     add_address,
-    connect,
+    connected,
     local_path,
     print_deleted,
     print_json,
     print_table,
     printable,
-    reporting,
 )
-from inkmill.client import Job
+from inkmill.client import Client, Job
 from inkmill.client.flows import Filters
 from inkmill.client.records import Status
 
@@ -70,28 +69,26 @@ def register(subparsers: Subparsers) -> None:
     for each, run in runs.items():
         add_address(each)
         each.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="Print JSON.")
-        each.set_defaults(run=reporting(run))
+        each.set_defaults(run=connected(run))
 
 
-def _list(args: argparse.Namespace) -> int:
+def _list(client: Client, args: argparse.Namespace) -> int:
     jobs: list[Job] = []
     limit = getattr(args, "limit", _USUAL_LIMIT)
     filters = {name: getattr(args, name) for name in Filters.__annotations__ if name in args}
     cursor = None
-    with connect(args) as client:
-        while True:
-            count = min(limit - len(jobs), _PAGE)
-            page = client.jobs(limit=count, cursor=cursor, **filters)
-            jobs += page.data
-            if not (cursor := page.next) or len(jobs) >= limit:
-                break
+    while True:
+        count = min(limit - len(jobs), _PAGE)
+        page = client.jobs(limit=count, cursor=cursor, **filters)
+        jobs += page.data
+        if not (cursor := page.next) or len(jobs) >= limit:
+            break
     return _print_jobs(args, jobs)
 
 
-def _show(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        job = client.wait(args.id) if args.output else client.get(args.id)
-        saved = client.save(job, args.output) if args.output else []
+def _show(client: Client, args: argparse.Namespace) -> int:
+    job = client.wait(args.id) if args.output else client.get(args.id)
+    saved = client.save(job, args.output) if args.output else []
     if "json" in args:
         print_json(job.raw)
         return 0
@@ -115,25 +112,21 @@ def _show(args: argparse.Namespace) -> int:
     return 0
 
 
-def _cancel(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        return _print_jobs(args, [client.cancel(job_id) for job_id in args.ids])
+def _cancel(client: Client, args: argparse.Namespace) -> int:
+    return _print_jobs(args, [client.cancel(job_id) for job_id in args.ids])
 
 
-def _retry(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        return _print_jobs(args, [client.retry(job_id) for job_id in args.ids])
+def _retry(client: Client, args: argparse.Namespace) -> int:
+    return _print_jobs(args, [client.retry(job_id) for job_id in args.ids])
 
 
-def _resend_webhook(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        return _print_jobs(args, [client.resend_webhook(job_id) for job_id in args.ids])
+def _resend_webhook(client: Client, args: argparse.Namespace) -> int:
+    return _print_jobs(args, [client.resend_webhook(job_id) for job_id in args.ids])
 
 
-def _delete(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        for job_id in args.ids:
-            client.delete(job_id, destinations=args.destinations)
+def _delete(client: Client, args: argparse.Namespace) -> int:
+    for job_id in args.ids:
+        client.delete(job_id, destinations=args.destinations)
     print_deleted(args.ids, "json" in args)
     return 0
 

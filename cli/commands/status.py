@@ -3,7 +3,8 @@
 import argparse
 
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_action, connect, print_json, print_table
+from inkmill.cli.remote import add_action, print_json, print_table
+from inkmill.client import Client
 
 _WORKER_COLUMNS = ("id", "model", "state", "device", "precision", "jobs")
 
@@ -12,9 +13,8 @@ def register(subparsers: Subparsers) -> None:
     add_action(subparsers, "status", "show the queues and the workers", _run)
 
 
-def _run(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        fleet = client.fleet()
+def _run(client: Client, args: argparse.Namespace) -> int:
+    fleet = client.fleet()
     if args.json:
         print_json(fleet)
         return 0

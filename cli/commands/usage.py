@@ -6,7 +6,8 @@ import sys
 
 from inkmill.cli.batch.manifest import inert
 from inkmill.cli.flags import Subparsers
-from inkmill.cli.remote import add_action, connect, print_json, print_table
+from inkmill.cli.remote import add_action, print_json, print_table
+from inkmill.client import Client
 
 _COLUMNS = ("date", "owner", "model", "jobs", "outputs", "megapixels", "gpu_seconds")
 
@@ -19,9 +20,8 @@ def register(subparsers: Subparsers) -> None:
     parser.add_argument("--csv", action="store_true", help="Print CSV.")
 
 
-def _run(args: argparse.Namespace) -> int:
-    with connect(args) as client:
-        days = client.usage(args.first, args.last, owner=args.owner)
+def _run(client: Client, args: argparse.Namespace) -> int:
+    days = client.usage(args.first, args.last, owner=args.owner)
     if args.json:
         print_json([day.raw for day in days])
     elif args.csv:
