@@ -20,6 +20,7 @@ from inkmill.api.submit.planning import Planner
 from inkmill.api.submit.submission import Submissions
 from inkmill.api.views import JobView, OutputView, view_job
 from inkmill.infra.accounts.api_keys import Keyring
+from inkmill.infra.accounts.storage import Storage
 from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.errors import NotFound
 from inkmill.infra.queue.fleet import Fleet
@@ -58,6 +59,7 @@ class Service:
         self.keyring = Keyring(database)
         self.loras = open_loras(settings) if settings.loras else None
         self.groups = Groups(database)
+        self.storage = Storage(database, store)
         self.uploads = Uploads(database, store)
         self.pairing = Pairing(database, store, self.queue, settings)
         planner = Planner(settings)

@@ -14,6 +14,7 @@ class Limits(TypedDict, total=False):
     max_running: int | None
     per_minute: int | None
     monthly_gpu_seconds: float | None
+    max_stored_bytes: int | None
     max_priority: Priority
 
 

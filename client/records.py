@@ -210,6 +210,7 @@ class ApiKey:
     max_running: int | None
     per_minute: int | None
     monthly_gpu_seconds: float | None
+    max_stored_bytes: int | None
     max_priority: Priority
     created_at: datetime | None
     revoked_at: datetime | None

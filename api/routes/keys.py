@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1", tags=["Keys"])
 
 _Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
+_Bytes = Annotated[int, Field(ge=0, lt=10**14, strict=True)]
 _Seconds = Annotated[float, Field(ge=0, le=10**12, strict=True)]
 
 
@@ -33,6 +34,7 @@ class KeyChange(BaseModel, extra="forbid"):
     max_running: _Count | None = Field(None, description="Jobs that workers may hold for it at once.")
     per_minute: _Count | None = Field(None, description="Jobs that it may submit in a minute.")
     monthly_gpu_seconds: _Seconds | None = Field(None, description="For each calendar month, in UTC.")
+    max_stored_bytes: _Bytes | None = Field(None, description="What its files may hold together.")
     max_priority: Priority | None = None
 
     def limits(self) -> dict[str, object]:

@@ -55,10 +55,11 @@ class Dependents:
         """Returns whether the job has stopped waiting for this parent."""
         position = [source.parent for source in job.order.sources].index(parent_id)
         try:
-            seeds = {}
+            seeds: dict[int, int] = {}
+            size = 0
             if position not in job.parent_seeds:
-                seeds = await self._copy_outputs(job, parent_id, parent)
-            complete = await self._queue.supply(job, parent_id, seeds)
+                seeds, size = await self._copy_outputs(job, parent_id, parent)
+            complete = await self._queue.supply(job, parent_id, seeds, size)
             if complete:
                 await self._plan(complete)
         except _ModelUnknown:
@@ -77,13 +78,14 @@ class Dependents:
             await self._queue.fail_blocked(job, failure)
         return True
 
-    async def _copy_outputs(self, job: Job, parent_id: str, parent: Job | None) -> dict[int, int]:
-        """Returns each copy's seed, by its position among the job's files."""
+    async def _copy_outputs(self, job: Job, parent_id: str, parent: Job | None) -> tuple[dict[int, int], int]:
+        """Returns each copy's seed, by its position among the job's files, and the bytes of them all."""
         if parent is None:
             raise _ParentUnusable("was erased")
         if parent.status is not Status.SUCCEEDED:
             raise _ParentUnusable("was canceled" if parent.status is Status.CANCELED else "failed")
         seeds = {}
+        size = 0
         for position, source in enumerate(job.order.sources):
             if source.parent != parent_id:
                 continue
@@ -95,9 +97,10 @@ class Dependents:
                 raise _ParentUnusable("has lost its outputs")
             await asyncio.to_thread(self._store.put, job.order.files[position], data, output.content_type)
             seeds[position] = output.seed
+            size += len(data)
         if await self._queue.get(job.id) is None:  # It was erased while its copies were being made.
             await asyncio.to_thread(self._store.delete, job.order.files)
-        return seeds
+        return seeds, size
 
     async def _plan(self, job: Job) -> None:
         model = self._models.get(job.model)

@@ -188,6 +188,9 @@ class Submissions:
 
     async def _enqueue(self, admission: Admission, draft: Draft, retry_of: str | None = None) -> Job:
         keys = [layout.new_input_key(admission.id) for _ in draft.files]
+        input_bytes = sum(len(data) for data in draft.files if data)
+        if keys:
+            await asyncio.to_thread(self.store.check_room, input_bytes)
         for key, data in zip(keys, draft.files, strict=True):
             if data is not None:
                 await asyncio.to_thread(self.store.put, key, data, "application/octet-stream")
@@ -202,6 +205,7 @@ class Submissions:
                 deadline_seconds=draft.deadline_seconds,
                 receiver=receiver_of(admission.owner, order.webhook) if order.webhook else None,
                 retry_of=retry_of,
+                input_bytes=input_bytes,
             )
         except (Conflict, KeyRevoked, TooMany):
             # After Unavailable the files stay, because the job may exist and need them.

@@ -24,6 +24,7 @@ _LIMITS = {
     "max_running": "Jobs that workers may hold for it at once",
     "per_minute": "Jobs a minute",
     "monthly_gpu_seconds": "GPU-seconds in a calendar month",
+    "max_stored_bytes": "What its files may hold together",
 }
 
 

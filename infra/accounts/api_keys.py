@@ -14,7 +14,9 @@ from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 
 _SPELLING = re.compile(r"ink_([0-9a-f]{10})_[0-9a-f]{48}")
-USUAL_QUOTA = Quota(max_waiting=1000, per_minute=1200, max_priority=Priority.NORMAL)
+USUAL_QUOTA = Quota(
+    max_waiting=1000, per_minute=1200, max_priority=Priority.NORMAL, max_stored_bytes=20 * 10**9
+)
 
 
 class ApiKey(Record):

@@ -8,6 +8,7 @@ import time
 
 from inkmill.infra.errors import KeyRevoked, TooMany
 from inkmill.infra.queue.job import Record
+from inkmill.infra.queue.quota import storage_refusal
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store, StoreAway, layout
@@ -44,6 +45,7 @@ class Uploads:
         purpose: str = USUAL_PURPOSE,
         per_minute: int | None = None,
     ) -> Upload:
+        await asyncio.to_thread(self._store.check_room, len(data))
         upload_id = f"file_{secrets.token_hex(14)}"
         upload = Upload(
             id=upload_id,
@@ -55,14 +57,21 @@ class Uploads:
             created=time.time(),
             purpose=purpose,
         )
-        outcome, wait_seconds = await self._database.script(
-            "save_upload", owner=owner, id=upload.id, record=upload.model_dump_json(), per_minute=per_minute
+        outcome, detail = await self._database.script(
+            "save_upload",
+            owner=owner,
+            id=upload.id,
+            record=upload.model_dump_json(),
+            bytes=upload.bytes,
+            per_minute=per_minute,
         )
         if outcome == "revoked":
             raise KeyRevoked
         if outcome == "rate_limited":
             message = f"This key may upload {per_minute:,} files a minute. Slow down."
-            raise TooMany(message, retry_seconds=float(wait_seconds))
+            raise TooMany(message, retry_seconds=float(detail))
+        if outcome != "saved":
+            raise storage_refusal(outcome, int(detail))
         try:
             await asyncio.to_thread(self._store.put, upload.key, data, "application/octet-stream")
         except StoreAway:

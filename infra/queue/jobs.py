@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from inkmill.infra.errors import Conflict, KeyRevoked, ServiceError, TooMany
 from inkmill.infra.queue.job import Failure, Job, Order, Preview, Priority, Status
-from inkmill.infra.queue.quota import OPERATOR, Quota
+from inkmill.infra.queue.quota import OPERATOR, Quota, storage_refusal
 from inkmill.infra.redis import keyspace
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
@@ -59,6 +59,7 @@ class JobQueue:
         native_only: bool = False,
         receiver: str | None = None,
         retry_of: str | None = None,
+        input_bytes: int = 0,
     ) -> Job:
         """Add a job, or return the one that has its id. One whose order names parents is blocked.
 
@@ -73,6 +74,7 @@ class JobQueue:
             receiver=receiver,
             parents=order.parents or None,
             retry_of=retry_of,
+            input_bytes=input_bytes,
             max_attempts=self._settings.max_attempts,
         )
         assert job
@@ -159,10 +161,12 @@ class JobQueue:
         found = await self._database.script("dependents", id=parent_id, limit=_AT_ONCE)
         return [Job.model_validate_json(job) for job in found]
 
-    async def supply(self, job: Job, parent_id: str, seeds: Mapping[int, int]) -> Job | None:
+    async def supply(self, job: Job, parent_id: str, seeds: Mapping[int, int], size: int = 0) -> Job | None:
         """Note that the job has its copies of this parent's outputs. Returns it if it now lacks no file."""
         as_text = {position: str(seed) for position, seed in seeds.items()}  # Lua would round a large one.
-        complete = await self._database.script("supply", id=job.id, parent=parent_id, seeds=as_text)
+        complete = await self._database.script(
+            "supply", id=job.id, parent=parent_id, seeds=as_text, bytes=size
+        )
         return Job.model_validate_json(complete) if complete else None
 
     async def unblock(self, job: Job, order: Order, cost: float, *, native_only: bool = False) -> None:
@@ -219,6 +223,8 @@ class JobQueue:
             return None
         if outcome in ("accepted", "repeated"):
             return Job.model_validate_json(detail)
+        if outcome in ("files_full", "records_full"):
+            raise storage_refusal(outcome, int(detail))
         raise self._refusal(outcome, detail, quota)
 
     def _refusal(self, outcome: str, wait_seconds: str, quota: Quota) -> ServiceError:

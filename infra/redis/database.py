@@ -24,7 +24,7 @@ from inkmill.infra.redis.url import TIMEOUT_SECONDS, open_pool
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-_SHARED_LUA = "prelude mirror usage turns outbox groups transitions snapshot admission"
+_SHARED_LUA = "prelude mirror storage usage turns outbox groups transitions snapshot admission"
 _REFUSALS = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
 
 

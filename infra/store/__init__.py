@@ -18,6 +18,7 @@ REVALIDATE = "private, no-cache"  # A browser must ask again, or it would show a
 class Stored:
     key: str
     modified: float
+    size: int
 
 
 class Store(Protocol):
@@ -32,6 +33,9 @@ class Store(Protocol):
 
     def delete(self, keys: Sequence[str]) -> None:
         """Keys that are not there are no error. One that is refused raises after the rest have gone."""
+
+    def check_room(self, size: int) -> None:
+        """Raise Unavailable if a caller's file would take from the room that outputs and Redis need."""
 
     def check_name(self, key: str) -> None:
         """Raise NameTaken if no file can have this key."""

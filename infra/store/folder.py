@@ -3,13 +3,18 @@
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from inkmill.infra.errors import Unavailable
 from inkmill.infra.store import LINK_ROUTE, PIECE_BYTES, NameTaken, StoreAway, Stored, layout
 from inkmill.infra.store.links import LinkSigner
+
+_RESERVED_SHARE = 0.1
+_MOST_RESERVED_BYTES = 2 * 10**9
 
 
 class FolderStore:
@@ -66,6 +71,13 @@ class FolderStore:
         with _outages():
             return (self.root / key).is_file()
 
+    def check_room(self, size: int) -> None:
+        with _outages():
+            disk = shutil.disk_usage(self.root)
+        if disk.free - size < min(disk.total * _RESERVED_SHARE, _MOST_RESERVED_BYTES):
+            message = "The server's disk is nearly full, so it takes no more files. Jobs without files go on."
+            raise Unavailable(message, code="store_full", cause=f"{self.root} has {disk.free:,} bytes free.")
+
     def check_name(self, key: str) -> None:
         path = self.root / key
         with _outages():
@@ -102,7 +114,8 @@ class FolderStore:
             for parent, _, names in os.walk(self.root / folder):
                 for path in (Path(parent, name) for name in names):
                     with suppress(FileNotFoundError):
-                        yield Stored(path.relative_to(self.root).as_posix(), path.stat().st_mtime)
+                        facts = path.stat()
+                        yield Stored(path.relative_to(self.root).as_posix(), facts.st_mtime, facts.st_size)
 
     def full_key(self, key: str) -> str:
         return key

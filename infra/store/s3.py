@@ -121,6 +121,9 @@ class S3Store:
                 return False
         return True
 
+    def check_room(self, size: int) -> None:
+        pass  # A bucket does not fill up.
+
     def check_name(self, key: str) -> None:
         pass  # A bucket has no folders.
 
@@ -158,7 +161,8 @@ class S3Store:
         with _outages():
             for page in pages.paginate(Bucket=self._bucket, Prefix=self.full_key(folder)):
                 for found in page.get("Contents", []):
-                    yield Stored(found["Key"].removeprefix(self._prefix), found["LastModified"].timestamp())
+                    key = found["Key"].removeprefix(self._prefix)
+                    yield Stored(key, found["LastModified"].timestamp(), found["Size"])
 
     def full_key(self, key: str) -> str:
         return self._prefix + key

@@ -10,6 +10,7 @@ const LIMITS = {
   max_running: "Running jobs",
   per_minute: "Jobs a minute",
   monthly_gpu_seconds: "GPU-seconds a month",
+  max_stored_bytes: "Stored bytes",
 };
 const PRIORITIES = ["low", "normal", "high"];
 const SUMMED = ["jobs", "outputs", "megapixels", "gpu_seconds"];

@@ -22,6 +22,9 @@ local function refusal()
     return { 'group_closed', '' }
   end
 
+  local full = storage_refusal(args.owner, args.id, args.input_bytes or 0)
+  if full then return full end
+
   local depth, cost, own_weight = 0, 0, 0
   for _, priority in ipairs(PRIORITIES) do
     local jobs, their_cost = waiting(args.model, priority)

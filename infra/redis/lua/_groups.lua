@@ -27,6 +27,7 @@ local function join_group(job)
   if redis.call('HSETNX', key.group(scope), 'name', job.group) == 1 then
     redis.call('HSET', key.group(scope), 'owner', job.owner, 'created', now)
     redis.call('SADD', key.owned_groups(job.owner), job.group)
+    count_stored(job.owner, 'group:' .. job.group, 0, RECORD_BYTES)
   end
   redis.call('ZREM', key.retained('groups'), scope)
   redis.call('ZADD', key.owned(scope, 'any'), job.serial, job.id)

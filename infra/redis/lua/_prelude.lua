@@ -108,9 +108,14 @@ local function count(job, counter, amount)
   redis.call('HINCRBYFLOAT', key.totals(job.model), counter, amount or 1)
 end
 
+local api_keys = {}
+
 local function api_key_of(owner)
-  local record = redis.call('HGET', key.api_keys(), owner)
-  return record and cjson.decode(record) or { quota = {} }
+  if not api_keys[owner] then
+    local record = redis.call('HGET', key.api_keys(), owner)
+    api_keys[owner] = record and cjson.decode(record) or { quota = {} }
+  end
+  return api_keys[owner]
 end
 
 -- A request may still be under way when its key is revoked and erased, and must then leave nothing behind.

@@ -154,6 +154,11 @@ local function retain(job)
   redis.call('ZADD', key.retained('files'), job.finished, job.id)
 end
 
+-- A job that did not succeed may have cost its owner nothing, so its record counts as stored.
+local function count_fruitless(job)
+  if job.status ~= 'finished' then count_stored(job.owner, job.id, nil, RECORD_BYTES + #job.order) end
+end
+
 local function end_job(job, status, failure)
   if job.token then redis.call('PUBLISH', key.worker_news(job.worker_name), job.id) end
   become(job, status, { finished = now, ended_at = stamp, error = failure or false })
@@ -163,6 +168,7 @@ local function end_job(job, status, failure)
   observe(job, 'duration', now - job.created)
   if job.receiver then owe_webhook(job.id, job.receiver) else retain(job) end
   add_ended_job_to_usage(job)
+  count_fruitless(job)
   clear_block(job)
   notify_dependents(job.id)
   if job.group then count_end_in_group(scope_of(job), job.id, job.status) end

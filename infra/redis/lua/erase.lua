@@ -11,6 +11,7 @@ if job then
   end
   if job.receiver then schedule_webhook(job.id, job.receiver, nil) end
   redis.call('DEL', key.job(job.id))
+  count_stored(job.owner, job.id, 0, 0)
   unmirror_job(job)
 end
 redis.call('ZREM', key.retained('records'), args.id)

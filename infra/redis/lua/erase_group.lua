@@ -5,6 +5,7 @@ if args.age_seconds and (at_rest_since or now) > now - args.age_seconds then ret
 local group = load_group(args.scope)
 if group then
   redis.call('SREM', key.owned_groups(group.owner), group.name)
+  count_stored(group.owner, 'group:' .. group.name, 0, 0)
   if group.receiver then schedule_webhook(args.scope, group.receiver, nil) end
 end
 for _, index in ipairs({ 'any', 'open', 'queued', 'started', 'finished', 'failed', 'canceled' }) do

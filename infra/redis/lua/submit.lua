@@ -13,6 +13,7 @@ save(job, {
   serial = redis.call('HINCRBY', key.installation(), 'serial', 1),
 })
 redis.call('ZADD', key.owned(job.owner, 'any'), job.serial, job.id)
+if args.input_bytes > 0 then count_stored(job.owner, job.id, args.input_bytes) end
 if job.deadline then redis.call('ZADD', key.deadlines(), job.deadline, job.id) end
 if job.group then join_group(job) end
 local retried = args.retry_of and load(args.retry_of)

@@ -4,6 +4,8 @@
 local job = load(args.id)
 if not job or job.finished or not job.blocked then return false end
 local seeds = cjson.decode(job.parent_seeds or '{}')
+local copied = next(args.seeds)
+if copied and not seeds[copied] then count_stored(job.owner, job.id, stored_under(job.owner, job.id) + args.bytes) end
 for file, seed in pairs(args.seeds) do seeds[file] = seed end
 save(job, { parent_seeds = cjson.encode(seeds) })
 

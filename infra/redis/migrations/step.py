@@ -1,6 +1,6 @@
 """What a step of a migration is given."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +15,9 @@ class Files(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
     def exists(self, key: str) -> bool: ...
+
+    def scan(self, folder: str) -> Iterator[Any]:
+        """Each file has a `key` and a `size`."""
 
     def move(self, source: str, target: str) -> bool: ...
 

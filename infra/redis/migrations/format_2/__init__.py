@@ -6,11 +6,13 @@ has its new name, and a script in this folder can call all that the queue's own 
 
 import asyncio
 import json
+from collections import Counter
 from pathlib import PurePosixPath
 
 import tenacity
 
 from inkmill.infra.errors import Misconfigured
+from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.redis.migrations.format_2.orders import rewrite_job
 from inkmill.infra.redis.migrations.format_2.private_files import hide_files
 from inkmill.infra.redis.migrations.step import Context, Step
@@ -19,6 +21,7 @@ _HERE = "migrations/format_2/"
 _MARKER = "installation.json"
 _QUIET_SECONDS = 3  # Every process of format 1 writes to Redis at least once a second.
 _BATCH = 500
+_MAX_STORED_BYTES = 20 * 10**9
 
 
 async def shut_out_format_1(context: Context) -> None:
@@ -80,6 +83,26 @@ async def hide_private_files(context: Context) -> None:
             return
 
 
+async def count_stored_bytes(context: Context) -> None:
+    cursor = "0"
+    while (cursor := await context.script(_HERE + "count_records", cursor=cursor, limit=_BATCH)) != "0":
+        pass
+    sizes: Counter[str] = Counter()
+    for file in await asyncio.to_thread(list, context.store.scan("inputs/")):
+        sizes[file.key.split("/")[1]] += file.size
+    entries = list(sizes.items())
+    for start in range(0, len(entries), _BATCH):
+        await context.script(_HERE + "count_inputs", sizes=dict(entries[start : start + _BATCH]))
+
+
+async def limit_keys(context: Context) -> None:
+    for stored in await context.database.command("HVALS", Key.API_KEYS()):
+        key = json.loads(stored)
+        if not key.get("operator"):
+            key["quota"].setdefault("max_stored_bytes", _MAX_STORED_BYTES)
+        await context.script("save_key", id=key["id"], record=json.dumps(key), earlier=stored)
+
+
 STEPS: list[Step] = [
     shut_out_format_1,
     move_jobs,
@@ -87,6 +110,8 @@ STEPS: list[Step] = [
     index_jobs,
     record_destinations,
     hide_private_files,
+    count_stored_bytes,
+    limit_keys,
 ]
 
 

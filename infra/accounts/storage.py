@@ -1,0 +1,29 @@
+"""Counts a key's files towards its `max_stored_bytes`. The queue's scripts count a job's inputs."""
+
+import asyncio
+
+from inkmill.infra.errors import KeyRevoked
+from inkmill.infra.queue.quota import storage_refusal
+from inkmill.infra.redis.database import Database
+from inkmill.infra.store import Store
+
+
+class Storage:
+    """A name, such as `voice:ID`, stands for one of an owner's files. Both calls are safe to repeat."""
+
+    def __init__(self, database: Database, store: Store) -> None:
+        self._database = database
+        self._store = store
+
+    async def reserve(self, owner: str, name: str, size: int) -> None:
+        """Call it before writing the file. It replaces what the name counted, or raises a ServiceError."""
+        await asyncio.to_thread(self._store.check_room, size)
+        outcome, limit = await self._database.script("reserve_storage", owner=owner, name=name, bytes=size)
+        if outcome == "revoked":
+            raise KeyRevoked
+        if outcome != "reserved":
+            raise storage_refusal(outcome, int(limit))
+
+    async def release(self, owner: str, name: str) -> None:
+        """Call it once the file is deleted, or could not be written."""
+        await self._database.script("release_storage", owner=owner, name=name)
