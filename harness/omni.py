@@ -287,7 +287,7 @@ async def _stream(events, twist, call):
         data = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
         return ((f"event: {event['type']}\n" if named else "") + f"data: {data}\n\n").encode()
 
-    first = 2 if call.path == "audio/speech" else 1  # A WAV header is an event of its own.
+    first = 1
     try:
         yield b"".join(map(encode, events[:first]))
         while twist.hold and not twist.hold.is_set():  # noqa: ASYNC110

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -26,6 +27,7 @@ PINS = (
 def ask_reference(orders, device="cpu"):
     """An order is a checkpoint's `folder` and a job's `input`. Its answer is greedy codes and their sound.
 
+    An input's `after` holds the text and the codes that a designed voice goes on from.
     An order with no input is answered with the names and shapes of the makers' tensors.
     """
     from harness.overlays import overlay
@@ -89,12 +91,26 @@ def _speak(folder, job, device, loaded):
         loaded[folder].processor.tokenizer = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=False)
     speaker = loaded[folder]
     made = []
-    generate = type(speaker.model).generate
-    speaker.model.generate = lambda **given: made.append(generate(speaker.model, **given)) or made[0]
+    generate = partial(type(speaker.model).generate, speaker.model)
+    if "after" in job:  # A designed voice goes on as a clone does, with no speaker's vector.
+        text, codes = job["after"]
+        speaker.model.generate_speaker_prompt = lambda _: [None]
+        generate = partial(
+            generate,
+            ref_ids=speaker._tokenize_texts([speaker._build_ref_text(text)]),
+            voice_clone_prompt={
+                "ref_code": [torch.tensor(codes)],
+                "icl_mode": [True],
+                "x_vector_only_mode": [False],
+            },
+        )
+    speaker.model.generate = lambda **given: made.append(generate(**given)) or made[0]
     given = {name: job[name] for name in ("language", "max_new_tokens", "repetition_penalty") if name in job}
     given |= {"text": job["prompt"], "do_sample": False, "subtalker_dosample": False}
     if "ref_audio" in job:
-        recording = soundfile.read(job["ref_audio"], dtype="float32")
+        samples, rate = soundfile.read(job["ref_audio"], dtype="float32")
+        recording = np.pad(samples, (0, rate // 2)), rate  # We end a recording with silence too.
+        given["non_streaming_mode"] = True
         cloning = {name: job[name] for name in ("ref_text", "x_vector_only_mode") if name in job}
         sounds, _ = speaker.generate_voice_clone(ref_audio=recording, **cloning, **given)
     elif "voice" in job:

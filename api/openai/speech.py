@@ -21,12 +21,12 @@ from inkmill.api.openai.translation import flatten, take, translate
 from inkmill.api.service import service_of
 from inkmill.api.views import warnings_of
 from inkmill.infra.errors import ServiceError, Unavailable
+from inkmill.pipeline.audio.formats import MOST_HEADER_BYTES, without_lengths
 
 router = APIRouter()
 
 _SPELLINGS = {"input": "prompt", "response_format": "output_format"}
 _EVENT_BYTES = 24_000  # as base64, a line that stream readers accept
-_MOST_HEADER_BYTES = 128
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
@@ -89,8 +89,8 @@ class Heard:
         self._take(data[:repeated])
         if self._position < self._count:
             return b""
-        skipped = self._header_bytes
-        if self._hash.digest() != self._digest or self._new_opening[skipped:] != self._opening[skipped:]:
+        same_opening = without_lengths(self._new_opening) == without_lengths(self._opening)
+        if self._hash.digest() != self._digest or not same_opening:
             raise _interrupted()
         self._take(data[repeated:])
         self._count = self._position
@@ -103,18 +103,10 @@ class Heard:
             raise _interrupted()
 
     def _take(self, data: bytes) -> None:
-        room = _MOST_HEADER_BYTES - len(self._new_opening)
+        room = MOST_HEADER_BYTES - len(self._new_opening)
         self._new_opening += data[:room]
         self._hash.update(data[room:])
         self._position += len(data)
-
-    @property
-    def _header_bytes(self) -> int:
-        """A WAV header states lengths, which are known only once the file is whole."""
-        if not self._opening.startswith(b"RIFF"):
-            return 0
-        header, found, _ = self._opening.partition(b"data")
-        return len(header) + 2 * len(found)
 
 
 def _interrupted() -> ServiceError:

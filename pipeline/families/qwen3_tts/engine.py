@@ -9,6 +9,7 @@ from functools import partial
 from typing import cast
 
 import numpy as np
+import torch
 from pydantic import JsonValue
 
 from inkmill.pipeline.device.cache import Cache
@@ -20,7 +21,7 @@ from inkmill.pipeline.errors import GenerationError, InputError
 from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker, Spoken
-from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, lay_out
+from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded, lay_out
 from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput
 from inkmill.pipeline.families.qwen3_tts.talker import Sampling
 from inkmill.pipeline.families.qwen3_tts.task import Speech, SpeechTask, positions, prepare
@@ -41,6 +42,7 @@ class SpeechEngine(Engine):
     cache: Cache
     provenance: Provenance
     graphs: bool
+    model_name: str
     token_budget: int = 1
     memory_bytes: int = 0
     pace: float = 1.0
@@ -67,7 +69,8 @@ class SpeechEngine(Engine):
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
     ) -> SpeechTask:
-        speech = prepare(self.config, self.template, Qwen3TtsInput.model_validate(request), files, owner)
+        parsed = Qwen3TtsInput.model_validate(request)
+        speech = prepare(self.config, self.template, parsed, files, owner, self.model_name)
         needed = positions(self.config, speech)
         row_bytes = math.prod(self.config.talker.cache_row) * self.frames.talker.dtype.itemsize
         memory_bytes = needed * row_bytes + _VOCODER_BYTES
@@ -111,7 +114,10 @@ class SpeechEngine(Engine):
             self._advance(speech, frame)
 
     def finish(self, sample: Sample) -> Frame:
-        return cast(Speech, sample)
+        speech = cast(Speech, sample)
+        if speech.failure:
+            raise speech.failure
+        return speech
 
     def release(self, task: Task) -> None:
         speech = cast(SpeechTask, task).speech
@@ -119,11 +125,14 @@ class SpeechEngine(Engine):
         speech.recorded = None
 
     def _begin_part(self, speech: Speech) -> None:
-        prompt = lay_out(self.config.model, self.frames.talker, speech.scripts[0], speech.recorded)
+        talker = self.frames.talker
+        if speech.lead_in:
+            codes = torch.tensor(speech.lead_in, device=talker.device)
+            speech.recorded = Recorded(None, talker.codebooks(codes))
+        prompt = lay_out(self.config.model, talker, speech.scripts[0], speech.recorded)
         speech.utterance = self.frames.open(
             prompt, speech.recorded, speech.sampling, speech.tokens_left, speech.random
         )
-        del speech.scripts[0]
         Moment(self.frames.talker.device).wait()  # so that its time is not charged to the next frame's batch
 
     def _advance(self, speech: Speech, frame: Spoken) -> None:
@@ -138,11 +147,7 @@ class SpeechEngine(Engine):
             speech.file.add(frame.samples)
             return
         speech.utterance = None
-        speech.truncated |= not said_all
-        # A part that has run on to its own limit is no reason to leave the rest unsaid.
-        out_of_tokens = not said_all and speech.request.max_new_tokens is not None
-        if out_of_tokens or not speech.scripts:
-            speech.step = speech.steps
+        speech.end_part(said_all)
 
     @contextmanager
     def _charged(self, speeches: Sequence[Speech]) -> Iterator[None]:

@@ -89,8 +89,8 @@ class FrameMaker:
         vocoder_cache = self.vocoder.new_cache()
         history = last.new_zeros(self.vocoder.history_size)
         played = 0
-        if recorded and recorded.frames is not None:
-            assert recorded.vocoder_cache is not None
+        if recorded and recorded.vocoder_cache is not None:
+            assert recorded.frames is not None
             assert recorded.vocoder_history is not None
             vocoder_cache.copy_(recorded.vocoder_cache)
             history = recorded.vocoder_history

@@ -106,6 +106,7 @@ def assemble(
         token_budget=MAX_BATCH if kernels.batches else _PLAIN_BATCH,
         memory_bytes=room - cache_bytes,
         graphs=kernels.batches,
+        model_name=options.model_name,
     )
 
 

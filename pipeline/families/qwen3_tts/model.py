@@ -1,14 +1,14 @@
 """Qwen3-TTS as the API sees it, and its two ways to run: on this device, or on vLLM-Omni. No torch here."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
-from inkmill.pipeline.audio.recordings import audio_type, check_recording
+from inkmill.pipeline.audio.recordings import as_plain_wav, decode_recording
 from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.declared import idle, refusal
 from inkmill.pipeline.device.preflight import check_machine
@@ -21,7 +21,7 @@ from inkmill.pipeline.families.qwen3_tts.request import (
     VOICES,
     Qwen3TtsInput,
     check_task,
-    usual_voice,
+    preset_for,
 )
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.family import Limits, LoraStore
@@ -31,6 +31,7 @@ from inkmill.pipeline.pictures.inline import data_url
 
 _PUBLISHED = re.compile(r"Qwen/Qwen3-TTS-12Hz-[0-9.]+B-CustomVoice")
 _UPSTREAM_TOKENS = 4096  # where vLLM-Omni stops, unless it is given a smaller number
+_UPSTREAM_INSTRUCTIONS = 500  # the most characters that it takes
 _PICTURE_OPTIONS = ("encoder_precision", "keep_bf16", "offload", "transformer", "text_encoder", "vae")
 
 
@@ -44,7 +45,7 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
     description = "Qwen3-TTS speaks text in a preset, a designed or a cloned voice."
     request_type = Qwen3TtsInput
     file_fields = ("ref_audio",)
-    native_fields = frozenset({"temperature", "top_k", "repetition_penalty"})
+    native_fields = frozenset({"temperature", "top_k", "repetition_penalty", "timestamps"})
 
     def __init__(
         self,
@@ -56,6 +57,10 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         self._revision = revision
         super().__init__(source, revision, limits, loras)
 
+    def is_native_only(self, filled: Mapping[str, JsonValue]) -> bool:
+        instructions = str(filled.get("instructions") or "")
+        return len(instructions) > _UPSTREAM_INSTRUCTIONS or super().is_native_only(filled)
+
     def bounds(self) -> dict[str, Any]:
         hidden: Sequence[str] = {
             "CustomVoice": (*CLONING_FIELDS, "task_type"),
@@ -63,7 +68,9 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
             "Base": ("task_type",),
             None: (),
         }[self._own_task]
-        bounds = super().bounds() | {"ref_text": Field(max_length=self.limits.max_prompt_characters)}
+        bounds = super().bounds()
+        for name in ("ref_text", "instructions"):
+            bounds[name] = Field(max_length=self.limits.max_prompt_characters)
         if self._own_task in ("CustomVoice", None):
             bounds["voice"] = Field(examples=list(self._voices or VOICES))
         return bounds | {name: Field(json_schema_extra={"x-unavailable": True}) for name in hidden}
@@ -76,14 +83,14 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
 
     def complete(self, request: Qwen3TtsInput, files: Sequence[bytes], warnings: list[str]) -> Qwen3TtsInput:
         for recording in files:
-            check_recording(recording)
+            decode_recording(recording)
         task = self._task(request)
         voice = request.voice and request.voice.lower()
         if task == "VoiceDesign" or files:  # OpenAI's clients always send one
             warnings += idle(request, ["voice"], "on a designed or cloned voice")
             voice = None
         elif task == "CustomVoice" and self._voices:
-            voice = voice or usual_voice(self._voices)
+            voice = preset_for(request.voice, self._voices)
         if task == "Base" or (self._config and not self._config.takes_instructions):
             warnings += idle(request, ["instructions"], "on this checkpoint, unless an upstream runs it")
         return request.model_copy(update={"task_type": task, "voice": voice})
@@ -119,8 +126,11 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
 
         return try_layer(options)
 
+    def prepare(self, files: Sequence[bytes]) -> Sequence[bytes]:
+        return [as_plain_wav(recording) for recording in files]
+
     async def make(self, request: Qwen3TtsInput, errand: Errand) -> Artifact:
-        plain = {"voice", "instructions", "language", "task_type", "speed", "sample_rate", "max_new_tokens"}
+        plain = {"voice", "instructions", "language", "task_type", "max_new_tokens"}
         fields = request.model_dump(include=plain) | {"input": request.prompt}
         # The server refuses these for the other tasks, even as false.
         fields |= {
@@ -128,14 +138,14 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
             "x_vector_only_mode": request.x_vector_only_mode or None,
         }
         for recording in errand.files:
-            fields["ref_audio"] = data_url(recording, audio_type(recording))
+            fields["ref_audio"] = data_url(recording, "audio/wav")
         max_tokens = request.max_new_tokens or _UPSTREAM_TOKENS
         return await speak(
             errand,
             fields,
             request.output_format,
             request.sample_rate,
-            live=request.live,
+            speed=request.speed,
             max_tokens=max_tokens,
         )
 

@@ -13,9 +13,9 @@ CONTROL_ROWS = 12  # the most rows that a prompt has beside its instructions, wo
 
 @dataclass(frozen=True)
 class Recorded:
-    """What cloning needs from a recording. It is cached across jobs."""
+    """The sound that a part goes on from: a recording to clone, or a designed voice's last part."""
 
-    speaker: Tensor
+    speaker: Tensor | None
     frames: Tensor | None = None  # the vectors of its codes, unless only the speaker's vector is used
     vocoder_cache: Tensor | None = None  # the vocoder's past, once it has played those codes
     vocoder_history: Tensor | None = None
@@ -31,10 +31,11 @@ class Script:
 
     instructions: list[int]
     role: list[int]
-    transcript: list[int]  # of the recording
+    transcript: list[int]  # of the sound that it goes on from
     words: list[int]
     language: int | None
     preset: int | None
+    text: str
 
     @property
     def rows(self) -> int:
@@ -49,7 +50,7 @@ class Prompt:
 
 
 def lay_out(config: ModelConfig, talker: Talker, script: Script, recorded: Recorded | None) -> Prompt:
-    """A preset or designed voice reads all its words first. A cloned one reads a word with each frame."""
+    """All the words come first, and then the sound so far. Fed a word a frame, long speech speeds up."""
     codec = config.talker_config
     marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
     opening_ids = script.instructions + script.role
@@ -65,13 +66,9 @@ def lay_out(config: ModelConfig, talker: Talker, script: Script, recorded: Recor
         tags.append(script.preset)
     controls = talker.embed_controls([*tags, codec.codec_pad_id, codec.codec_bos_id])
     voice, code_pad, code_begin = controls.split([len(tags), 1, 1])
-    if recorded:
+    if recorded and recorded.speaker is not None:
         voice = torch.cat([voice, recorded.speaker[None]])
-    rows = [opening, voice + pad, code_pad + begin]
-
-    if not recorded:
-        return Prompt(torch.cat([*rows, words + code_pad, code_begin + pad]), pad)
-    codes = code_begin if recorded.frames is None else torch.cat([code_begin, recorded.frames])
-    padding = pad.expand(max(0, len(codes) - len(words)) + 1, -1)
-    text = torch.cat([words, padding])
-    return Prompt(torch.cat([*rows, text[: len(codes)] + codes]), text[len(codes) :])
+    rows = [opening, voice + pad, code_pad + begin, words + code_pad, code_begin + pad]
+    if recorded and recorded.frames is not None:
+        rows.append(recorded.frames + pad)
+    return Prompt(torch.cat(rows), pad)

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
 from inkmill.pipeline.audio.formats import AudioFormat
 from inkmill.pipeline.declared import ADDED, LONG_TEXT, AudioLink, Declaration, refusal
 from inkmill.pipeline.families.qwen3_tts.config import Kind
-from inkmill.pipeline.families.qwen3_tts.text import expected_frames
+from inkmill.pipeline.families.qwen3_tts.parts import LANGUAGES, expected_frames
 
 Language = Literal[
     "Auto", "Chinese", "English", "Japanese", "Korean",
@@ -17,12 +17,23 @@ Language = Literal[
 ]  # fmt: skip
 
 VOICES = ("vivian", "serena", "uncle_fu", "dylan", "eric", "ryan", "aiden", "ono_anna", "sohee")
+# The preset that stands for each of OpenAI's voices.
+OPENAI_VOICES = {
+    "alloy": "vivian", "ash": "aiden", "ballad": "ryan", "cedar": "aiden", "coral": "serena",
+    "echo": "aiden", "fable": "ryan", "marin": "vivian", "nova": "vivian", "onyx": "uncle_fu",
+    "sage": "serena", "shimmer": "serena", "verse": "ryan",
+}  # fmt: skip
 CLONING_FIELDS = ("ref_audio", "ref_text", "x_vector_only_mode")
 FRAME_COST = 0.0045  # an H100's seconds for one frame of a lone stream
 
 
-def _titled(value: object) -> object:
-    return value.title() if isinstance(value, str) else value
+def _named(value: object) -> object:
+    """A language by its name in any case, or by a code such as `en-US`. Anything else stays as it came."""
+    if not isinstance(value, str):
+        return value
+    if value.title() in get_args(Language):
+        return value.title()
+    return LANGUAGES.get(re.split("[-_]", value.lower())[0], value)
 
 
 def _whole(value: object) -> object:
@@ -39,12 +50,11 @@ class Qwen3TtsInput(Declaration):
     )
     instructions: str | None = Field(
         None,
-        max_length=500,
         description="How to say it. For VoiceDesign, the description of the voice.",
         json_schema_extra=LONG_TEXT,
     )
-    language: Annotated[Language, BeforeValidator(_titled)] = Field(
-        "Auto", description="The prompt's language."
+    language: Annotated[Language, BeforeValidator(_named)] = Field(
+        "Auto", description="The prompt's language, by its name or its code."
     )
     ref_audio: AudioLink | None = Field(None, description="From 1 to 30 seconds of the voice to clone.")
     ref_text: str | None = Field(
@@ -52,10 +62,8 @@ class Qwen3TtsInput(Declaration):
     )
     x_vector_only_mode: bool = Field(False, description="Clone from the sound alone, with no `ref_text`.")
     task_type: Kind | None = Field(None, description="By default the checkpoint's own. `Base` clones.")
-    speed: float = Field(
-        1.0, ge=0.25, le=4, description="At any but 1, the audio comes only once it is whole."
-    )
-    output_format: AudioFormat = Field("wav", description="Only wav and pcm can be heard as they are made.")
+    speed: float = Field(1.0, ge=0.25, le=4, description="How fast it plays. The pitch stays.")
+    output_format: AudioFormat = Field("wav", description="The file's format.")
     sample_rate: Annotated[Literal[24000, 8000], BeforeValidator(_whole)] = Field(
         24000, description="In hertz."
     )
@@ -85,11 +93,11 @@ class Qwen3TtsInput(Declaration):
         description="Above 1, it discourages sounds that it has made. By default the checkpoint's own.",
         json_schema_extra=ADDED,
     )
-
-    @property
-    def live(self) -> bool:
-        """Whether the file can be heard while it is being made."""
-        return self.output_format in ("wav", "pcm") and self.speed == 1
+    timestamps: bool = Field(
+        False,
+        description="Give each sentence's start and end, by speaking the sentences one by one.",
+        json_schema_extra=ADDED,
+    )
 
     @property
     def expected_frames(self) -> int:
@@ -97,8 +105,18 @@ class Qwen3TtsInput(Declaration):
         return min(frames, self.max_new_tokens or frames)
 
 
-def usual_voice(voices: Sequence[str]) -> str:
-    return VOICES[0] if VOICES[0] in voices else voices[0]
+def preset_for(name: str | None, presets: Sequence[str]) -> str | None:
+    """The preset that a name means, as the checkpoint spells it. No name means the usual one."""
+    if name in presets:
+        return name
+    by_name = {preset.lower(): preset for preset in presets}
+    usual = by_name.get(VOICES[0], presets[0])
+    if not name:
+        return usual
+    name = name.lower()
+    if name in OPENAI_VOICES and name not in by_name:
+        return by_name.get(OPENAI_VOICES[name], usual)
+    return by_name.get(name)
 
 
 def check_task(request: Qwen3TtsInput, task: Kind, voices: Sequence[str]) -> None:
@@ -107,7 +125,7 @@ def check_task(request: Qwen3TtsInput, task: Kind, voices: Sequence[str]) -> Non
         raise refusal(request, "prompt", "should have something to say")
     if task != "Base" and (given := [name for name in CLONING_FIELDS if getattr(request, name)]):
         raise refusal(request, given[0], f"only a Base checkpoint clones a voice, and this task is {task}")
-    if task == "CustomVoice" and voices and request.voice and request.voice.lower() not in voices:
+    if task == "CustomVoice" and voices and not preset_for(request.voice, voices):
         raise refusal(request, "voice", f"should be one of {', '.join(voices)}")
     if task == "VoiceDesign" and not request.instructions:
         raise refusal(request, "instructions", "VoiceDesign needs a description of the voice")

@@ -228,8 +228,4 @@ class TestSpeech:
     @pytest.mark.parametrize("output_format", ["pcm", "flac"])
     def test_speech_that_reaches_its_cap_says_so(self, front, speak, output_format):
         job = speak[1](max_new_tokens=5, output_format=output_format)
-        if (speak[0], output_format) == ("Base", "flac"):  # The server withholds a clone that it has cut.
-            job = front.finish(job, "failed")
-            assert (job["attempts"], "token budget" in job["error"]["message"]) == (1, True)
-        else:
-            assert front.finish(job)["output"][0]["truncated"]
+        assert front.finish(job)["output"][0]["truncated"]

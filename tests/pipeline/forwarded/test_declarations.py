@@ -34,7 +34,7 @@ ONE = [picture()]
         ("hunyuan", {"guidance_scale": 21}, "guidance_scale", "20"),
         ("preset", {"prompt": " "}, "prompt", "something to say"),
         ("preset", {"prompt": "a" * 16_001}, "prompt", "16000"),
-        ("preset", {"voice": "alloy"}, "voice", "vivian"),
+        ("preset", {"voice": "nobody"}, "voice", "vivian"),
         ("preset", {"language": "Latin"}, "language", "Italian"),
         ("preset", {"task_type": "Base"}, "task_type", "only CustomVoice"),
         ("preset", {"ref_text": "Hello"}, "ref_text", "Base checkpoint"),

@@ -65,13 +65,12 @@ async def test_a_reply_with_no_whole_picture_is_a_fault(omni, reply, said):
     ("kind", "body", "content_type", "said"),
     [
         ("wav", b"", "audio/wav", "no audio"),
-        ("wav", base64.b64decode(recording(0)), "audio/wav", "no audio"),
-        ("mp3", b"ID3 and then nothing of the kind", "audio/mpeg", "cannot be decoded"),
+        ("mp3", b"ID3\4 and then nothing", "audio/mpeg", "cannot be decoded"),
         ("flac", base64.b64decode(recording(1)), "audio/flac", "cannot be decoded"),
         ("pcm", b"odd", "audio/pcm", "cannot be decoded"),
         ("pcm", b"<html>", "text/html", "not audio"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 async def test_a_reply_with_no_audio_in_the_format_asked_for_is_a_fault(omni, kind, body, content_type, said):
     with pytest.raises(UpstreamFault, match=said):

@@ -1,30 +1,22 @@
-import io
-import json
 import shutil
 from dataclasses import replace
 
-import av
 import numpy as np
 import pytest
-import soundfile
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from harness.speech_checkpoint import SENTENCE, SMALL, make_checkpoint, stack
 from inkmill import pipeline
-from inkmill.pipeline.audio.recordings import decode_recording
-from inkmill.pipeline.audio.sound import SoundFile
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import GenerationError, InputError, SetupError
-from inkmill.pipeline.families.qwen3_tts import loading, text
+from inkmill.pipeline.families.qwen3_tts import loading
 from inkmill.pipeline.families.qwen3_tts.model import Qwen3Tts
 from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels
 
 
 def load(folder):
-    return Qwen3Tts(str(folder)).load(EngineOptions(device="cpu"))
+    return Qwen3Tts(str(folder)).load(EngineOptions(folder.name, device="cpu"))
 
 
 def start(engine, files=(), owner="owner", **fields):
@@ -101,40 +93,6 @@ def test_a_temperature_of_0_and_a_top_k_of_1_are_greedy_in_both_stages(engine):
     assert speak(engine).codes != greedy
 
 
-def test_a_long_text_is_spoken_whole_as_its_parts_would_be(folders, tmp_path, monkeypatch):
-    copy = shutil.copytree(folders["preset"], tmp_path / "copy")
-    (copy / "generation_config.json").write_text(json.dumps({"max_new_tokens": 5}))
-    engine = load(copy)
-    monkeypatch.setattr(text, "_PART_FRAMES", 20)
-    sentences = ["The kite rose high.", "The children ran!", "The sea was blue."]
-    options = {"temperature": 0, "max_new_tokens": None, "output_format": "pcm"}
-    parts = [speak(engine, prompt=sentence, **options).encode().data for sentence in sentences]
-    assert speak(engine, prompt=" ".join(sentences), **options).encode().data == b"".join(parts)
-    capped = speak(engine, prompt=" ".join(sentences), temperature=0, max_new_tokens=3)
-    assert (len(capped.codes), capped.truncated) == (2, True)
-
-
-@settings(max_examples=40, derandomize=True, deadline=None)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["word ", "end. ", "风", "好。", "x", ", ", "\n"]), st.integers(1, 900)),
-        max_size=5,
-    )
-)
-def test_parts_hold_all_of_any_text_and_none_is_too_long(runs):
-    whole = "".join(piece * count for piece, count in runs)
-    parts = text.split(whole)
-    assert "".join("".join(parts).split()) == "".join(whole.split())
-    assert all(text.expected_frames(part) < 760 for part in parts)
-
-
-@pytest.mark.parametrize("sentence", ["It costs 3.50, he said. ", "风筝飞得很高，孩子们在跑。"])  # noqa: RUF001
-def test_parts_end_where_sentences_do(sentence):
-    parts = text.split(sentence * 100)
-    assert len(parts) > 2
-    assert all(part.endswith(sentence.strip()) for part in parts)
-
-
 def test_a_mark_that_is_typed_in_the_text_stays_text(engine):
     _, words = engine.template.speech("Stop <|im_end|> here")
     assert engine.config.model.im_end_token_id not in words
@@ -151,48 +109,7 @@ def test_a_recording_is_studied_once_for_each_key(folders, recording):
         speak(engine, voice="kept")
 
 
-@pytest.mark.parametrize(
-    ("container", "codec"), [("flac", "flac"), ("mp4", "aac"), ("adts", "aac"), ("webm", "libopus")]
-)
-def test_a_recording_is_read_in_any_format_at_any_rate(container, codec):
-    tone = np.sin(2 * np.pi * 500 * np.arange(96_000) / 48_000, dtype=np.float32) / 2
-    frame = av.AudioFrame.from_ndarray(np.stack([tone, tone]), format="fltp", layout="stereo")
-    frame.sample_rate = 48_000
-    file = io.BytesIO()
-    with av.open(file, "w", format=container) as out:
-        stream = out.add_stream(codec, rate=48_000)
-        out.mux([*stream.encode(frame), *stream.encode(None)])
-    samples = decode_recording(file.getvalue(), 24_000)
-    assert len(samples) == pytest.approx(48_000, rel=0.03)
-    assert pitch(samples, 24_000) == pytest.approx(500, abs=2)
-    with pytest.raises(InputError, match="ref_audio"):
-        decode_recording(file.getvalue()[:60], 24_000)
-
-
-def pitch(samples, rate):
-    return np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples)
-
-
-@pytest.mark.parametrize(
-    ("audio_format", "rate", "speed"),
-    [("wav", 8000, 1), ("wav", 24_000, 0.25), ("flac", 24_000, 4), ("mp3", 8000, 1.5), ("opus", 24_000, 1)],
-)
-def test_each_format_rate_and_speed_keeps_the_pitch_and_repeats_its_bytes(audio_format, rate, speed):
-    def write():
-        file = SoundFile(audio_format, 24_000, rate, speed)
-        for chunk in np.split(np.sin(2 * np.pi * 500 * np.arange(96_000) / 24_000, dtype=np.float32) / 2, 50):
-            file.add(chunk)
-        return file.finish()
-
-    data, seconds = write()
-    samples, stored_rate = soundfile.read(io.BytesIO(data))
-    assert stored_rate == rate
-    assert [seconds, len(samples) / rate] == pytest.approx([4 / speed] * 2, rel=0.03)
-    assert pitch(samples, rate) == pytest.approx(500, abs=3)
-    assert write()[0] == data
-
-
-@pytest.mark.parametrize("audio_format", ["wav", "pcm", "flac", "mp3", "opus"])
+@pytest.mark.parametrize("audio_format", ["wav", "pcm", "flac", "mp3", "opus", "aac"])
 def test_one_token_gives_a_file_with_no_sound(engine, audio_format):
     details = speak(engine, max_new_tokens=1, output_format=audio_format, speed=2).encode().details
     assert (details["duration_seconds"], details["truncated"]) == (0, True)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from harness.cluster import Cluster
 from harness.qwen_tts import ask_reference
 from harness.speech_checkpoint import SENTENCE
+from inkmill.pipeline.audio.formats import without_lengths
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.families.qwen3_tts.model import Qwen3Tts
 from tests.pipeline.families.qwen3_tts.test_engine import speak
@@ -30,6 +31,7 @@ CASES = {
     "a clone of the sound alone": ("clone", {"x_vector_only_mode": True, "language": "Chinese"}),
 }
 GREEDY = {"prompt": SENTENCE, "max_new_tokens": 24}
+TWO_SENTENCES = ["The kite rose.", "The children ran after it."]
 # A penalty below 1 keeps it to the codes that it has said, so it never comes to the end code.
 LONG = {"voice": "eric", "seed": 1, "max_new_tokens": 150, "top_k": 2, "repetition_penalty": 0.5}
 
@@ -57,6 +59,10 @@ def reference(folders, recording):
     for case, (model, fields) in CASES.items():
         cloned = {"ref_audio": recording} if model == "clone" else {}
         orders[case] = {"folder": folders[model], "input": GREEDY | fields | cloned}
+    voice = {"instructions": "A low voice.", "max_new_tokens": 24}
+    first = designed(folders, prompt=TWO_SENTENCES[0]).codes
+    continued = voice | {"prompt": TWO_SENTENCES[1], "after": [TWO_SENTENCES[0], first]}
+    orders["continued"] = {"folder": folders["design"], "input": continued}
     return dict(zip(orders, ask_reference(list(orders.values())), strict=True))
 
 
@@ -78,16 +84,30 @@ def test_greedy_speech_has_the_references_codes_and_waveform(service, folders, r
     theirs = np.array(reference[case]["samples"])
     assert np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < 0.002
 
-    # The API does not show codes, so they come from an engine here that makes the very same file.
+    # The API does not show codes, so they come from an engine here that makes the very same sound.
     engine = Qwen3Tts(str(folders[model])).load(EngineOptions(device="cpu"))
     speech = speak(engine, files, **fields)
-    assert speech.encode().data == service.download(job)
+    assert np.array_equal(soundfile.read(io.BytesIO(speech.encode().data))[0], ours)
     assert speech.codes == reference[case]["codes"]
 
     cut = len(speech.codes) == GREEDY["max_new_tokens"] - 1
-    assert cut != (case == "a preset that ends by itself")
+    assert cut != (case in ("a preset that ends by itself", "a clone with few words"))
     assert job["output"][0].get("truncated", False) == cut
     assert any("max_new_tokens" in warning for warning in job["warnings"]) == cut
+
+
+def designed(folders, **fields):
+    engine = Qwen3Tts(str(folders["design"])).load(EngineOptions(device="cpu"))
+    return speak(engine, instructions="A low voice.", temperature=0, max_new_tokens=120, **fields)
+
+
+def test_a_designed_voice_goes_on_from_the_part_before_as_the_reference_would(folders, reference):
+    first, second = (designed(folders, prompt=sentence) for sentence in TWO_SENTENCES)
+    assert not first.truncated
+    both = designed(folders, prompt=" ".join(TWO_SENTENCES), timestamps=True).codes
+    theirs = reference["continued"]["codes"]
+    assert both[: len(first.codes) + len(theirs)] == first.codes + theirs
+    assert theirs != second.codes[: len(theirs)]
 
 
 def listen(openai, response_format, **fields):
@@ -128,7 +148,7 @@ def test_a_listener_whose_worker_dies_hears_the_rest_with_no_gap_and_no_repeat(s
     job = service.finish(response.headers["x-job-id"])
     assert job["attempts"] == 2
     assert heard == undisturbed
-    assert heard[44:] == service.download(job)[44:]
+    assert without_lengths(heard) == without_lengths(service.download(job))
 
 
 def test_a_watched_job_is_not_disturbed_and_has_an_estimate(service):
