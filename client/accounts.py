@@ -33,8 +33,13 @@ class AccountFlows(Transport):
 
     def keys(self) -> Flow[list[ApiKey]]:
         """List every key. This and the other methods for keys need an operator's rights."""
-        listing = yield from self._json(self._request("GET", "/v1/keys"))
-        return [ApiKey.parse(key) for key in listing["data"]]
+        keys: list[ApiKey] = []
+        cursor = None
+        while True:
+            page = yield from self._json(self._request("GET", "/v1/keys", query={"cursor": cursor}))
+            keys += map(ApiKey.parse, page["data"])
+            if not (cursor := page.get("next")):
+                return keys
 
     def create_key(self, label: str, *, operator: bool = False, **limits: Unpack[Limits]) -> Flow[ApiKey]:
         """Make a key, whose secret is the result's `key`. It is not retried, which could make a second."""

@@ -193,7 +193,9 @@ class Attempt:
             details=dict(artifact.details),
         )
         run = await self._describe(work)
-        if not await persist(partial(self._leases.keep, self.job, output, run, self.gpu_seconds)):
+        kept_steps = (len(self._kept) - len(self.job.outputs) + 1) * self.job.order.steps
+        share = min(1, kept_steps / max(work.steps_done, 1))
+        if not await persist(partial(self._leases.keep, self.job, output, run, self.gpu_seconds, share)):
             with suppress(Unavailable):  # if this fails, the sweep finds it
                 await asyncio.to_thread(store.delete, [key])
             raise _Abandoned

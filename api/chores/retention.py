@@ -7,12 +7,12 @@ Nothing is removed until Redis and the store have proved to be one installation.
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 from typing import Literal
 
 from inkmill.api.service import Service
+from inkmill.infra.clock import time_bounds
 from inkmill.infra.queue.job import Job
 from inkmill.infra.store import StoreAway, Stored, layout
 
@@ -34,6 +34,7 @@ class Retention:
         images = settings.image_retention_seconds
         self._image_seconds = math.inf if images == "forever" else images
         self._sweep_seconds = settings.sweep_seconds
+        self._swept_at = 0.0  # when the latest sweep began, by whichever clock was furthest behind
         self.period_seconds = min(10, self._job_seconds / 4, self._image_seconds / 4, self._sweep_seconds / 2)
 
     async def expire(self) -> None:
@@ -54,11 +55,17 @@ class Retention:
     async def sweep(self) -> None:
         if not await self._service.database.take_chore("sweep", self._sweep_seconds):
             return
+        seconds, microseconds = await self._service.database.command("TIME")
+        self._swept_at = min(seconds + microseconds / 1e6, *time_bounds())
         removed = 0
         for folder in (layout.INPUTS, layout.OUTPUTS, layout.UPLOADS, layout.OWNERS, layout.PROBES):
             found = self._store.scan(folder)
             while page := await asyncio.to_thread(list, islice(found, _PAGE)):
-                old = [file for file in page if layout.is_ours(file.key) and _age(file) > self._sweep_seconds]
+                old = [
+                    file
+                    for file in page
+                    if layout.is_ours(file.key) and self._age(file) > self._sweep_seconds
+                ]
                 keys = [file.key for file in await self._unwanted(folder, old)]
                 if keys:
                     await self._service.pairing.check()
@@ -71,7 +78,7 @@ class Retention:
         if folder == layout.PROBES:
             return list(files)
         if folder == layout.OWNERS:
-            return [file for file in files if _age(file) > self._image_seconds]
+            return [file for file in files if self._age(file) > self._image_seconds]
         if folder == layout.UPLOADS:
             uploads = self._service.uploads
             records = await asyncio.gather(*(uploads.get(*layout.upload_of(file.key)) for file in files))
@@ -99,7 +106,7 @@ class Retention:
         if self._spared_by_gap(file, gaps, self._image_seconds):
             return False
         if job is None or file.modified < job.created - self._sweep_seconds:  # or it had this id earlier
-            return _age(file) > self._image_seconds
+            return self._age(file) > self._image_seconds
         return not (job.token and job.token in file.key)  # Its worker may be waiting to tell Redis of it.
 
     def _spared_by_gap(self, file: Stored, gaps: Sequence[tuple[float, float]], kept_seconds: float) -> bool:
@@ -108,7 +115,7 @@ class Retention:
         It is kept as long as it would be if that job had ended when the gap did.
         """
         return any(
-            start - self._sweep_seconds <= file.modified <= end and time.time() - end <= kept_seconds
+            start - self._sweep_seconds <= file.modified <= end and self._swept_at - end <= kept_seconds
             for start, end in gaps
         )
 
@@ -150,6 +157,5 @@ class Retention:
             await self._service.pairing.check()  # This raises if the whole store is away.
             log.warning("A file could not be deleted", extra={"cause": refusal.cause})
 
-
-def _age(file: Stored) -> float:
-    return time.time() - file.modified
+    def _age(self, file: Stored) -> float:
+        return self._swept_at - file.modified

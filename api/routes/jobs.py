@@ -13,13 +13,13 @@ from inkmill.api.http.headers import LONGEST_WAIT_SECONDS, preferred_wait, read_
 from inkmill.api.http.streaming import while_connected
 from inkmill.api.openai.call import Call
 from inkmill.api.openai.speech import AudioStream
-from inkmill.api.routes.queries import EVERYONE, WithDestinations, chosen_owner, refuse_unknown_parameters
+from inkmill.api.routes.queries import WithDestinations, chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.submit.names import GroupName
 from inkmill.api.views import JobPage, JobView, PlanView, as_response
 from inkmill.infra.errors import Conflict, NotFound, Unavailable
 from inkmill.infra.queue.job import Job, Status
-from inkmill.infra.redis.keyspace import scope
+from inkmill.infra.redis.keyspace import EVERYONE, scope
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -81,11 +81,9 @@ async def list_jobs(
     caller = await authenticate(request)
     service = service_of(request)
     refuse_unknown_parameters(request)
-    if owner == EVERYONE and caller.operator:
-        jobs, following = await service.queue.page_of_all(status, cursor, limit, group)
-    else:
-        chosen = scope(await chosen_owner(request, caller, owner), group)
-        jobs, following = await service.queue.page(chosen, status, cursor, limit)
+    if owner != EVERYONE or not caller.operator:
+        owner = await chosen_owner(request, caller, owner)
+    jobs, following = await service.queue.page(scope(owner, group), status, cursor, limit)
     if created_after:
         since = created_after.replace(tzinfo=created_after.tzinfo or UTC).timestamp()
         if jobs and jobs[-1].created <= since:

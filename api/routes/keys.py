@@ -65,6 +65,7 @@ class NewKeyView(KeyView):
 
 class KeyList(BaseModel):
     data: list[KeyView]
+    next: str | None = Field(description="The `cursor` of the next page, if there is one.")
 
 
 @router.post("/keys", status_code=201, response_model=NewKeyView, openapi_extra=json_body(KeyRequest))
@@ -81,10 +82,15 @@ async def create_key(request: Request) -> Response:
 
 
 @router.get("/keys", response_model=KeyList)
-async def list_keys(request: Request) -> Response:
+async def list_keys(
+    request: Request,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
+    cursor: Annotated[int, Query(ge=0, lt=2**53, description="The last page's `next`.")] = 0,
+) -> Response:
     """Oldest first, with those that were revoked."""
     await _require_operator(request)
-    return as_response(KeyList(data=[_view(key) for key in await service_of(request).keyring.all()]))
+    keys, following = await service_of(request).keyring.page(cursor, limit)
+    return as_response(KeyList(data=[_view(key) for key in keys], next=str(following) if following else None))
 
 
 @router.get("/keys/{key_id}", response_model=KeyView)

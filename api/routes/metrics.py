@@ -38,6 +38,10 @@ _COUNTERS = {
     "submitted": ("jobs_submitted", "Jobs accepted."),
     "crashes": ("job_crashes", "Times that a job's worker died or hung."),
     "gpu_seconds": ("gpu_seconds", "Device time spent on jobs."),
+    "lost_gpu_seconds": (
+        "lost_gpu_seconds",
+        "The part of it that went into lost attempts, and was not billed.",
+    ),
 }
 _HISTOGRAMS = {
     "wait": ("job_wait_seconds", "From submission to the first claim."),

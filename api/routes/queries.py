@@ -11,8 +11,6 @@ from inkmill.infra.errors import BadRequest, Forbidden
 from inkmill.infra.queue.quota import OPERATOR
 from inkmill.pipeline.validation import shown
 
-EVERYONE = "*"
-
 WithDestinations = Annotated[
     bool, Query(description="Also remove the destinations that still hold its files.")
 ]
@@ -40,7 +38,7 @@ async def chosen_owner(request: Request, caller: Caller, named: str | None) -> s
     keyring = service_of(request).keyring
     if named == OPERATOR or await keyring.get(named):
         return named
-    labelled = [key.id for key in await keyring.all() if key.label == named]
+    labelled = await keyring.labelled(named)
     if len(labelled) == 1:
         return labelled[0]
     problem = "no key has that id or label. GET /v1/keys lists them"

@@ -7,11 +7,12 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
 from inkmill.api.http.auth import authenticate
-from inkmill.api.routes.queries import EVERYONE, chosen_owner, refuse_unknown_parameters
+from inkmill.api.routes.queries import chosen_owner, refuse_unknown_parameters
 from inkmill.api.service import service_of
 from inkmill.api.views import as_response
 from inkmill.infra.accounts.usage import DailyUsage, read_usage
 from inkmill.infra.errors import BadRequest
+from inkmill.infra.redis.keyspace import EVERYONE
 
 router = APIRouter(prefix="/v1", tags=["Keys"])
 

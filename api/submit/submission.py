@@ -25,7 +25,7 @@ from inkmill.infra.queue.job import Job, Order, Priority, Source, Status, new_id
 from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
-from inkmill.pipeline.family import Link, Model
+from inkmill.pipeline.family import Attachment, Link, Model
 from inkmill.pipeline.lora.library import refuse_others_loras
 
 log = logging.getLogger(__name__)
@@ -165,6 +165,8 @@ class Submissions:
                 for file in files
             ]
             plan = outline(request.input, parsed.input, parsed.links, sources)
+            if caller.quota.monthly_gpu_seconds:
+                plan = replace(plan, cost=await self._estimate(parsed, files))
         order = Order(
             input=plan.input,
             outputs=plan.outputs,
@@ -185,6 +187,16 @@ class Submissions:
             priority=request.priority or _usual_priority(caller),
             deadline_seconds=request.deadline_seconds,
         )
+
+    async def _estimate(self, parsed: _Parsed, files: Sequence[Attachment | Source]) -> float:
+        """A job that waits for others has no plan yet, but must count towards a monthly cap."""
+        known: list[Attachment | Job] = []
+        for file in files:
+            found = await self.queue.get(str(file.parent)) if isinstance(file, Source) else file
+            if found is None:  # Its parent was just erased, so it will never run.
+                return 0
+            known.append(found)
+        return await self.planner.estimate(parsed.model, parsed.input, known)
 
     async def _enqueue(self, admission: Admission, draft: Draft, retry_of: str | None = None) -> Job:
         keys = [layout.new_input_key(admission.id) for _ in draft.files]

@@ -86,6 +86,16 @@ class Keyring:
         stored = await self._database.command("HVALS", Key.API_KEYS())
         return sorted(map(ApiKey.model_validate_json, stored), key=lambda key: key.created)
 
+    async def page(self, start: int, limit: int) -> tuple[list[ApiKey], int | None]:
+        """Oldest first, and the `start` of the next page if there is one. No key is ever removed."""
+        ids = await self._database.command("ZRANGE", Key.KEY_ORDER(), start, start + limit)
+        stored = await self._database.command("HMGET", Key.API_KEYS(), *ids[:limit]) if ids else []
+        return list(map(ApiKey.model_validate_json, stored)), start + limit if len(ids) > limit else None
+
+    async def labelled(self, label: str) -> list[str]:
+        """The ids of the keys that have this label."""
+        return sorted(await self._database.command("SMEMBERS", Key.LABELLED(label)))
+
     async def any(self) -> bool:
         return bool(await self._database.command("EXISTS", Key.API_KEYS()))
 

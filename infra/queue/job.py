@@ -142,7 +142,7 @@ class Job(Record):
     blocked: Annotated[list[str], BeforeValidator(str.split)] = []  # the parents that it still waits for
     parent_seeds: Json[dict[int, int]] = {}  # the seeds of its parents' outputs, by position in its files
     retried_as: str | None = None  # the latest job that repeats it
-    gpu_seconds: float = 0  # the sum for all its attempts
+    gpu_seconds: float = 0  # what its owner has been billed
     attempts: int = 0
     alone: bool = False  # It was in a crash, so it shares a worker with no other job.
     token: str = ""  # identifies the present claim; a worker must show it to change the job

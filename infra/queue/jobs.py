@@ -1,6 +1,5 @@
 """The queue as the API sees it: add jobs, read them, unblock them, end them early, and remove them."""
 
-import asyncio
 import base64
 import logging
 from collections.abc import Mapping, Sequence
@@ -10,8 +9,7 @@ from typing import Any, Literal
 
 from inkmill.infra.errors import Conflict, KeyRevoked, ServiceError, TooMany
 from inkmill.infra.queue.job import Failure, Job, Order, Preview, Priority, Status
-from inkmill.infra.queue.quota import OPERATOR, Quota, storage_refusal
-from inkmill.infra.redis import keyspace
+from inkmill.infra.queue.quota import Quota, storage_refusal
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.settings import Settings
@@ -93,24 +91,13 @@ class JobQueue:
 
     async def page(self, scope: str, status: Status | None, before: int | None, limit: int) -> Page:
         """An owner's or a group's jobs, newest first, and the `before` of the next page if there is one."""
-        return await self._load_page(await self._newest(scope, status, before, limit + 1), status, limit)
-
-    async def page_of_all(
-        self, status: Status | None, before: int | None, limit: int, group: str | None = None
-    ) -> Page:
-        """Like `page`, for every owner. It reads more than one job only of owners that are on the page."""
-        owners = [OPERATOR, *await self._database.command("HKEYS", Key.API_KEYS())]
-        scopes = [keyspace.scope(owner, group) for owner in owners]
-        firsts = await asyncio.gather(*(self._newest(scope, status, before, 1) for scope in scopes))
-        leading = sorted(
-            ((first[0], scope) for first, scope in zip(firsts, scopes, strict=True) if first), reverse=True
+        index = Key.OWNED(scope, status.in_rq if status else "any")
+        flat = await self._database.command(
+            "ZREVRANGEBYSCORE", index, f"({before or '+inf'}", "-inf", "WITHSCORES", "LIMIT", 0, limit + 1
         )
-        reads = (
-            self._newest(scope, status, before, limit + 1 - rank)
-            for rank, (_, scope) in enumerate(leading[: limit + 1])
-        )
-        entries = sorted((entry for part in await asyncio.gather(*reads) for entry in part), reverse=True)
-        return await self._load_page(entries, status, limit)
+        ids, serials = flat[::2], flat[1::2]
+        jobs = [job for job in await self.get_many(ids[:limit]) if job and status in (None, job.status)]
+        return jobs, int(serials[limit - 1]) if len(ids) > limit else None
 
     async def resend_webhook(self, job_id: str) -> Job | None:
         job = await self._database.script("resend_webhook", id=job_id)
@@ -189,21 +176,6 @@ class JobQueue:
             "window_seconds": self._settings.arrival_window_seconds,
         }
 
-    async def _newest(
-        self, scope: str, status: Status | None, before: int | None, limit: int
-    ) -> list[tuple[int, str]]:
-        """The serial number and the id of each of a scope's newest jobs."""
-        index = Key.OWNED(scope, status.in_rq if status else "any")
-        flat = await self._database.command(
-            "ZREVRANGEBYSCORE", index, f"({before or '+inf'}", "-inf", "WITHSCORES", "LIMIT", 0, limit
-        )
-        return list(zip(map(int, flat[1::2]), flat[::2], strict=True))
-
-    async def _load_page(self, entries: list[tuple[int, str]], status: Status | None, limit: int) -> Page:
-        found = await self.get_many([job_id for _, job_id in entries[:limit]])
-        jobs = [job for job in found if job and status in (None, job.status)]
-        return jobs, entries[limit - 1][0] if len(entries) > limit else None
-
     async def _apply(self, script: str, admission: Admission, **more: object) -> Job | None:
         quota = admission.quota
         outcome, detail = await self._database.script(
@@ -245,7 +217,7 @@ class JobQueue:
                 return refusal
             case "month_booked":
                 message = (
-                    f"This key's waiting jobs may use all that is left of its {quota.monthly_gpu_seconds:,g} "
+                    f"This key's open jobs may use all that is left of its {quota.monthly_gpu_seconds:,g} "
                     "GPU-seconds for this month. Let some end first."
                 )
             case "quota_exceeded":

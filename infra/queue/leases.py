@@ -104,7 +104,10 @@ class Leases:
             encoded = base64.b64encode(chunk).decode()
             await self._fenced("play", job, content_type=content_type, index=index, chunk=encoded)
 
-    async def keep(self, job: Job, output: Output, run: Run, gpu_seconds: float = 0) -> bool:
+    async def keep(
+        self, job: Job, output: Output, run: Run, gpu_seconds: float = 0, share: float = 1
+    ) -> bool:
+        """`share` of the claim's time went into its kept outputs, and is billed even if it is lost."""
         return await self._fenced(
             "keep",
             job,
@@ -112,6 +115,7 @@ class Leases:
             output=output.model_dump_json(),
             run=run.model_dump_json(),
             gpu_seconds=gpu_seconds,
+            earned_seconds=gpu_seconds * share,
         )
 
     async def succeed(self, job: Job, run: Run | None, *, gpu_seconds: float, cost: float) -> bool:

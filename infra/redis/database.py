@@ -15,6 +15,7 @@ from redis import exceptions
 from redis.asyncio import Redis
 from rq.utils import utcformat
 
+from inkmill.infra.clock import time_bounds
 from inkmill.infra.errors import Misconfigured, Unavailable, Unreachable
 from inkmill.infra.redis import checks, keyspace
 from inkmill.infra.redis.keyspace import Key
@@ -24,7 +25,7 @@ from inkmill.infra.redis.url import TIMEOUT_SECONDS, open_pool
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-_SHARED_LUA = "prelude mirror storage usage turns outbox groups transitions snapshot admission"
+_SHARED_LUA = "prelude mirror storage turns usage outbox groups transitions snapshot admission"
 _REFUSALS = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
 
 
@@ -92,7 +93,7 @@ class Database:
         only_reads = source.startswith("#!lua flags=no-writes")
         trips = self._reads if only_reads and not replicated else self._writes
         given = {name: value for name, value in arguments.items() if value is not None}
-        words = (0, json.dumps(given), utcformat(datetime.now(UTC)), secrets.token_hex(8))
+        words = (0, json.dumps(given), utcformat(datetime.now(UTC)), secrets.token_hex(8), *time_bounds())
         with _outages():
             if name in self._digests:
                 with suppress(exceptions.NoScriptError):  # Redis forgets its scripts when it restarts.

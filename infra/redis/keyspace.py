@@ -6,6 +6,7 @@ from rq import Queue, Worker, registry, worker_registration
 from rq.job import Job
 
 FORMAT = 2  # of everything stored in Redis, the store and the data folder
+EVERYONE = "*"  # as an owner
 
 
 class Key(Enum):
@@ -25,7 +26,8 @@ class Key(Enum):
     RQ_WORKERS = worker_registration.REDIS_WORKER_KEYS
     RQ_QUEUE_WORKERS = worker_registration.WORKERS_BY_QUEUE_KEY
 
-    # Sorted sets of job ids. A level is MODEL:PRIORITY, and a scope is an owner or OWNER/GROUP.
+    # Sorted sets of job ids. A level is MODEL:PRIORITY, and a scope is OWNER or OWNER/GROUP.
+    # The owner `*` is everyone.
     LINE = "inkmill:2:line:%s"  # the jobs that wait at LEVEL or LEVEL:native, by serial number
     OWNER_LINE = "inkmill:2:owner_line:%s:%s"  # one owner's part of a level, by running total of weight
     OWNED = "inkmill:2:owned:%s:%s"  # a scope's jobs of one status, or `any` or `open`, by serial number
@@ -45,11 +47,13 @@ class Key(Enum):
     READY_NATIVE = "inkmill:2:ready_native:%s"  # those of them that have no upstream
     WILLING = "inkmill:2:willing:%s"  # the workers that asked for a job in vain, by when they could begin one
     STAGED = "inkmill:2:staged:%s"  # the files that may be moved to one destination, by when they were noted
+    KEY_ORDER = "inkmill:2:key_order"  # the ids of API keys, by when they were created
     GAPS = "inkmill:2:gaps"  # the start of each span of time that this Redis did not see, by its end
 
     # Sets.
     DEPENDENTS = "inkmill:2:dependents:%s"  # the jobs that wait for one job
     OWNED_GROUPS = "inkmill:2:owned_groups:%s"  # the names of an owner's groups
+    LABELLED = "inkmill:2:labelled:%s"  # the ids of the API keys that have one label
     USAGE_OWNERS = "inkmill:2:usage_owners:%s"  # the owners that have usage in a month
 
     # Hashes.
@@ -65,6 +69,7 @@ class Key(Enum):
     STORED = "inkmill:2:stored:%s"  # an owner's bytes: the totals `files` and `records`, and each thing's own
     HOLDERS = "inkmill:2:holders:%s"  # an owner's destinations, each with the output that it holds
     USAGE = "inkmill:2:usage:%s:%s"  # an owner's month: "DATE MEASURE MODEL" -> the amount
+    BOOKED = "inkmill:2:booked:%s"  # model -> the weight of an owner's open jobs
     TOTALS = "inkmill:2:totals:%s"  # a model's counters, for metrics
     CARDS = "inkmill:2:cards"  # model name -> what its latest worker measured
     API_KEYS = "inkmill:2:keys"

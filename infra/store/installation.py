@@ -7,7 +7,7 @@ from itertools import islice
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
-from inkmill.infra.redis.keyspace import Key
+from inkmill.infra.redis.keyspace import EVERYONE, Key
 from inkmill.infra.store import Store, StoreAway, layout
 
 _SAMPLED_JOBS = 5
@@ -111,7 +111,7 @@ class Installation:
         """A job's files have random names, so finding one proves as much as a marker does."""
         ids = await self._database.command("ZRANGE", Key.RETAINED("files"), -_SAMPLED_JOBS, -1)
         jobs = [job for job in await self._queue.get_many(ids) if job]
-        jobs += (await self._queue.page_of_all(None, None, _SAMPLED_JOBS))[0]
+        jobs += (await self._queue.page(EVERYONE, None, None, _SAMPLED_JOBS))[0]
         for job in jobs:
             for key in [*job.order.files[:1], *(output.key for output in job.outputs[:1])]:
                 if await self._exists(key):

@@ -84,3 +84,16 @@ def test_a_drain_gives_the_rest_back_uncharged_and_keeps_finished_images(cluster
     job = cluster.finish(job)
     assert (job["attempts"], len(job["output"]), job["output"][0]["key"]) == (1, 3, kept[0])
     cluster.finish(behind)
+
+
+def test_the_attempt_of_a_stopped_worker_is_the_operators_cost(cluster):
+    cluster.start_api()
+    worker = cluster.start_worker(grace_seconds=0)
+    job = cluster.until_step(cluster.submit(prompt="[slow]", num_inference_steps=200), 2)
+    worker.terminate()
+    worker.wait()
+    [lost] = [
+        line for line in cluster.http.get("/metrics").text.splitlines() if line.startswith("inkmill_lost")
+    ]
+    assert float(lost.split()[-1]) > 0
+    assert (cluster.get(job)["gpu_seconds"], cluster.http.get("/v1/usage").json()["data"]) == (0, [])

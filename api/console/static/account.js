@@ -23,6 +23,11 @@ function update(changes) {
   if (shown) requestAnimationFrame(() => byId(PLACES[shown]).scrollIntoView({ block: "nearest" }));
 }
 
+async function readKeys(cursor = 0) {
+  const page = await call("GET", `v1/keys?cursor=${cursor}`);
+  return page.next ? page.data.concat(await readKeys(page.next)) : page.data;
+}
+
 /** Does `action`, if there is one, and then reads the keys and the month's usage again. */
 export async function refreshAccount(action) {
   update({ refusal: null });
@@ -32,9 +37,9 @@ export async function refreshAccount(action) {
     const lastDay = new Date(Date.UTC(month.slice(0, 4), month.slice(5), 0)).getUTCDate();
     const [usage, keys] = await Promise.all([
       call("GET", month ? `v1/usage?from=${month}-01&to=${month}-${lastDay}` : "v1/usage"),
-      state.me.operator ? call("GET", "v1/keys") : { data: [] },
+      state.me.operator ? readKeys() : [],
     ]);
-    update({ usage: usage.data, keys: keys.data });
+    update({ usage: usage.data, keys });
   } catch (error) {
     if (error.name !== "AbortError") update({ refusal: error.message });
   }

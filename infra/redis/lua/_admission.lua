@@ -1,9 +1,10 @@
 -- Take one token from a bucket that fills at `args.per_minute`, or return the seconds until there is one.
+-- A clock that has gone back fills it too.
 local function spend_rate(bucket)
   if not args.per_minute or redis.call('EXISTS', key.receipt(CALL)) == 1 then return end
   local per_second = args.per_minute / 60
   local tokens, at = unpack(redis.call('HMGET', bucket, 'tokens', 'at'))
-  tokens = math.min(args.per_minute, tokens and tokens + (now - at) * per_second or args.per_minute)
+  tokens = math.min(args.per_minute, tokens and tokens + math.abs(now - at) * per_second or args.per_minute)
   if tokens < 1 then return tostring((1 - tokens) / per_second) end
   redis.call('HSET', bucket, 'tokens', tokens - 1, 'at', now)
   redis.call('EXPIRE', bucket, 60)
@@ -25,12 +26,11 @@ local function refusal()
   local full = storage_refusal(args.owner, args.id, args.input_bytes or 0)
   if full then return full end
 
-  local depth, cost, own_weight = 0, 0, 0
+  local depth, cost = 0, 0
   for _, priority in ipairs(PRIORITIES) do
     local jobs, their_cost = waiting(args.model, priority)
     depth = depth + jobs
     cost = cost + their_cost
-    own_weight = own_weight + number(key.owner_weights(args.model .. ':' .. priority), args.owner)
   end
   local function until_one_leaves()
     return tostring(cost / math.max(depth, 1) * pace(args.model) / math.max(ready_workers(args.model), 1))
@@ -38,8 +38,7 @@ local function refusal()
   if args.monthly_gpu_seconds then
     local left = args.monthly_gpu_seconds - number(key.usage(args.owner, stamp:sub(1, 7)), 'gpu_seconds')
     if left <= 0 then return { 'month_spent', '' } end
-    local booked = own_weight / WEIGHT_PER_COST * pace(args.model)
-    if left <= booked then return { 'month_booked', until_one_leaves() } end
+    if left <= booked_seconds(args.owner) then return { 'month_booked', until_one_leaves() } end
   end
   if depth + number(key.load(args.model), 'blocked') >= args.max_queued then
     return { 'queue_full', until_one_leaves() }

@@ -53,7 +53,7 @@ local function review_group(scope)
     redis.call('ZREM', key.retained('groups'), scope)
     owe_webhook(scope, group.receiver)
   else
-    redis.call('ZADD', key.retained('groups'), now, scope)
+    redis.call('ZADD', key.retained('groups'), latest, scope)
   end
 end
 

@@ -5,6 +5,8 @@ local stamp = ARGV[2] -- the time in UTC, as ISO 8601 writes it
 local CALL = ARGV[3] -- the same when a call is resent because its reply was lost
 local clock = redis.call('TIME')
 local now = clock[1] + math.floor(clock[2] / 100) / 1e4 -- 14 digits, which is all that cjson writes
+-- What cannot be undone waits until the caller's clocks agree with Redis's, to within a second.
+local earliest, latest = math.min(now, ARGV[4] + 1), math.max(now, ARGV[5] - 1)
 local PRIORITIES = { 'high', 'normal', 'low' }
 
 -- The data may have been migrated, or restored from a backup, since this process started.

@@ -16,9 +16,22 @@ local function add_load(job, part, cost)
   redis.call('HINCRBYFLOAT', key.load(job.model), part, cost)
 end
 
+-- Add a job to the listings of one status, or of `any`. Its own group's are in _groups.lua.
+local function list_job(job, status)
+  redis.call('ZADD', key.owned(job.owner, status), job.serial, job.id)
+  redis.call('ZADD', key.owned('*', status), job.serial, job.id)
+  if job.group then redis.call('ZADD', key.owned('*/' .. job.group, status), job.serial, job.id) end
+end
+
+local function unlist_job(job, status)
+  redis.call('ZREM', key.owned(job.owner, status), job.id)
+  redis.call('ZREM', key.owned('*', status), job.id)
+  if job.group then redis.call('ZREM', key.owned('*/' .. job.group, status), job.id) end
+end
+
 -- Take a job out of everything that its present status put it in.
 local function leave(job)
-  redis.call('ZREM', key.owned(job.owner, job.status), job.id)
+  unlist_job(job, job.status)
   if job.status == 'queued' then
     if redis.call('ZREM', key.line(queue_of(job)), job.id) == 0 then return end -- it is blocked
     unmirror_status(job)
@@ -49,7 +62,7 @@ local function become(job, status, fields)
   end
   fields.status = status
   save(job, fields)
-  redis.call('ZADD', key.owned(job.owner, status), job.serial, job.id)
+  list_job(job, status)
   if job.group then list_in_group(job) end
   mirror_status(job)
 end
@@ -142,6 +155,7 @@ end
 
 -- Move a job that has not begun to another worker, with no attempt charged.
 local function hand_over(job, claim)
+  settle_claim(job, 'lost')
   redis.call('PUBLISH', key.worker_news(job.worker_name), job.id)
   set_free_at(job.worker_name, free_at(job.worker_name) - job.left * pace(job.model))
   job.attempts = job.attempts - 1
@@ -150,8 +164,8 @@ end
 
 -- Retention starts once the owner has been told, so that a webhook's links work.
 local function retain(job)
-  redis.call('ZADD', key.retained('records'), job.finished, job.id)
-  redis.call('ZADD', key.retained('files'), job.finished, job.id)
+  redis.call('ZADD', key.retained('records'), job.kept_from or job.finished, job.id)
+  redis.call('ZADD', key.retained('files'), job.kept_from or job.finished, job.id)
 end
 
 -- A job that did not succeed may have cost its owner nothing, so its record counts as stored.
@@ -161,7 +175,10 @@ end
 
 local function end_job(job, status, failure)
   if job.token then redis.call('PUBLISH', key.worker_news(job.worker_name), job.id) end
-  become(job, status, { finished = now, ended_at = stamp, error = failure or false })
+  settle_claim(job, 'billed')
+  book(job, nil)
+  local kept_from = latest > now and latest
+  become(job, status, { finished = now, ended_at = stamp, kept_from = kept_from, error = failure or false })
   redis.call('ZREM', key.deadlines(), job.id)
   redis.call('DEL', key.preview(job.id))
   count(job, status)
@@ -185,6 +202,7 @@ local function miss_deadline(job)
 end
 
 local function give_back(job, charged)
+  settle_claim(job, 'lost')
   save(job, { attempts = job.attempts - (charged and 0 or 1), step = false })
   enqueue(job, true)
 end
@@ -192,6 +210,7 @@ end
 -- The job's worker died or its upstream failed. Any job that it held may be the cause, so each now runs alone.
 local function crash(job, failure)
   count(job, 'crashes')
+  settle_claim(job, 'lost')
   if job.begun and not job.placed and tonumber(job.attempts) >= tonumber(job.max_attempts) then
     if failure then return end_job(job, 'failed', failure) end
     fail(job, 'worker_crashed', 'Its worker crashed or hung in each of ' .. job.attempts .. ' attempts.')

@@ -46,7 +46,7 @@ local function first_in(line)
     local id = at_rank(line, 0)
     if not id then return end
     local job = load(id)
-    if not job.deadline or job.placed or tonumber(job.deadline) > now then return job end
+    if not job.deadline or job.placed or tonumber(job.deadline) > earliest then return job end
     miss_deadline(job)
   end
 end

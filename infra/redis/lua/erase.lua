@@ -4,7 +4,7 @@ local job = load(args.id)
 if job then
   if not job.finished then return 0 end
   leave(job)
-  redis.call('ZREM', key.owned(job.owner, 'any'), job.id)
+  unlist_job(job, 'any')
   if job.group then
     redis.call('ZREM', key.owned(scope_of(job), 'any'), job.id)
     redis.call('ZREM', key.owned(scope_of(job), job.status), job.id)

@@ -1,2 +1,2 @@
 #!lua flags=no-writes
-return due_by(key.retained(args.part), now - args.age_seconds, args.limit)
+return due_by(key.retained(args.part), earliest - args.age_seconds, args.limit)

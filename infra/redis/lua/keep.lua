@@ -6,4 +6,5 @@ if redis.call('HGET', key.job(args.id), field) == args.output then return 1 end
 local job = load_held(args)
 if not job then return 0 end
 save(job, { [field] = args.output, run = args.run })
+bill(args.token, load_claim(args.token), args.earned_seconds)
 return 1

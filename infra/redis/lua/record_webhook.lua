@@ -12,5 +12,5 @@ if kind == 'job' then
   count(job, 'webhooks:' .. args.status)
   if not args.retry_seconds then retain(job) end
 elseif not args.retry_seconds then
-  redis.call('ZADD', key.retained('groups'), now, args.subject)
+  redis.call('ZADD', key.retained('groups'), latest, args.subject)
 end

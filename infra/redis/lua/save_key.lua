@@ -4,4 +4,8 @@
 local stored = redis.call('HGET', key.api_keys(), args.id)
 if stored ~= args.record and stored ~= (args.earlier or false) then return 0 end
 redis.call('HSET', key.api_keys(), args.id, args.record)
+local record = cjson.decode(args.record)
+if stored then redis.call('SREM', key.labelled(cjson.decode(stored).label), args.id) end
+redis.call('SADD', key.labelled(record.label), args.id)
+redis.call('ZADD', key.key_order(), 'NX', record.created, args.id)
 return 1

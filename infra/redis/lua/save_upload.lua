@@ -8,6 +8,6 @@ if redis.call('HEXISTS', key.uploads(args.owner), args.id) == 0 then
   if wait_seconds then return { 'rate_limited', wait_seconds } end
 end
 redis.call('HSET', key.uploads(args.owner), args.id, args.record)
-redis.call('ZADD', key.retained('uploads'), now, args.owner .. '/' .. args.id)
+redis.call('ZADD', key.retained('uploads'), latest, args.owner .. '/' .. args.id)
 count_stored(args.owner, args.id, args.bytes, RECORD_BYTES)
 return { 'saved', '' }

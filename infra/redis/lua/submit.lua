@@ -12,12 +12,13 @@ save(job, {
   deadline = args.deadline_seconds and now + args.deadline_seconds,
   serial = redis.call('HINCRBY', key.installation(), 'serial', 1),
 })
-redis.call('ZADD', key.owned(job.owner, 'any'), job.serial, job.id)
+list_job(job, 'any')
 if args.input_bytes > 0 then count_stored(job.owner, job.id, args.input_bytes) end
 if job.deadline then redis.call('ZADD', key.deadlines(), job.deadline, job.id) end
 if job.group then join_group(job) end
 local retried = args.retry_of and load(args.retry_of)
 if retried then save(retried, { retried_as = job.id }) end
+book(job, job.cost)
 count(job, 'submitted')
 if args.parents then block(job, args.parents) else arrive(job, args.window_seconds) end
 return { 'accepted', snapshot(job) }

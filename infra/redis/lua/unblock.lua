@@ -12,4 +12,5 @@ save(job, {
   order = args.order, native_only = args.native_only and 1, cost = args.cost, output_count = args.outputs,
   parent_seeds = false,
 })
+book(job, job.cost)
 arrive(job, args.window_seconds)

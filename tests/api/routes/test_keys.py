@@ -163,3 +163,31 @@ def test_a_private_lora_is_offered_to_its_key_alone_and_its_digest_goes_on_the_j
             until(lambda: (seen := writer.post(mine, loras=[{"name": name}])).is_success and seen).json()
         )
     assert job["run"]["loras"] == {name: hashlib.sha256(file.read_bytes()).hexdigest()}
+
+
+def test_keys_come_in_pages_and_a_changed_label_is_found(service, client):
+    ids = [client.create_key(f"page {number}").id for number in range(3)]
+    listed, page = [], {"next": "0"}
+    while page["next"]:
+        page = service.http.get("/v1/keys", params={"limit": 2, "cursor": page["next"]}).json()
+        assert len(page["data"]) <= 2
+        listed += [key["id"] for key in page["data"]]
+    everyone = client.keys()
+    assert (listed[-3:], listed) == (ids, [key.id for key in everyone])
+    client.change_key(ids[0], label="turned")
+    assert [service.http.get(f"/v1/jobs?owner={name}").status_code for name in ("page 0", "turned")] == [
+        400,
+        200,
+    ]
+
+
+def test_chained_jobs_count_towards_the_monthly_cap_until_they_end(service, customer):
+    parent = service.submit(http=customer, prompt="[slow]", num_inference_steps=200)
+    edit = {"http": customer, "images": [f"job:{parent['id']}"], "num_inference_steps": 200, "n": 4}
+    booked = f"inkmill:2:booked:{customer.owner}"
+    backlog = service.fleet()["models"]["sandbox"]["backlog_seconds"]
+    service.http.patch(f"/v1/keys/{customer.owner}", json={"monthly_gpu_seconds": 20 * backlog})
+    answers = [service.post(**edit) for _ in range(12)]
+    service.cancel(*(answer.json() for answer in answers if answer.is_success), parent)
+    assert (answers[0].status_code, code(answers[-1])) == (202, (429, "quota_exceeded"))
+    assert not service.redis.client.exists(booked)

@@ -262,3 +262,20 @@ async def test_the_time_of_a_worker_that_dies_after_its_upload_is_counted(desk):
     await desk.lapse(job)
     await desk.succeed(await desk.claim(), gpu_seconds=0.5)
     assert (await desk.queue.get(job.id)).gpu_seconds == 2.5
+
+
+@pytest.mark.parametrize("ending", ["killed", "stopped", "canceled"])
+async def test_an_attempt_that_was_lost_is_billed_only_for_what_it_kept(desk, ending):
+    await desk.submit(outputs=2)
+    job = await desk.claim()
+    await desk.keep(job, gpu_seconds=2)
+    await desk.leases.renew([Progress(job.id, job.token, True, 1, 1, 0, gpu_seconds=5)])
+    if ending == "killed":
+        await desk.lapse(job)
+    elif ending == "canceled":
+        await desk.queue.cancel(job.id)
+    await desk.leases.release(job, gpu_seconds=6)
+    totals = await desk.fleet.totals(job.model)
+    billed = 6 if ending == "canceled" else 2
+    assert (await desk.queue.get(job.id)).gpu_seconds == billed
+    assert (totals["gpu_seconds"], totals.get("lost_gpu_seconds", 0)) == (6, 6 - billed)

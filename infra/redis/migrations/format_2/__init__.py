@@ -55,9 +55,7 @@ async def move_jobs(context: Context) -> None:
 
 
 async def rename_keys(context: Context) -> None:
-    cursor = "0"
-    while (cursor := await context.script(_HERE + "rename_keys", cursor=cursor, limit=_BATCH)) != "0":
-        pass
+    await _scan(context, "rename_keys")
 
 
 async def index_jobs(context: Context) -> None:
@@ -66,9 +64,7 @@ async def index_jobs(context: Context) -> None:
 
 
 async def record_destinations(context: Context) -> None:
-    cursor = "0"
-    while (cursor := await context.script(_HERE + "record_destinations", cursor=cursor, limit=_BATCH)) != "0":
-        pass
+    await _scan(context, "record_destinations")
 
 
 async def hide_private_files(context: Context) -> None:
@@ -84,9 +80,7 @@ async def hide_private_files(context: Context) -> None:
 
 
 async def count_stored_bytes(context: Context) -> None:
-    cursor = "0"
-    while (cursor := await context.script(_HERE + "count_records", cursor=cursor, limit=_BATCH)) != "0":
-        pass
+    await _scan(context, "count_records")
     sizes: Counter[str] = Counter()
     for file in await asyncio.to_thread(list, context.store.scan("inputs/")):
         sizes[file.key.split("/")[1]] += file.size
@@ -96,11 +90,16 @@ async def count_stored_bytes(context: Context) -> None:
 
 
 async def limit_keys(context: Context) -> None:
+    """Saving a key also puts it in the indexes."""
     for stored in await context.database.command("HVALS", Key.API_KEYS()):
         key = json.loads(stored)
         if not key.get("operator"):
             key["quota"].setdefault("max_stored_bytes", _MAX_STORED_BYTES)
         await context.script("save_key", id=key["id"], record=json.dumps(key), earlier=stored)
+
+
+async def index_for_operators(context: Context) -> None:
+    await _scan(context, "index_for_operators")
 
 
 STEPS: list[Step] = [
@@ -112,7 +111,15 @@ STEPS: list[Step] = [
     hide_private_files,
     count_stored_bytes,
     limit_keys,
+    index_for_operators,
 ]
+
+
+async def _scan(context: Context, script: str) -> None:
+    """Run a script that takes SCAN's cursor and returns the next, until it has seen every key."""
+    cursor = "0"
+    while (cursor := await context.script(_HERE + script, cursor=cursor, limit=_BATCH)) != "0":
+        pass
 
 
 async def _mark_store(context: Context) -> str | None:
