@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import secrets
 from dataclasses import dataclass
 from itertools import islice
 
 from inkmill.api.submit.dependents import Dependents
+from inkmill.infra.accounts.api_keys import Keyring
+from inkmill.infra.accounts.journal import Journal
 from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.queue.groups import Group, Groups
 from inkmill.infra.queue.jobs import JobQueue
+from inkmill.infra.redis.database import Database
 from inkmill.infra.store import Store, layout
 from inkmill.infra.store.destinations import Destinations
 
@@ -25,10 +29,15 @@ class Eraser:
     uploads: Uploads
     destinations: Destinations
     store: Store
+    journal: Journal
+    database: Database
 
     async def erase_job(self, job_id: str, *, destinations: bool = False) -> None:
         """Stop a job and erase it. With `destinations`, those that still hold its files go too."""
+        if job := await self.queue.get(job_id):
+            await self.journal.note_erased_job(job)
         await self._erase(job_id, destinations)
+        await self._ask_for_scrub("erased_job")
         log.info("Job erased", extra={"job": job_id})
 
     async def erase_group(self, group: Group, *, destinations: bool = False) -> None:
@@ -42,6 +51,7 @@ class Eraser:
             if cursor is None:
                 break
         await self.groups.erase(group)
+        await self._ask_for_scrub("erased_job")
 
     async def erase_owner(self, owner: str) -> None:
         """Erase all of a revoked key's jobs, groups and files. Its usage stays. It is safe to repeat."""
@@ -51,22 +61,40 @@ class Eraser:
         await self.uploads.erase_all(owner)
         notes = self.store.scan(f"{layout.OWNERS}{owner}/")
         while page := await asyncio.to_thread(list, islice(notes, _ERASED_AT_ONCE)):
-            folders = [f"{layout.OUTPUTS}{note.key.rpartition('/')[2]}/" for note in page]
-            await asyncio.gather(*(asyncio.to_thread(self._empty, folder) for folder in folders))
-        for folder in (layout.OWNERS, layout.UPLOADS, layout.DESTINATIONS):
+            ids = [note.key.rpartition("/")[2] for note in page]
+            await asyncio.gather(*(asyncio.to_thread(self._empty_job, job_id) for job_id in ids))
+        for folder in (layout.OWNERS, layout.UPLOADS, layout.DESTINATIONS, layout.HOLDERS):
             await asyncio.to_thread(self._empty, f"{folder}{owner}/")
-        await self.destinations.forget_all(owner)
+        await self._ask_for_scrub("erased_key")
+        keyring = Keyring(self.database)
+        if key := await keyring.get(owner):
+            await keyring.change(key, erased=True)
         log.info("Key erased", extra={"owner": owner})
+
+    async def has_files(self, owner: str) -> bool:
+        """Whether the store holds anything of an owner, which Redis need not know."""
+        folders = (layout.OWNERS, layout.UPLOADS, layout.DESTINATIONS)
+        files = (file for folder in folders for file in self.store.scan(f"{folder}{owner}/"))
+        return await asyncio.to_thread(any, files)
 
     async def _erase(self, job_id: str, destinations: bool = False) -> None:
         """The record goes last, so that after an outage the caller can try again."""
         job = await self.queue.cancel(job_id, erasing=True)
         await self.dependents.pass_on(job_id)
-        for folder in (layout.INPUTS, layout.OUTPUTS):
-            await asyncio.to_thread(self._empty, f"{folder}{job_id}/")
+        await asyncio.to_thread(self._empty_job, job_id)
+        if job:
+            await asyncio.to_thread(self.store.delete, [layout.owner_note_key(job.owner, job_id)])
         if job and destinations:
             await self.destinations.erase(job)
         await self.queue.erase(job_id)
+
+    async def _ask_for_scrub(self, mark: str) -> None:
+        """`chores/scrubbing.py` then takes what was erased out of Redis's file."""
+        await self.database.share(mark, secrets.token_hex(8))
+
+    def _empty_job(self, job_id: str) -> None:
+        for folder in (layout.INPUTS, layout.OUTPUTS):
+            self._empty(f"{folder}{job_id}/")
 
     def _empty(self, folder: str) -> None:
         self.store.delete([found.key for found in self.store.scan(folder)])

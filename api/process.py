@@ -15,7 +15,9 @@ import uvicorn
 
 from inkmill.api.app import create_app
 from inkmill.api.chores.discovery import Discovery, Opener
+from inkmill.api.chores.restores import keep_journal
 from inkmill.api.chores.retention import Retention
+from inkmill.api.chores.scrubbing import scrub
 from inkmill.api.chores.webhooks import WebhookSender
 from inkmill.api.http.auth import Authenticator
 from inkmill.api.http.connections import Connection
@@ -23,7 +25,7 @@ from inkmill.api.outbound import AddressPolicy, Outbound
 from inkmill.api.pairing import CHECK_SECONDS
 from inkmill.api.service import Service
 from inkmill.infra.accounts.api_keys import Keyring, new_webhook_secret
-from inkmill.infra.errors import Misconfigured
+from inkmill.infra.errors import Misconfigured, Unavailable
 from inkmill.infra.outages import repeat
 from inkmill.infra.queue.moderation import publish_moderation, restore_moderation
 from inkmill.infra.redis.database import Database
@@ -51,6 +53,8 @@ async def serve(
     service = await _open_service(models, database, outbound, settings)
     await service.pairing.start()
     await publish_moderation(database, settings)
+    with suppress(Unavailable):  # Keys are refused until the chore succeeds.
+        await keep_journal(service)
     webhooks = WebhookSender(service, outbound)
     retention = Retention(service)
 
@@ -65,6 +69,12 @@ async def serve(
     async def keep_moderation() -> None:
         await restore_moderation(database, settings)
 
+    async def journal() -> None:
+        await keep_journal(service)
+
+    async def scrub_redis() -> None:
+        await scrub(database)
+
     listener = _listen(settings)
     chores = [
         asyncio.create_task(chore)
@@ -78,6 +88,8 @@ async def serve(
             repeat(service.authenticator.note_keys, settings.beat_seconds),
             repeat(service.pairing.note_use, settings.beat_seconds),
             repeat(keep_moderation, CHECK_SECONDS),
+            repeat(journal, settings.beat_seconds),
+            repeat(scrub_redis, settings.beat_seconds),
             repeat(service.pairing.check, CHECK_SECONDS),
             *([repeat(Discovery(service, open_model).discover, settings.beat_seconds)] if open_model else []),
         )

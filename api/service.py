@@ -20,6 +20,7 @@ from inkmill.api.submit.planning import Planner
 from inkmill.api.submit.submission import Submissions
 from inkmill.api.views import JobView, OutputView, view_job
 from inkmill.infra.accounts.api_keys import Keyring
+from inkmill.infra.accounts.journal import Journal
 from inkmill.infra.accounts.storage import Storage
 from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.errors import NotFound
@@ -68,8 +69,18 @@ class Service:
             self.models, fetcher, planner, outbound, self.pairing, self.queue, self.groups, store, settings
         )
         self.dependents = Dependents(self.queue, store, planner, self.models)
+        self.journal = Journal(database, store, self.queue)
         destinations = Destinations(database, store)
-        self.eraser = Eraser(self.queue, self.dependents, self.groups, self.uploads, destinations, store)
+        self.eraser = Eraser(
+            self.queue,
+            self.dependents,
+            self.groups,
+            self.uploads,
+            destinations,
+            store,
+            self.journal,
+            database,
+        )
 
     async def read(self, output: Output) -> bytes:
         if (data := await asyncio.to_thread(self.store.get, output.key)) is None:

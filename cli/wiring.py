@@ -95,7 +95,11 @@ def engine_options(settings: Settings) -> EngineOptions:
 def open_database(settings: Settings) -> Database:
     """The Redis that was given, or else the one that a running `inkmill up` embeds."""
     if settings.redis_url:
-        return Database(settings.redis_url.get_secret_value(), settings.redis_replicas)
+        return Database(
+            settings.redis_url.get_secret_value(),
+            settings.redis_replicas,
+            accept_loss=settings.accept_redis_loss,
+        )
     if (embedded := EmbeddedRedis(settings.data)).running():
         return Database(embedded.url)
     raise Misconfigured(

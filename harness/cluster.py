@@ -72,9 +72,9 @@ class Cluster:
         self.settings["redis_url"] = self.proxy.url
 
     def use_sentinel(self, replicas=2):
-        """Processes that start from now on find the primary through a Sentinel, and wait for one replica."""
+        """Processes that start from now on find the primary through a Sentinel."""
         self.redis = ReplicatedRedis(self.redis, replicas)
-        self.settings |= {"redis_url": self.redis.url, "redis_replicas": 1}
+        self.settings["redis_url"] = self.redis.url
 
     def __enter__(self):
         return self

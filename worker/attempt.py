@@ -18,6 +18,7 @@ from inkmill.infra.settings import Settings
 from inkmill.infra.store import NameTaken, Store, StoreAway
 from inkmill.infra.store.destinations import Destinations, OutputMissing
 from inkmill.infra.store.layout import output_key
+from inkmill.infra.store.owners import note_owner
 from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError, UpstreamFault
 from inkmill.worker.backend import Backend, Work
@@ -180,6 +181,8 @@ class Attempt:
         store = self._store
         key = output_key(self.job.id, self.job.token, index, artifact.extension)
         digest = asyncio.get_running_loop().run_in_executor(None, hashlib.sha256, artifact.data)
+        if not self._kept and not self.job.order.files:  # With inputs, the API has done so.
+            await self._use_store(partial(note_owner, store, self.job.owner, self.job.id))
         await self._use_store(partial(store.put, key, artifact.data, artifact.content_type))
         output = Output(
             index=index,

@@ -15,11 +15,14 @@ from inkmill.api.service import Service
 from inkmill.infra.clock import time_bounds
 from inkmill.infra.queue.job import Job
 from inkmill.infra.store import StoreAway, Stored, layout
+from inkmill.infra.store.owners import note_owner
 
 log = logging.getLogger(__name__)
 
 _AT_ONCE = 8
 _PAGE = 200
+# A job's erasure is remembered for this long after the job would have expired.
+_OLDEST_BACKUP_SECONDS = 30 * 86_400
 
 
 class Retention:
@@ -58,7 +61,14 @@ class Retention:
         seconds, microseconds = await self._service.database.command("TIME")
         self._swept_at = min(seconds + microseconds / 1e6, *time_bounds())
         removed = 0
-        for folder in (layout.INPUTS, layout.OUTPUTS, layout.UPLOADS, layout.OWNERS, layout.PROBES):
+        for folder in (
+            layout.INPUTS,
+            layout.OUTPUTS,
+            layout.UPLOADS,
+            layout.OWNERS,
+            layout.ERASURES,
+            layout.PROBES,
+        ):
             found = self._store.scan(folder)
             while page := await asyncio.to_thread(list, islice(found, _PAGE)):
                 old = [
@@ -78,7 +88,9 @@ class Retention:
         if folder == layout.PROBES:
             return list(files)
         if folder == layout.OWNERS:
-            return [file for file in files if self._age(file) > self._image_seconds]
+            return await self._idle_notes([file for file in files if self._age(file) > self._image_seconds])
+        if folder == layout.ERASURES:
+            return [file for file in files if self._age(file) > self._job_seconds + _OLDEST_BACKUP_SECONDS]
         if folder == layout.UPLOADS:
             uploads = self._service.uploads
             records = await asyncio.gather(*(uploads.get(*layout.upload_of(file.key)) for file in files))
@@ -94,6 +106,18 @@ class Retention:
         gaps = await self._service.pairing.gaps()  # after the jobs, so that it covers a restore in between
         is_unwanted = self._is_unwanted_input if folder == layout.INPUTS else self._is_unwanted_output
         return [file for file, job in zip(files, jobs, strict=True) if is_unwanted(file, job, gaps)]
+
+    async def _idle_notes(self, notes: Sequence[Stored]) -> list[Stored]:
+        """The notes of ownership whose jobs have neither a record nor a file."""
+        ids = [note.key.rpartition("/")[2] for note in notes]
+        idle = []
+        for note, job_id, job in zip(notes, ids, await self._queue.get_many(ids), strict=True):
+            if job is None and not await asyncio.to_thread(self._has_files, job_id):
+                idle.append(note)
+        return idle
+
+    def _has_files(self, job_id: str) -> bool:
+        return any(any(self._store.scan(f"{folder}{job_id}/")) for folder in (layout.INPUTS, layout.OUTPUTS))
 
     def _is_unwanted_input(self, file: Stored, job: Job | None, gaps: Sequence[tuple[float, float]]) -> bool:
         if job and file.key in job.order.files:
@@ -139,15 +163,11 @@ class Retention:
             keys = list(job.order.files)
             if self._image_seconds <= self._job_seconds:
                 keys += [output.key for output in job.outputs]
-            elif job.outputs:
-                await self._note_owner(job)
+                keys.append(layout.owner_note_key(job.owner, job.id))
+            elif job.outputs:  # A job from format 1 has no note yet.
+                await asyncio.to_thread(note_owner, self._store, job.owner, job.id)
             await self._delete(keys)
         await self._queue.erase(job_id)
-
-    async def _note_owner(self, job: Job) -> None:
-        """Erasing a key must find the outputs that have outlived their jobs."""
-        key = layout.owner_note_key(job.owner, job.id)
-        await asyncio.to_thread(self._store.put, key, b"", "application/octet-stream")
 
     async def _delete(self, keys: Sequence[str]) -> None:
         """A file that cannot be deleted holds up nothing else: each sweep tries it again."""

@@ -13,6 +13,7 @@ from inkmill.infra.queue.job import Job
 from inkmill.infra.queue.quota import OPERATOR, Quota
 from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
+from inkmill.infra.store import StoreAway
 
 _UNLIMITED = Quota()
 
@@ -41,6 +42,7 @@ class Authenticator:
         self._local = is_loopback(settings.host)
         self._webhook_secret = webhook_secret
         self._has_had_keys = False
+        self.keys_in_doubt = False  # Redis may have been restored, and the store's journal is unread.
 
     async def check_exposure(self) -> None:
         await self.note_keys()
@@ -61,6 +63,8 @@ class Authenticator:
             self._has_had_keys = True
             if key.revoked:
                 raise KeyRevoked
+            if self.keys_in_doubt:
+                raise StoreAway("Redis has restarted, so keys wait for the store's journal.", lasting=False)
             return Caller(key.id, base_url, key.operator, key.quota)
         if self._settings.no_auth or await self._is_open():
             self._refuse_other_sites(host, request.headers.get("origin"))

@@ -56,7 +56,7 @@ async def _health(service: Service) -> Health:
     with suppress(Unavailable):
         await service.pairing.check_ready()
         ready = True
-    return Health(ready, memory["used_memory"], memory.get("maxmemory", 0))
+    return Health(ready, memory["used_memory"], memory.get("maxmemory", 0), service.database.replicas.missing)
 
 
 async def _survey(service: Service) -> FleetView:

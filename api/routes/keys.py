@@ -1,6 +1,7 @@
 """The routes for API keys."""
 
 import logging
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -21,6 +22,7 @@ from inkmill.pipeline.validation import shown, validate
 log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1", tags=["Keys"])
 
+_ID = re.compile("[0-9a-f]{10}")
 _Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
 _Bytes = Annotated[int, Field(ge=0, lt=10**14, strict=True)]
 _Seconds = Annotated[float, Field(ge=0, le=10**12, strict=True)]
@@ -113,6 +115,7 @@ async def rotate_key(request: Request, key_id: str) -> Response:
     if key.revoked:
         raise Conflict("This key has been revoked. Create another.", code="key_revoked")
     secret = await service_of(request).keyring.rotate(key)
+    await service_of(request).journal.note_keys()
     log.info("Key rotated", extra={"owner": key.id})
     return as_response(NewKeyView(**dict(_view(key)), key=secret))
 
@@ -124,11 +127,16 @@ async def revoke_key(
     erase: Annotated[bool, Query(description="Also erase all its jobs, groups and files.")] = False,
 ) -> Response:
     service = service_of(request)
-    key = await _find(request, key_id)
-    await service.keyring.revoke(key)
-    log.info("Key revoked", extra={"owner": key.id})
+    await _require_operator(request)
+    # A Redis that was restored may never have heard of the key.
+    is_forgotten = erase and _ID.fullmatch(key_id) and not await service.keyring.get(key_id)
+    if not (is_forgotten and await service.eraser.has_files(key_id)):
+        await service.keyring.revoke(await _find(request, key_id))
+        log.info("Key revoked", extra={"owner": key_id})
     if erase:
-        await service.eraser.erase_owner(key.id)
+        await service.journal.note_erased_key(key_id)
+        await service.eraser.erase_owner(key_id)
+    await service.journal.note_keys()
     return Response(status_code=204)
 
 

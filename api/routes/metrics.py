@@ -33,6 +33,7 @@ _HEALTH = {
     "ready": "1 if this process can write to Redis and the store, and the two are a pair.",
     "redis_memory_bytes": "The memory that Redis uses.",
     "redis_max_memory_bytes": "Redis's maxmemory, or 0 if it has none.",
+    "redis_replica_missing": "1 if Redis should have a replica, and has none.",
 }
 _COUNTERS = {
     "submitted": ("jobs_submitted", "Jobs accepted."),
@@ -56,6 +57,7 @@ class Health:
     ready: bool  # as /readyz would say
     redis_memory_bytes: int
     redis_max_memory_bytes: int
+    redis_replica_missing: bool
 
 
 def exposition(fleet: FleetView, totals: Totals, answers: Answers, health: Health) -> bytes:

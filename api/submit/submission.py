@@ -25,6 +25,7 @@ from inkmill.infra.queue.job import Job, Order, Priority, Source, Status, new_id
 from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
+from inkmill.infra.store.owners import note_owner
 from inkmill.pipeline.family import Attachment, Link, Model
 from inkmill.pipeline.lora.library import refuse_others_loras
 
@@ -203,6 +204,7 @@ class Submissions:
         input_bytes = sum(len(data) for data in draft.files if data)
         if keys:
             await asyncio.to_thread(self.store.check_room, input_bytes)
+            await asyncio.to_thread(note_owner, self.store, admission.owner, admission.id)
         for key, data in zip(keys, draft.files, strict=True):
             if data is not None:
                 await asyncio.to_thread(self.store.put, key, data, "application/octet-stream")

@@ -128,7 +128,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     settings = read_settings(args)
     with redis_url(settings) as url, asyncio.Runner() as runner:
-        database = Database(url, settings.redis_replicas)
+        database = Database(url, settings.redis_replicas, accept_loss=settings.accept_redis_loss)
         try:
             runner.run(database.open(patience_seconds=2))
             args.action(_StoredKeys(Keyring(database), runner), args)

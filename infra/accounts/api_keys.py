@@ -28,6 +28,8 @@ class ApiKey(Record):
     operator: bool = False
     created: float
     revoked: float | None = None
+    rotations: int = 0
+    erased: bool = False  # All that it owned is gone.
 
 
 class Keyring:
@@ -69,6 +71,8 @@ class Keyring:
         while True:
             earlier = await self._database.command("HGET", Key.API_KEYS(), key.id)
             key = ApiKey.model_validate_json(earlier)
+            if fields.get("digest", key.digest) != key.digest:
+                key = key.model_copy(update={"rotations": key.rotations + 1})
             key = key.model_copy(update={"quota": key.quota.model_copy(update=limits), **fields})
             if await self._save(key, earlier):
                 return key

@@ -77,6 +77,13 @@ groups:
         annotations:
           summary: Redis has used four fifths of its maxmemory. When it is full, new jobs are refused.
 
+      - alert: InkmillRedisReplicaMissing
+        expr: max(inkmill_redis_replica_missing) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Redis has no replica left, so accepted jobs would be lost with it.
+
       - alert: InkmillWebhooksLost
         expr: max by (model) (increase(inkmill_webhook_attempts_total{result="gave_up"}[1h])) > 10
         labels: {severity: info}

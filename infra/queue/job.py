@@ -131,6 +131,7 @@ class Job(Record):
     """A job at one moment. Times are seconds since the epoch, on Redis's clock."""
 
     id: str
+    serial: int = 0  # It orders submissions, also across a restore of Redis.
     owner: str
     model: str
     priority: Priority

@@ -7,7 +7,7 @@ from inkmill.infra.errors import Misconfigured, Unavailable
 from inkmill.infra.redis.keyspace import FORMAT, Key
 
 OLDEST_REDIS = 7  # Scripts declare whether they may run when Redis is full.
-RIGHTS = "~inkmill:* ~rq:* &inkmill:* +@all -@admin"
+RIGHTS = "~inkmill:* ~rq:* &inkmill:* +@all -@admin +bgrewriteaof"
 # One use of each command that inkmill sends, with KEY for a key.
 COMMANDS = (
     *("DEL KEY", "EXISTS KEY", "EXPIRE KEY 1", "GET KEY", "SET KEY 1", "UNLINK KEY", "TIME"),
@@ -23,8 +23,8 @@ COMMANDS = (
 _CHANNELS = (Key.CHANGES(), Key.WEBHOOKS(), Key.PARENT_NEWS(), Key.MODEL_NEWS("any"), Key.WORKER_NEWS("any"))
 
 
-def check_server(info: Mapping[str, Any], replicas: int) -> list[str]:
-    """Return warnings about a reply to INFO. Raises Misconfigured, or Unavailable for a replica."""
+def check_server(info: Mapping[str, Any]) -> None:
+    """Check a reply to INFO. Raises Misconfigured, or Unavailable for a replica."""
     version = str(info["redis_version"])
     if int(version.partition(".")[0]) < OLDEST_REDIS:
         raise Misconfigured(f"Redis is version {version}, but inkmill needs {OLDEST_REDIS} or later.")
@@ -44,14 +44,14 @@ def check_server(info: Mapping[str, Any], replicas: int) -> list[str]:
         message = "It is a read-only replica. Give the primary's address."
         raise Unavailable(message, code="redis_unavailable", cause=message)
 
-    warnings = []
+
+def check_persistence(info: Mapping[str, Any]) -> None:
     if not info.get("aof_enabled", True):
-        warnings.append("Redis has appendonly off, so it loses recent jobs if it is killed. Set it to yes.")
-    if info.get("connected_slaves") and not replicas:
-        warnings.append(
-            "Redis has replicas, and a failover to one that lags loses jobs. Set --redis-replicas."
+        raise Misconfigured(
+            "Redis has no append-only file and no replica, so if it is killed it loses accepted jobs. "
+            "Start it with `appendonly yes` and `appendfsync always`, or give it a replica. "
+            "To run on it as it is, add --accept-redis-loss."
         )
-    return warnings
 
 
 def needed_commands(replicas: int) -> list[list[str]]:

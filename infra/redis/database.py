@@ -19,8 +19,9 @@ from inkmill.infra.clock import time_bounds
 from inkmill.infra.errors import Misconfigured, Unavailable, Unreachable
 from inkmill.infra.redis import checks, keyspace
 from inkmill.infra.redis.keyspace import Key
+from inkmill.infra.redis.replicas import Replicas
 from inkmill.infra.redis.round_trips import RoundTrips
-from inkmill.infra.redis.url import TIMEOUT_SECONDS, open_pool
+from inkmill.infra.redis.url import TIMEOUT_SECONDS, is_sentinel, open_pool
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -36,14 +37,15 @@ class FormatChanged(Unavailable):
 class Database:
     """One process's way to Redis. Every change is a script, and every script is safe to send twice.
 
-    With `replicas`, a script that may write returns only once that many replicas have caught up with it.
+    A script that may write returns only once the replicas that are wanted have caught up with it.
     """
 
-    def __init__(self, url: str, replicas: int = 0) -> None:
-        self.replicas = replicas
+    def __init__(self, url: str, replicas: int | None = None, *, accept_loss: bool = False) -> None:
+        self.replicas = Replicas(replicas, expected=is_sentinel(url))
+        self._accept_loss = accept_loss
         self._redis = Redis.from_pool(open_pool(url))
         self._reads = RoundTrips(self._redis)
-        self._writes = RoundTrips(self._redis, replicas) if replicas else self._reads
+        self._writes = RoundTrips(self._redis, replicas or 1)
         self._digests: dict[str, str] = {}
 
     async def open(self, patience_seconds: float = 10) -> None:
@@ -55,16 +57,22 @@ class Database:
         """Return warnings, and change nothing. Raises Misconfigured, or Unavailable if Redis is away."""
         try:
             info = await self.command("INFO")  # Hosted services allow it where they forbid CONFIG.
-            warnings = checks.check_server(info, self.replicas)
+            checks.check_server(info)
+            self.replicas.see(info)
+            if not self.replicas.wanted and not self._accept_loss:
+                checks.check_persistence(info)
             stored = await self.stored_format()
             if stored not in (None, str(keyspace.FORMAT)):
                 raise Misconfigured(checks.wrong_format(str(stored)))
-            commands = checks.needed_commands(self.replicas)
+            commands = checks.needed_commands(self.replicas.wanted)
             checks.check_rights(await self.script("check_rights", commands=commands))
         except Unavailable as outage:
             if isinstance(outage.__cause__, exceptions.NoPermissionError):
                 raise checks.lacking_rights(str(outage.__cause__)) from None
             raise
+        warnings = ["Redis has no replica to fail over to."] if self.replicas.missing else []
+        if not self.replicas.wanted and await self._syncs_late():
+            warnings.append("Redis's appendfsync is not always, so a crash can lose its last second or two.")
         return warnings
 
     async def stored_format(self) -> str | None:
@@ -77,7 +85,7 @@ class Database:
 
     def is_replicated(self, moment: float) -> bool:
         """Whether the replicas have every change up to `moment`, which is a time on Redis's clock."""
-        return not self.replicas or moment < self._writes.replicated_until
+        return not self.replicas.wanted or moment < self._writes.replicated_until
 
     async def command(self, name: str, *words: str | float) -> Any:
         """Run a command that only reads."""
@@ -91,7 +99,10 @@ class Database:
         """
         source = _source(name)
         only_reads = source.startswith("#!lua flags=no-writes")
-        trips = self._reads if only_reads and not replicated else self._writes
+        if self.replicas.take_look():
+            self.replicas.see(await self.command("INFO", "replication"))
+        waits = self.replicas.wanted and (replicated or not only_reads)
+        trips = self._writes if waits else self._reads
         given = {name: value for name, value in arguments.items() if value is not None}
         words = (0, json.dumps(given), utcformat(datetime.now(UTC)), secrets.token_hex(8), *time_bounds())
         with _outages():
@@ -124,6 +135,14 @@ class Database:
         )
         while True:
             await retrying(self._listen, channels, hear)
+
+    async def _syncs_late(self) -> bool:
+        """False where CONFIG is forbidden, which hosted services do by an ACL or by renaming it."""
+        with suppress(exceptions.ResponseError, Unavailable):
+            if not await self.script("check_rights", commands=[["CONFIG", "GET", "appendfsync"]]):
+                policy = await self.command("CONFIG", "GET", "appendfsync")
+                return "everysec" in policy or "no" in policy
+        return False
 
     async def _check_and_mark(self) -> list[str]:
         warnings = await self.check()

@@ -54,6 +54,7 @@ class Key(Enum):
     DEPENDENTS = "inkmill:2:dependents:%s"  # the jobs that wait for one job
     OWNED_GROUPS = "inkmill:2:owned_groups:%s"  # the names of an owner's groups
     LABELLED = "inkmill:2:labelled:%s"  # the ids of the API keys that have one label
+    UNJOURNALED = "inkmill:2:unjournaled"  # the revoked or rotated keys that the store has yet to hear of
     USAGE_OWNERS = "inkmill:2:usage_owners:%s"  # the owners that have usage in a month
 
     # Hashes.
@@ -67,7 +68,7 @@ class Key(Enum):
     GROUP = "inkmill:2:group:%s"
     UPLOADS = "inkmill:2:uploads:%s"  # an owner's uploaded files, by id
     STORED = "inkmill:2:stored:%s"  # an owner's bytes: the totals `files` and `records`, and each thing's own
-    HOLDERS = "inkmill:2:holders:%s"  # an owner's destinations, each with the output that it holds
+    HOLDERS = "inkmill:2:holders:%s"  # the output in each of an owner's destinations, while its job is kept
     USAGE = "inkmill:2:usage:%s:%s"  # an owner's month: "DATE MEASURE MODEL" -> the amount
     BOOKED = "inkmill:2:booked:%s"  # model -> the weight of an owner's open jobs
     TOTALS = "inkmill:2:totals:%s"  # a model's counters, for metrics

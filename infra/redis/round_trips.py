@@ -93,7 +93,9 @@ class RoundTrips:
                 raise answer
         if replicas < self._replicas:
             await self._look_up_again()
-            raise TooFewReplicas(f"{replicas} of the {self._replicas} in --redis-replicas have caught up.")
+            raise TooFewReplicas(
+                f"{replicas} of {self._replicas} replicas have caught up (--redis-replicas)."
+            )
         seconds, microseconds = clock
         self.replicated_until = seconds + microseconds / 1e6
 

@@ -17,6 +17,10 @@ _SENTINEL_PORT = 26379
 _SENTINEL_TIMEOUT_SECONDS = 1  # It is short because there are other Sentinels to ask.
 
 
+def is_sentinel(url: str) -> bool:
+    return url.startswith(("redis+sentinel://", "rediss+sentinel://"))
+
+
 def open_pool(url: str) -> ConnectionPool:
     """It connects to nothing yet. Raises Misconfigured, which never quotes the URL."""
     options: dict[str, Any] = {
@@ -28,10 +32,7 @@ def open_pool(url: str) -> ConnectionPool:
         "protocol": 2,
     }
     try:
-        if url.startswith(("redis+sentinel://", "rediss+sentinel://")):
-            pool = _sentinel_pool(url, options)
-        else:
-            pool = ConnectionPool.from_url(url, **options)
+        pool = _sentinel_pool(url, options) if is_sentinel(url) else ConnectionPool.from_url(url, **options)
         pool.make_connection()  # type: ignore[no-untyped-call]  # This checks the options.
     except (ValueError, TypeError, exceptions.RedisError):
         raise Misconfigured(

@@ -24,8 +24,10 @@ class RedisSection(Section):
     """Where `up` keeps Redis's files and the images. Default: the user's data folder."""
     redis_url: Secret | None = Field(None, validation_alias=AliasChoices("inkmill_redis_url", "redis_url"))
     """A redis://, rediss://, unix:// or redis+sentinel://HOST:PORT[,HOST:PORT]/NAME[/DB] URL; plain REDIS_URL works too. Default: the one that `up` embeds."""  # noqa: E501
-    redis_replicas: Annotated[int, Field(ge=0)] = 0
-    """How many of Redis's replicas must have a change before it counts."""
+    redis_replicas: Annotated[int, Field(ge=0)] | None = None
+    """How many of Redis's replicas must have a change before it counts. Default: one, if it has any."""
+    accept_redis_loss: bool = False
+    """Start on a Redis that has neither an append-only file nor a replica, and so can lose accepted jobs."""
 
 
 class StoreSection(Section):

@@ -1,5 +1,7 @@
 """Puts outputs under their owners' own names. Redis records which output holds each name.
 
+A note in the store does too, because Redis forgets with the job, or with a restore.
+
 A worker stages copies under names of its own, and Redis decides which of them go into place. Before a move,
 the worker deletes every copy that was staged earlier for that destination. So a worker that wakes up late
 has nothing left to move.
@@ -16,6 +18,8 @@ from inkmill.infra.queue.job import Job, Output
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store, layout
+
+_NOTE = ".holder"  # ends the name of a staged copy's note
 
 
 class OutputMissing(Exception):
@@ -35,7 +39,7 @@ class Destinations:
             await asyncio.to_thread(self._store.check_name, key)
             staged = await asyncio.to_thread(self._stage, job, output)
             digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-            files.append({"key": key, "staged": staged, "digest": digest})
+            files.append({"key": key, "staged": staged, "digest": digest, "noted": await self._noted(key)})
         verdict = await self._database.script("reserve_destinations", id=job.id, token=job.token, files=files)
         if verdict == "again":
             cause = "Another job has just taken it, or its file is being erased."
@@ -43,11 +47,10 @@ class Destinations:
         if verdict != "lost":
             for file, earlier in zip(files, verdict, strict=True):
                 if earlier is not None:
-                    await asyncio.to_thread(self._store.delete, earlier)
-                    await asyncio.to_thread(self._store.move, file["staged"], file["key"])
+                    await asyncio.to_thread(self._move, file["staged"], file["key"], earlier)
                     done = [*earlier, file["staged"]]
                     await self._database.script("forget_staged", destination=file["digest"], staged=done)
-        await asyncio.to_thread(self._store.delete, [file["staged"] for file in files])
+        await asyncio.to_thread(self._store.delete, _with_notes([file["staged"] for file in files]))
         return bool(verdict != "lost")
 
     async def erase(self, job: Job) -> None:
@@ -56,9 +59,6 @@ class Destinations:
             if await self._database.script("erase_destination", id=job.id, key=key):
                 await asyncio.to_thread(self._delete_if_same, key, output)
                 await self._database.script("erase_destination", id=job.id, key=key, deleted=True)
-
-    async def forget_all(self, owner: str) -> None:
-        await self._database.script("forget_holders", owner=owner)
 
     async def _choose_key(self, job: Job, index: int) -> str:
         assert job.order.destination
@@ -71,9 +71,9 @@ class Destinations:
         return key
 
     async def _was_named(self, owner: str, key: str) -> bool:
-        """Whether someone asked for this very name. A file of which Redis knows nothing counts as such."""
+        """Whether someone asked for this very name. A file with no known holder counts as such."""
         holder = await self._database.command("HGET", Key.HOLDERS(owner), key)
-        if holder:
+        if holder := holder or await self._noted(key):
             return bool(json.loads(holder)["index"] == 0)
         return await asyncio.to_thread(self._store.exists, key)
 
@@ -83,7 +83,19 @@ class Destinations:
             raise OutputMissing
         staged = layout.output_key(job.id, job.token, output.index, "staged")
         self._store.put(staged, data, output.content_type)
+        holder = {"job": job.id, "serial": str(job.serial), "index": output.index}
+        self._store.put(staged + _NOTE, json.dumps(holder).encode(), "application/json")
         return staged
+
+    def _move(self, staged: str, key: str, earlier: Sequence[str]) -> None:
+        """The note goes first, so that no file is in place without one."""
+        self._store.delete(_with_notes(earlier))
+        self._store.move(staged + _NOTE, layout.holder_note_key(key))
+        self._store.move(staged, key)
+
+    async def _noted(self, key: str) -> str:
+        """A destination's holder by the store's own note, as JSON. It is empty if there is none."""
+        return (await asyncio.to_thread(self._store.get, layout.holder_note_key(key)) or b"").decode()
 
     def _delete_if_same(self, key: str, output: Output) -> None:
         """A Redis that was restored does not know of the jobs that have written there since."""
@@ -91,4 +103,8 @@ class Destinations:
         for piece in self._store.pieces(key):
             digest.update(piece)
         if digest.hexdigest() == output.sha256:
-            self._store.delete([key])
+            self._store.delete([key, layout.holder_note_key(key)])
+
+
+def _with_notes(staged: Sequence[str]) -> list[str]:
+    return [*staged, *(key + _NOTE for key in staged)]

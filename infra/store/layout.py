@@ -1,5 +1,6 @@
 """The name of everything in the store. Only a destination's name holds a user's words."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -15,6 +16,9 @@ OUTPUTS = "outputs/"
 UPLOADS = "uploads/"
 DESTINATIONS = "destinations/"
 OWNERS = "owners/"
+HOLDERS = "holders/"
+KEY_EVENTS = "journal/keys/"
+ERASURES = "journal/jobs/"
 
 _OWNER = "(operator|[0-9a-f]{10})"
 _OURS = re.compile(
@@ -22,6 +26,7 @@ _OURS = re.compile(
     rf"|{PROBES}[0-9a-f]{{16}}\.json"
     rf"|{UPLOADS}{_OWNER}/file_[0-9a-f]{{28}}"
     rf"|{OWNERS}{_OWNER}/{ID_PATTERN.pattern}"
+    rf"|{ERASURES}[0-9]+-[0-9a-f]{{16}}"
 )
 
 
@@ -49,8 +54,13 @@ def destination_key(owner: str, destination: str, index: int, taken: int = 0) ->
 
 
 def owner_note_key(owner: str, job_id: str) -> str:
-    """An empty file that says whose outputs these were, once they have outlived the job's record."""
+    """An empty file that says whose job's files these are, in case Redis no longer knows."""
     return f"{OWNERS}{owner}/{job_id}"
+
+
+def holder_note_key(destination: str) -> str:
+    """The file that says which output is in a destination, which is given by its key."""
+    return f"{HOLDERS}{destination.split('/')[1]}/{hashlib.sha256(destination.encode()).hexdigest()[:32]}"
 
 
 def probe_key(nonce: str) -> str:

@@ -10,6 +10,12 @@ if job then
     redis.call('ZREM', key.owned(scope_of(job), job.status), job.id)
   end
   if job.receiver then schedule_webhook(job.id, job.receiver, nil) end
+  for _, destination in ipairs(cjson.decode(job.placed or '[]')) do
+    local holder = redis.call('HGET', key.holders(job.owner), destination)
+    if holder and cjson.decode(holder).serial == job.serial then
+      redis.call('HDEL', key.holders(job.owner), destination)
+    end
+  end
   redis.call('DEL', key.job(job.id))
   count_stored(job.owner, job.id, 0, 0)
   unmirror_job(job)

@@ -3,17 +3,20 @@
 -- For each file, returns false or the staged files that the caller must delete before it moves its own.
 local job = load_held(args)
 if not job then return 'lost' end
-local holders, held = key.holders(job.owner), {}
-for i, file in ipairs(args.files) do
-  held[i] = cjson.decode(redis.call('HGET', holders, file.key) or 'false')
-  if held[i] and (held[i].erasing_until or 0) > now then return 'again' end
-  if held[i] and held[i].index == 0 and i > 1 and not job.placed then return 'again' end
-end
 
 -- The first output has the name that was asked for, which goes before any that was derived.
 local function beats(one, other)
   if (one.index == 0) ~= (other.index == 0) then return one.index == 0 end
   return tonumber(one.serial) >= tonumber(other.serial)
+end
+
+local holders, held = key.holders(job.owner), {}
+for i, file in ipairs(args.files) do
+  held[i] = cjson.decode(redis.call('HGET', holders, file.key) or 'false')
+  if held[i] and (held[i].erasing_until or 0) > now then return 'again' end
+  local noted = file.noted ~= '' and cjson.decode(file.noted)
+  if noted and not (held[i] and beats(held[i], noted)) then held[i] = noted end
+  if held[i] and held[i].index == 0 and i > 1 and not job.placed then return 'again' end
 end
 
 local function displace(holder)

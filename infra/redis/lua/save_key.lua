@@ -8,4 +8,5 @@ local record = cjson.decode(args.record)
 if stored then redis.call('SREM', key.labelled(cjson.decode(stored).label), args.id) end
 redis.call('SADD', key.labelled(record.label), args.id)
 redis.call('ZADD', key.key_order(), 'NX', record.created, args.id)
+if tonumber(record.revoked) or (record.rotations or 0) > 0 then redis.call('SADD', key.unjournaled(), args.id) end
 return 1

@@ -31,7 +31,9 @@ async def migrate(context: Context) -> bool:
         log.info("Migrating", extra={"step": steps[stage].__name__})
         context = replace(context, stage=stage, next_stage=following[stage])
         with suppress(FormatChanged):
-            check_rights(await context.script("check_rights", commands=needed_commands(database.replicas)))
+            check_rights(
+                await context.script("check_rights", commands=needed_commands(database.replicas.wanted))
+            )
             await steps[stage](context)
             await context.script("set_format", value=context.next_stage)
         migrated = True

@@ -1,6 +1,7 @@
 """The routes for keys and usage, and the filters of the job list."""
 
 import hashlib
+import subprocess
 from datetime import UTC, datetime
 
 import pytest
@@ -90,6 +91,10 @@ def test_a_key_past_its_monthly_cap_is_refused_until_the_cap_is_raised(service, 
 
 
 def test_erasing_a_key_leaves_none_of_its_prompts_or_files(cluster):
+    def is_on_disk(word):
+        return subprocess.run(["grep", "-rqs", word, cluster.redis.folder]).returncode == 0
+
+    cluster.redis.client.config_set("rdbcompression", "no")
     cluster.start_api(job_retention_seconds=0.3, image_retention_seconds="forever")
     cluster.start_worker()
     others = cluster.finish(cluster.submit())["output"][0]["key"]
@@ -111,13 +116,17 @@ def test_erasing_a_key_leaves_none_of_its_prompts_or_files(cluster):
 
     assert cluster.http.delete(f"/v1/keys/{owner}", params={"erase": "true"}).status_code == 204
 
-    services_own = ("probes/", "owners/operator/", "calibrations/weights/")
+    services_own = ("probes/", "journal/", "calibrations/weights/")
     left = [key for key in cluster.stored("/") if not key.startswith(services_own)]
     assert left == [others]
     redis = cluster.redis.client
-    redis.config_set("rdbcompression", "no")
     assert not [key for key in redis.scan_iter() if b"zebra" in key + (redis.dump(key) or b"")]
     assert usage(cluster.http, owner=owner)[0]["jobs"] == 4
+    until(lambda: not is_on_disk(b"zebra"))
+    job = cluster.submit(prompt="okapi")
+    assert is_on_disk(b"okapi")
+    cluster.http.delete(f"/v1/jobs/{job['id']}").raise_for_status()
+    until(lambda: not is_on_disk(b"okapi"))
 
 
 def test_the_job_list_refuses_a_filter_that_it_would_pass_over(service):

@@ -21,13 +21,14 @@ async def test_a_redis_that_would_evict_jobs_is_refused(desk):
         desk.redis.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
 
 
-async def test_a_redis_that_would_forget_jobs_draws_a_warning(desk, caplog):
-    desk.redis.config_set("appendonly", "no")
+async def test_a_redis_that_syncs_late_draws_a_warning(desk):
+    assert await desk.database.check() == []
+    desk.redis.config_set("appendfsync", "everysec")
     try:
-        await desk.database.open()
+        [warning] = await desk.database.check()
     finally:
-        desk.redis.config_set("appendonly", "yes")
-    assert "appendonly" in caplog.text
+        desk.redis.config_set("appendfsync", "always")
+    assert "appendfsync" in warning
 
 
 async def test_records_of_another_format_are_left_alone(desk):

@@ -1,6 +1,7 @@
 """Redis as operators run it: with replicas, Sentinel, access rules or in cluster mode."""
 
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from harness.waiting import until
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.redis.checks import COMMANDS, RIGHTS
 from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.replicas import Replicas
 
 
 def test_a_failover_to_a_lagging_replica_undoes_nothing_that_was_told(cluster):
@@ -34,6 +36,44 @@ def test_a_failover_to_a_lagging_replica_undoes_nothing_that_was_told(cluster):
         cluster.finish(job)
     until(lambda: len(cluster.receiver.calls) >= 3)
     assert {call.json()["type"] for call in cluster.receiver.calls} == {"job.succeeded"}
+
+
+def test_a_redis_that_would_forget_jobs_is_refused_though_it_forbids_config(cluster, tmp_path):
+    stock = RedisServer(tmp_path / "stock", "--appendonly", "no", "--rename-command", "CONFIG", "").start()
+    try:
+        for role in ("api", "worker"):
+            refused = cluster.run(role, redis_url=stock.url)
+            assert (refused.wait(), "--accept-redis-loss" in refused.log) == (2, True)
+        assert stock.client.keys() == []
+        cluster.start_api(redis_url=stock.url, accept_redis_loss=True)
+        cluster.submit()
+    finally:
+        stock.kill()
+
+
+def test_a_replica_stands_in_for_the_file_and_after_a_failover_to_the_last_one_jobs_go_on(cluster):
+    cluster.use_sentinel(replicas=1)
+    cluster.redis.client.config_set("appendonly", "no")
+    cluster.start_api()
+    strict = cluster.client(cluster.key)
+    strict.base_url = f"http://127.0.0.1:{(port := free_port())}"
+    cluster.until_logged(cluster.run("api", port=port, redis_replicas=1), "Listening")
+    job = cluster.submit()
+    cluster.redis.primary.kill()
+    until(lambda: cluster.post().status_code == 202, 60)
+    assert cluster.get(job)["status"] == "queued"
+    assert "inkmill_redis_replica_missing 1" in cluster.http.get("/metrics").text
+    assert cluster.post(strict).status_code == 503
+
+
+def test_a_backup_is_no_replica(redis_server):
+    replicas = Replicas(None, expected=False)
+    redis_server.client.config_set("repl-diskless-sync-delay", 0)
+    with socket.create_connection(("127.0.0.1", redis_server.port)) as backup:
+        backup.sendall(b"SYNC\r\n")  # as `redis-cli --rdb` does
+        until(lambda: redis_server.client.info("replication").get("slave0", {}).get("state") == "online")
+        replicas.see(redis_server.client.info("replication"))
+    assert (replicas.wanted, replicas.missing) == (0, False)
 
 
 def as_user(redis, rules):
@@ -72,7 +112,7 @@ def test_the_rights_that_are_checked_cover_every_command_in_the_source():
     infra = Path(inkmill.infra.__file__).parent
     source = "".join(path.read_text() for path in infra.rglob("*") if path.suffix in (".lua", ".py"))
     used = set(re.findall(r"""(?:redis\.call|\.command)\(\s*['"]([A-Z]+)""", source))
-    assert used - {command.split()[0] for command in COMMANDS} == {"PUBLISH"}
+    assert used - {command.split()[0] for command in COMMANDS} == {"PUBLISH", "CONFIG"}
 
 
 @pytest.mark.anyio

@@ -5,6 +5,7 @@ has its new name, and a script in this folder can call all that the queue's own 
 """
 
 import asyncio
+import hashlib
 import json
 from collections import Counter
 from pathlib import PurePosixPath
@@ -102,6 +103,21 @@ async def index_for_operators(context: Context) -> None:
     await _scan(context, "index_for_operators")
 
 
+async def note_holders(context: Context) -> None:
+    def note(destination: str, holder: str) -> None:
+        digest = hashlib.sha256(destination.encode()).hexdigest()[:32]
+        context.store.put(
+            f"holders/{destination.split('/')[1]}/{digest}", holder.encode(), "application/json"
+        )
+
+    cursor = "0"
+    while True:
+        cursor, found = await context.script(_HERE + "find_holders", cursor=cursor, limit=_BATCH)
+        await asyncio.gather(*(asyncio.to_thread(note, *entry) for entry in found))
+        if cursor == "0":
+            return
+
+
 STEPS: list[Step] = [
     shut_out_format_1,
     move_jobs,
@@ -112,6 +128,7 @@ STEPS: list[Step] = [
     count_stored_bytes,
     limit_keys,
     index_for_operators,
+    note_holders,
 ]
 
 

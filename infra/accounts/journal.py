@@ -1,0 +1,89 @@
+"""What must outlive a restore of Redis: revoking, rotating and erasing. Each leaves a file in the store."""
+
+import asyncio
+import hashlib
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from itertools import islice
+
+from inkmill.infra.accounts.api_keys import ApiKey, Keyring
+from inkmill.infra.queue.job import Job
+from inkmill.infra.queue.jobs import JobQueue
+from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import EVERYONE, Key
+from inkmill.infra.store import Store, layout
+
+_PAGE = 200
+
+
+class Journal:
+    """Files are only ever added, so two processes cannot undo each other's."""
+
+    def __init__(self, database: Database, store: Store, queue: JobQueue) -> None:
+        self._database = database
+        self._store = store
+        self._queue = queue
+        self._keyring = Keyring(database)
+
+    async def note_keys(self) -> None:
+        """Note each key that was revoked or rotated, also by a command that had only Redis."""
+        for key_id in await self._database.command("SMEMBERS", Key.UNJOURNALED()):
+            record = await self._database.command("HGET", Key.API_KEYS(), key_id)
+            key = ApiKey.model_validate_json(record)
+            if key.revoked:
+                await self._note(f"{layout.KEY_EVENTS}{key.id}/revoked")
+            elif key.rotations:
+                await self._note(f"{layout.KEY_EVENTS}{key.id}/{key.rotations}", key.digest)
+            await self._database.script("key_journaled", id=key_id, record=record)
+
+    async def note_erased_key(self, key_id: str) -> None:
+        await self._note(f"{layout.KEY_EVENTS}{key_id}/erased")
+
+    async def note_erased_job(self, job: Job) -> None:
+        await self._note(_erasure_of(job))
+
+    async def replay_keys(self) -> list[str]:
+        """Revoke and rotate again what Redis has forgotten. Returns the keys that must be erased again."""
+        events = defaultdict(set)
+        for file in await asyncio.to_thread(list, self._store.scan(layout.KEY_EVENTS)):
+            key_id, _, event = file.key.removeprefix(layout.KEY_EVENTS).partition("/")
+            events[key_id].add(event)
+        unerased = []
+        for key in await asyncio.gather(*map(self._keyring.get, events)):
+            if key:
+                await self._replay_key(key, events[key.id])
+                if "erased" in events[key.id] and not key.erased:
+                    unerased.append(key.id)
+        return unerased
+
+    async def revived_jobs(self) -> AsyncIterator[Job]:
+        """The jobs that were erased, and that Redis has again."""
+        found = self._store.scan(layout.ERASURES)
+        while page := await asyncio.to_thread(list, islice(found, _PAGE)):
+            for job in await asyncio.gather(*(self._job_named_by(file.key) for file in page)):
+                if job:
+                    yield job
+
+    async def _replay_key(self, key: ApiKey, events: set[str]) -> None:
+        rotations = max((int(event) for event in events if event.isdecimal()), default=0)
+        if rotations > key.rotations:
+            digest = await asyncio.to_thread(self._store.get, f"{layout.KEY_EVENTS}{key.id}/{rotations}")
+            await self._keyring.change(key, digest=(digest or b"").decode(), rotations=rotations)
+        if events & {"revoked", "erased"} and not key.revoked:
+            await self._keyring.revoke(key)
+
+    async def _job_named_by(self, erasure: str) -> Job | None:
+        if not layout.is_ours(erasure):
+            return None
+        serial = int(erasure.removeprefix(layout.ERASURES).partition("-")[0])
+        ids = await self._database.command("ZRANGEBYSCORE", Key.OWNED(EVERYONE, "any"), serial, serial)
+        job = await self._queue.get(ids[0]) if ids else None
+        return job if job and _erasure_of(job) == erasure else None
+
+    async def _note(self, key: str, text: str = "") -> None:
+        await asyncio.to_thread(self._store.put, key, text.encode(), "application/octet-stream")
+
+
+def _erasure_of(job: Job) -> str:
+    """It has the serial number, because a later job with the same idempotency key has the same id."""
+    return f"{layout.ERASURES}{job.serial}-{hashlib.sha256(job.id.encode()).hexdigest()[:16]}"

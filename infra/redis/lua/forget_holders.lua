@@ -1,2 +1,0 @@
-#!lua flags=allow-oom
-redis.call('UNLINK', key.holders(args.owner))

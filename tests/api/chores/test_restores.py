@@ -1,0 +1,61 @@
+import shutil
+
+from harness.waiting import until
+
+
+def test_a_restored_backup_revives_no_secret_no_erased_job_and_no_replaced_file(cluster, tmp_path):
+    def new_key():
+        secret = cluster.create_key()
+        return cluster.client(secret), f"/v1/keys/{secret.split('_')[1]}"
+
+    cluster.start_api()
+    (erased, erased_path), (rotated, rotated_path), (revoked, revoked_path) = (new_key() for _ in range(3))
+    cluster.submit(http=erased)
+    secret_job = cluster.submit()
+    draft = cluster.submit(destination="final.png", seed=1)
+    cluster.redis.pause()
+    shutil.copytree(cluster.redis.folder, tmp_path / "backup")
+    cluster.redis.resume()
+
+    cluster.cancel(draft)
+    worker = cluster.start_worker()
+    final = cluster.finish(cluster.submit(destination="final.png", seed=2))
+    picture = cluster.download(final)
+    newcomer, newcomer_path = new_key()
+    forgotten = [cluster.finish(cluster.submit(http=http)) for http in (rotated, newcomer)]
+    new_secret = cluster.http.post(f"{rotated_path}/rotate").json()["key"]
+    for path in (f"{erased_path}?erase=true", revoked_path, f"/v1/jobs/{secret_job['id']}"):
+        cluster.http.delete(path).raise_for_status()
+
+    for process in (worker, cluster.api, cluster.redis):
+        process.kill()
+    shutil.rmtree(cluster.redis.folder)
+    shutil.copytree(tmp_path / "backup", cluster.redis.folder)
+    cluster.redis.start()
+    cluster.start_api()
+
+    assert [http.get("/v1/me").status_code for http in (erased, rotated, revoked)] == [401] * 3
+    assert cluster.client(new_secret).get("/v1/me").status_code == 200
+    assert [job["id"] for job in cluster.http.get("/v1/jobs?owner=*").json()["data"]] == [draft["id"]]
+    cluster.start_worker()
+    cluster.finish(draft)
+    assert cluster.read(final["output"][0]) == picture
+    later = cluster.finish(cluster.submit(destination="final.png", seed=3))
+    assert cluster.read(final["output"][0]) == cluster.download(later) != picture
+    for job, path in zip(forgotten, (rotated_path, newcomer_path), strict=True):
+        assert cluster.stored(f"outputs/{job['id']}")
+        cluster.http.delete(f"{path}?erase=true").raise_for_status()
+        assert not cluster.stored(job["id"])
+
+
+def test_redis_forgets_a_holder_with_its_job_and_a_derived_name_is_still_reused(service, customer):
+    for _ in range(2):
+        job = service.finish(service.submit(http=customer, destination="shoe.png", n=2))
+        assert job["output"][1]["key"].endswith("/shoe-2.png")
+        customer.delete(f"/v1/jobs/{job['id']}").raise_for_status()
+        assert not service.redis.client.exists(f"inkmill:2:holders:{customer.owner}")
+
+
+def test_a_key_that_is_revoked_straight_in_redis_enters_the_journal(service, customer):
+    assert service.run("keys", "revoke", customer.owner).wait() == 0
+    until(lambda: service.stored(f"journal/keys/{customer.owner}/revoked"))
