@@ -9,7 +9,7 @@ from fastapi_offline import FastAPIOffline
 
 from inkmill.api import console, openai, replicate
 from inkmill.api.http.middleware import EXPECTED, RequestMiddleware, answer_error
-from inkmill.api.routes import events, files, groups, health, jobs, keys, models, usage
+from inkmill.api.routes import captions, events, files, groups, health, jobs, keys, models, usage
 from inkmill.api.routes.openapi import describer, webhooks
 from inkmill.api.service import Service
 from inkmill.api.views import ErrorView
@@ -42,6 +42,7 @@ def create_app(service: Service) -> FastAPI:
     for kind in EXPECTED:
         app.add_exception_handler(kind, answer_error)
     app.include_router(jobs.router)
+    app.include_router(captions.router)
     app.include_router(events.router)
     app.include_router(groups.router)
     app.include_router(keys.router)

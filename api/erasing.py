@@ -1,4 +1,4 @@
-"""Erases a job, a group, or all that a key owns."""
+"""Erases a job, a group, a voice, or all that a key owns."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from inkmill.api.submit.dependents import Dependents
 from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.accounts.journal import Journal
 from inkmill.infra.accounts.uploads import Uploads
+from inkmill.infra.accounts.voices import Voice, Voices
 from inkmill.infra.queue.groups import Group, Groups
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
@@ -27,6 +28,7 @@ class Eraser:
     dependents: Dependents
     groups: Groups
     uploads: Uploads
+    voices: Voices
     destinations: Destinations
     store: Store
     journal: Journal
@@ -53,17 +55,22 @@ class Eraser:
         await self.groups.erase(group)
         await self._ask_for_scrub("erased_job")
 
+    async def erase_voice(self, owner: str, voice: Voice) -> None:
+        await self.voices.erase(owner, voice)
+        await self._ask_for_scrub("erased_job")
+
     async def erase_owner(self, owner: str) -> None:
         """Erase all of a revoked key's jobs, groups and files. Its usage stays. It is safe to repeat."""
         while jobs := (await self.queue.page(owner, None, None, _ERASED_AT_ONCE))[0]:
             await asyncio.gather(*(self._erase(job.id) for job in jobs))
         await self.groups.erase_all(owner)
         await self.uploads.erase_all(owner)
+        await self.voices.erase_all(owner)
         notes = self.store.scan(f"{layout.OWNERS}{owner}/")
         while page := await asyncio.to_thread(list, islice(notes, _ERASED_AT_ONCE)):
             ids = [note.key.rpartition("/")[2] for note in page]
             await asyncio.gather(*(asyncio.to_thread(self._empty_job, job_id) for job_id in ids))
-        for folder in (layout.OWNERS, layout.UPLOADS, layout.DESTINATIONS, layout.HOLDERS):
+        for folder in (layout.OWNERS, layout.UPLOADS, layout.VOICES, layout.DESTINATIONS, layout.HOLDERS):
             await asyncio.to_thread(self._empty, f"{folder}{owner}/")
         await self._ask_for_scrub("erased_key")
         keyring = Keyring(self.database)
@@ -73,7 +80,7 @@ class Eraser:
 
     async def has_files(self, owner: str) -> bool:
         """Whether the store holds anything of an owner, which Redis need not know."""
-        folders = (layout.OWNERS, layout.UPLOADS, layout.DESTINATIONS)
+        folders = (layout.OWNERS, layout.UPLOADS, layout.VOICES, layout.DESTINATIONS)
         files = (file for folder in folders for file in self.store.scan(f"{folder}{owner}/"))
         return await asyncio.to_thread(any, files)
 

@@ -23,6 +23,7 @@ from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.accounts.journal import Journal
 from inkmill.infra.accounts.storage import Storage
 from inkmill.infra.accounts.uploads import Uploads
+from inkmill.infra.accounts.voices import Voices
 from inkmill.infra.errors import NotFound
 from inkmill.infra.queue.fleet import Fleet
 from inkmill.infra.queue.groups import Groups
@@ -62,9 +63,10 @@ class Service:
         self.groups = Groups(database)
         self.storage = Storage(database, store)
         self.uploads = Uploads(database, store)
+        self.voices = Voices(database, store)
         self.pairing = Pairing(database, store, self.queue, settings)
         planner = Planner(settings)
-        fetcher = Fetcher(self.queue, store, self.uploads, outbound, settings)
+        fetcher = Fetcher(self.queue, store, self.uploads, self.voices, outbound, settings)
         self.submissions = Submissions(
             self.models, fetcher, planner, outbound, self.pairing, self.queue, self.groups, store, settings
         )
@@ -76,6 +78,7 @@ class Service:
             self.dependents,
             self.groups,
             self.uploads,
+            self.voices,
             destinations,
             store,
             self.journal,

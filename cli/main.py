@@ -18,6 +18,7 @@ COMMANDS = (
     "jobs",
     "groups",
     "files",
+    "voices",
     "status",
     "usage",
     "me",

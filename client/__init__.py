@@ -24,6 +24,7 @@ from inkmill.client.records import (
     Progress,
     Text,
     Usage,
+    Voice,
     Webhook,
 )
 from inkmill.client.synchronous import Client
@@ -51,6 +52,7 @@ __all__ = [
     "Text",
     "Unreachable",
     "Usage",
+    "Voice",
     "WaitTimeout",
     "Webhook",
     "verify_webhook",

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from inkmill.client.errors import InkmillError
-from inkmill.client.records import File, Job, Output
+from inkmill.client.records import File, Job, Output, Voice
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _FORMATS = {".png", ".jpeg", ".webp", ".gif", ".bmp", ".tiff", ".avif", ".heic", ".pdf", ".txt"}
@@ -31,6 +31,8 @@ def to_json(value: object) -> object:
         return f"job:{value.id}"
     if isinstance(value, File):
         return value.link
+    if isinstance(value, Voice):
+        return value.id
     if isinstance(value, Output):
         return f"job:{value.job_id}/{value.index}"
     if isinstance(value, numbers.Real) and not isinstance(value, int | float):  # numpy's, from a data frame
@@ -100,6 +102,15 @@ def write_whole(path: Path, data: bytes) -> None:
 def _is_stream(path: Path) -> bool:
     """A pipe or a device, such as /dev/null, which must be neither replaced nor given an extension."""
     return path.exists() and not path.is_file()
+
+
+def named_content(file: object) -> tuple[str, bytes]:
+    """The name and the bytes of a file to upload."""
+    file = Path(file) if isinstance(file, str) else file
+    data = content(file)
+    if data is None:
+        raise TypeError(f"A file is a path, bytes, an open file or a PIL image, but this is {type(file)}.")
+    return Path(str(getattr(file, "name", ""))).name or "upload", data
 
 
 def content(value: Any) -> bytes | None:

@@ -8,14 +8,27 @@ import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Literal, TypedDict, Unpack
 
 import httpx
 
 from inkmill.client import files
 from inkmill.client.accounts import AccountFlows
 from inkmill.client.errors import APIError, InkmillError, JobFailed, Unreachable, WaitTimeout
-from inkmill.client.records import File, Group, Job, Json, Model, Output, Page, Plan, Priority, Status, build
+from inkmill.client.records import (
+    File,
+    Group,
+    Job,
+    Json,
+    Model,
+    Output,
+    Page,
+    Plan,
+    Priority,
+    Status,
+    Voice,
+    build,
+)
 from inkmill.client.schema import read_fields
 from inkmill.client.transport import Flow, path_to
 
@@ -154,19 +167,34 @@ class Flows(AccountFlows):
 
     def upload(self, file: object) -> Flow[File]:
         """Send a path, bytes, an open file or a PIL image once, to use it in many jobs."""
-        file = Path(file) if isinstance(file, str) else file
-        data = files.content(file)
-        if data is None:
-            raise TypeError(
-                f"A file is a path, bytes, an open file or a PIL image, but this is {type(file)}."
-            )
-        name = Path(str(getattr(file, "name", ""))).name or "upload"
-        return build(File, (yield from self._json(self._request("POST", "/v1/files", upload=(name, data)))))
+        request = self._request("POST", "/v1/files", uploads={"file": files.named_content(file)})
+        return build(File, (yield from self._json(request)))
 
     def delete_file(self, file: File | str) -> Flow[None]:
         """Erase an upload. Jobs that were submitted with it keep their own copies."""
         file_id = file.removeprefix("file:") if isinstance(file, str) else file.id
         yield from self._send(self._request("DELETE", path_to("files", file_id)))
+
+    def voices(self) -> Flow[list[Voice]]:
+        """List the presets, and then the voices that this key keeps."""
+        listing = yield from self._json(self._request("GET", "/v1/audio/voices"))
+        return [build(Voice, voice) for voice in listing["data"]]
+
+    def create_voice(self, name: str, recording: object, *, ref_text: str | None = None) -> Flow[Voice]:
+        """Keep a path, bytes or an open file as a voice to clone. `ref_text` is what it says."""
+        uploads = {"audio_sample": files.named_content(recording)}
+        form = {"name": name, "ref_text": ref_text or ""}
+        request = self._request("POST", "/v1/audio/voices", uploads=uploads, form=form)
+        return build(Voice, (yield from self._json(request)))
+
+    def delete_voice(self, voice: Voice | str) -> Flow[None]:
+        """Erase a voice, which may be given by its name. Jobs that were submitted keep their own copies."""
+        yield from self._send(self._request("DELETE", path_to("audio/voices", voice)))
+
+    def captions(self, job: Job | str, format: Literal["vtt", "srt"] = "vtt") -> Flow[str]:
+        """Return the sentences of a speech that was made with `timestamps`, as WebVTT or SRT."""
+        request = self._request("GET", f"{path_to('jobs', job)}/captions", query={"format": format})
+        return (yield from self._send(request)).text
 
     def models(self) -> Flow[list[Model]]:
         """List the models, with the schemas of their inputs."""

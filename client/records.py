@@ -7,7 +7,9 @@ from typing import Any, Literal, Self, TypeVar
 Json = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Priority = Literal["high", "normal", "low"]
-Record = TypeVar("Record", bound="Job | Output | Failure | Model | Plan | Group | File | Usage | ApiKey")
+Record = TypeVar(
+    "Record", bound="Job | Output | Failure | Model | Plan | Group | File | Voice | Usage | ApiKey"
+)
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,17 @@ class File:
 
 
 @dataclass(frozen=True)
+class Voice:
+    """A preset, or a recording that this key keeps. Give it, or its name, as an input's `voice`."""
+
+    id: str
+    name: str
+    type: Literal["preset", "audio_sample"]
+    ref_text: str | None
+    raw: Json = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
 class Usage:
     """What one key used of one model on one UTC day."""
 
@@ -192,6 +205,9 @@ class Usage:
     outputs: int
     megapixels: float
     gpu_seconds: float
+    audio_seconds: float
+    characters: int
+    label: str | None
     raw: Json = field(repr=False)
 
     @classmethod

@@ -14,7 +14,7 @@ from urllib.parse import quote
 import httpx
 
 from inkmill.client.errors import InkmillError, Unreachable
-from inkmill.client.records import ApiKey, File, Job, Json
+from inkmill.client.records import ApiKey, File, Job, Json, Voice
 from inkmill.client.retries import Retries
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -56,18 +56,20 @@ class Transport:
         *,
         query: Mapping[str, str | int | None] | None = None,
         body: Json | None = None,
-        upload: tuple[str, bytes] | None = None,
+        uploads: Mapping[str, tuple[str, bytes]] | None = None,
+        form: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
         hold_seconds: float = 0,
     ) -> httpx.Request:
         timeout = httpx.Timeout(self._timeout_seconds + max(hold_seconds, 0), connect=10, pool=None)
-        content_type = {} if upload else {"content-type": "application/json"}
+        content_type = {} if uploads else {"content-type": "application/json"}
         return httpx.Request(
             method,
             self.url + path,
             params={name: value for name, value in (query or {}).items() if value is not None},
             content=None if body is None else json.dumps(body),
-            files={"file": upload} if upload else None,
+            data=form,
+            files=uploads,
             headers={**content_type, **self._headers, **(headers or {})},
             extensions={"timeout": timeout.as_dict()},
         )
@@ -98,7 +100,7 @@ def _base_url(address: str) -> str:
     raise InkmillError(f"The service's address is {address!r}, but should be like {DEFAULT_URL}.")
 
 
-def path_to(collection: str, item: Job | ApiKey | File | str) -> str:
+def path_to(collection: str, item: Job | ApiKey | File | Voice | str) -> str:
     name = item if isinstance(item, str) else item.id
     # An empty name, or one of dots, would lead to another route.
     return f"/v1/{collection}/{quote(name, safe='') if name.strip('./') else '-'}"

@@ -107,6 +107,23 @@ class NativeModel(Model, Protocol):
 
 
 @runtime_checkable
+class SpeakingModel(Protocol):
+    """A model with voices to choose from."""
+
+    @property
+    def presets(self) -> Sequence[str]:
+        """The names of its own voices, if they are known."""
+
+    @property
+    def clones(self) -> bool:
+        """Whether it takes `ref_audio`, `ref_text` and `x_vector_only_mode`, and so a key's own voices."""
+
+
+def clones(model: Model) -> bool:
+    return bool(getattr(model, "clones", False))
+
+
+@runtime_checkable
 class CalibratedModel(Protocol):
     """A native model whose plans depend on which weights its workers have."""
 

@@ -14,6 +14,7 @@ from inkmill.infra.queue.leases import Leases
 _TEXT_SECONDS = 0.1
 _FIRST_AUDIO_SECONDS = 0.02  # between the first two chunks; a listener who has more in hand can wait longer
 _AUDIO_SECONDS = 0.16
+_LISTENER_SECONDS = 0.1  # between looks for one who comes after the job was submitted
 _MOST_CHARACTERS = 200_000
 _MOST_AUDIO_BYTES = 16_000_000  # five minutes of 24 kHz PCM
 _LEAST_CHUNK_BYTES = 256  # what a smaller chunk counts as, so that their number is bounded too
@@ -98,6 +99,7 @@ async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator
             loop.call_soon_threadsafe(grown.set)
 
     async def follow() -> None:
+        await _until_listened(leases, job)
         played = 0
         pause = _FIRST_AUDIO_SECONDS
         while await grown.wait():
@@ -114,3 +116,12 @@ async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator
         yield whole
     finally:
         following.cancel()
+
+
+async def _until_listened(leases: Leases, job: Job) -> None:
+    """Audio that has not been taken from its task can still be made again, if the model runs away."""
+    while True:
+        with suppress(Unavailable):
+            if await leases.has_listener(job):
+                return
+        await asyncio.sleep(_LISTENER_SECONDS)

@@ -22,7 +22,7 @@ from inkmill.pipeline.pictures.sniff import picture_format
 _REFUSALS = (400, 413, 415, 422)  # These are about one question, so asking it again would not help.
 _MOST_PICTURE_BYTES = 14_000_000  # OpenAI takes 20 MB, and base64 adds a third.
 _LONGEST_SIDE = 2048
-_LABEL = re.compile(r"sha256:[0-9a-f]{64}|job:job_[0-9a-f]{28}/[0-9]+|file:file_[0-9a-f]{28}")
+_LABEL = re.compile(r"sha256:[0-9a-f]{64}|job:job_[0-9a-f]{28}/[0-9]+|(file:file|voice:voice)_[0-9a-f]{28}")
 
 
 class _Result(BaseModel):

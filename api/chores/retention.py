@@ -21,6 +21,15 @@ log = logging.getLogger(__name__)
 
 _AT_ONCE = 8
 _PAGE = 200
+_SWEPT = (
+    layout.INPUTS,
+    layout.OUTPUTS,
+    layout.UPLOADS,
+    layout.VOICES,
+    layout.OWNERS,
+    layout.ERASURES,
+    layout.PROBES,
+)
 # A job's erasure is remembered for this long after the job would have expired.
 _OLDEST_BACKUP_SECONDS = 30 * 86_400
 
@@ -61,14 +70,7 @@ class Retention:
         seconds, microseconds = await self._service.database.command("TIME")
         self._swept_at = min(seconds + microseconds / 1e6, *time_bounds())
         removed = 0
-        for folder in (
-            layout.INPUTS,
-            layout.OUTPUTS,
-            layout.UPLOADS,
-            layout.OWNERS,
-            layout.ERASURES,
-            layout.PROBES,
-        ):
+        for folder in _SWEPT:
             found = self._store.scan(folder)
             while page := await asyncio.to_thread(list, islice(found, _PAGE)):
                 old = [
@@ -91,9 +93,9 @@ class Retention:
             return await self._idle_notes([file for file in files if self._age(file) > self._image_seconds])
         if folder == layout.ERASURES:
             return [file for file in files if self._age(file) > self._job_seconds + _OLDEST_BACKUP_SECONDS]
-        if folder == layout.UPLOADS:
-            uploads = self._service.uploads
-            records = await asyncio.gather(*(uploads.get(*layout.upload_of(file.key)) for file in files))
+        if folder in (layout.UPLOADS, layout.VOICES):
+            find = self._service.uploads.get if folder == layout.UPLOADS else self._service.voices.find
+            records = await asyncio.gather(*(find(*layout.upload_of(file.key)) for file in files))
             orphans = [
                 file
                 for file, record in zip(files, records, strict=True)

@@ -39,7 +39,9 @@ class Call:
         return service_of(self.request)
 
     @classmethod
-    async def start(cls, request: Request, caller: Caller, translation: Translation) -> Self:
+    async def start(
+        cls, request: Request, caller: Caller, translation: Translation, *, listened: bool = False
+    ) -> Self:
         key = read_idempotency_key(request)
         try:
             job = await service_of(request).submissions.submit(
@@ -48,6 +50,7 @@ class Call:
                 idempotency_key=key,
                 uploads=translation.uploads,
                 warnings=translation.warnings,
+                listened=listened,
             )
         except Conflict as conflict:
             raise _final(conflict) from None

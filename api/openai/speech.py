@@ -16,12 +16,14 @@ from inkmill.api.http.downloads import open_file, send_output
 from inkmill.api.http.streaming import NOTHING, UNBUFFERED, Events, EventStream, event, while_connected
 from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
-from inkmill.api.openai.forms import read_body
-from inkmill.api.openai.translation import flatten, take, translate
+from inkmill.api.openai.forms import Body, Fields, read_body
+from inkmill.api.openai.translation import Served, Translation, flatten, take, translate
 from inkmill.api.service import service_of
+from inkmill.api.submit.names import format_of
 from inkmill.api.views import warnings_of
 from inkmill.infra.errors import ServiceError, Unavailable
 from inkmill.pipeline.audio.formats import MOST_HEADER_BYTES, without_lengths
+from inkmill.pipeline.family import clones
 
 router = APIRouter()
 
@@ -57,15 +59,28 @@ async def create_speech(request: Request) -> Response:
         fields["voice"] = voice["id"]
     service = service_of(request)
     models = candidates(service, fields, ["audio"])
-    translating = partial(translate, kind="audio", fields=fields, body=body, more_names=_SPELLINGS)
-    call = await Call.start(request, caller, first_able(service, models, translating))
-    del body, fields, translating  # the wait may be long, and they hold the caller's reference audio
+    if len(models) > 1 and isinstance(voice := fields.get("voice"), str):
+        # A model that clones takes any name, so it comes first only for a voice that the caller keeps.
+        is_kept = await service.voices.find(caller.owner, voice) is not None
+        models.sort(key=lambda model: clones(service.models[model.name]) != is_kept)
+    translation = first_able(service, models, partial(_translate, fields=fields, body=body))
+    is_streamed = reply.stream_format is not None or reply.stream is not False
+    call = await Call.start(request, caller, translation, listened=is_streamed)
+    del body, fields, translation  # the wait may be long, and they hold the caller's reference audio
     if reply.stream_format == "sse" or (reply.stream and not reply.stream_format):
         return EventStream(_events(call))
-    if reply.stream_format == "audio" or reply.stream is None:
+    if is_streamed:
         return AudioStream(call)
     output = (await call.result()).outputs[0]
     return await send_output(service.store, output, {"x-job-id": call.job_id})
+
+
+def _translate(model: Served, fields: Fields, body: Body) -> Translation:
+    """The route's default is MP3, as at OpenAI, unless a destination's name says otherwise."""
+    translation = translate(model, "audio", fields, body, _SPELLINGS)
+    if "mp3" in model.choices("output_format") and not format_of(str(fields.get("destination", ""))):
+        translation.input.setdefault("output_format", "mp3")
+    return translation
 
 
 class Heard:

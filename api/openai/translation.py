@@ -63,6 +63,9 @@ class Served:
         others = field.get("enum", []) if "output" in self.usable else []
         return list(dict.fromkeys(filter(None, [field.get("default"), field.get("const"), *others])))
 
+    def choices(self, name: str) -> list[JsonValue]:
+        return list(_properties(self.declaration).get(name, {}).get("enum", []))
+
 
 def take(declaration: type[Own], fields: Fields) -> Own:
     """Remove and check the fields that are the route's own. The rest are the model's."""

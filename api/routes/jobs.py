@@ -166,6 +166,7 @@ async def listen_to_job(request: Request, job_id: str) -> Response:
     job = await service_of(request).jobs.get(caller, job_id)
     if job.order.input.get("output") != "audio":
         raise Conflict("This job makes no audio.", code="unusable_job")
+    await service_of(request).queue.listen(job_id)
     return AudioStream(Call(request, caller, job_id, resumable=True))
 
 

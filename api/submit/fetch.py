@@ -1,4 +1,4 @@
-"""Fetches the files that a request names: inline, by URL, from an upload or from an earlier job."""
+"""Fetches the files that a request names: inline, by URL, from an upload, a voice or an earlier job."""
 
 import asyncio
 import hashlib
@@ -6,9 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from weakref import WeakValueDictionary
 
+from pydantic import JsonValue
+
 from inkmill.api.http.auth import Caller
 from inkmill.api.outbound import DownloadTooLarge, Outbound, OutboundError, UrlRefused, parse_url
 from inkmill.infra.accounts.uploads import Uploads
+from inkmill.infra.accounts.voices import Voices
 from inkmill.infra.errors import BadRequest, TooLarge
 from inkmill.infra.queue.job import ID_PATTERN, Source, Status
 from inkmill.infra.queue.jobs import JobQueue
@@ -25,9 +28,16 @@ _REQUESTS_PER_OWNER = 8  # how many fetch at once; each may hold all of a job's 
 
 class Fetcher:
     def __init__(
-        self, queue: JobQueue, store: Store, uploads: Uploads, outbound: Outbound, settings: Settings
+        self,
+        queue: JobQueue,
+        store: Store,
+        uploads: Uploads,
+        voices: Voices,
+        outbound: Outbound,
+        settings: Settings,
     ) -> None:
         self._uploads = uploads
+        self._voices = voices
         self._queue = queue
         self._store = store
         self._outbound = outbound
@@ -50,6 +60,20 @@ class Fetcher:
                 fetch.cancel()
             await asyncio.gather(*fetches, return_exceptions=True)
 
+    async def with_kept_voice(self, caller: Caller, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """If an input's `voice` is one that the caller keeps, the input that clones its recording."""
+        name = given.get("voice")
+        if not isinstance(name, str) or given.get("ref_audio"):
+            return given
+        voice = await self._voices.find(caller.owner, name)
+        if voice is None:
+            return given
+        ref_text = given.get("ref_text") or voice.ref_text
+        cloning = given | {"voice": None, "ref_audio": f"voice:{voice.id}", "ref_text": ref_text}
+        if not ref_text:
+            cloning["x_vector_only_mode"] = True
+        return cloning
+
     async def _attachment(
         self, caller: Caller, link: Link, uploads: Mapping[str, bytes]
     ) -> Attachment | Source:
@@ -66,6 +90,8 @@ class Fetcher:
                 return await self._earlier_output(caller, link)
             case "file" if not link.source.strip().partition(":")[2].startswith("/"):
                 return await self._upload(caller, link)
+            case "voice":
+                return await self._voice(caller, link)
             case "http" | "https":
                 return await self._download(link)
             case other:
@@ -94,6 +120,13 @@ class Fetcher:
             message = f"{link.param} is {shown(link.source)}, but you have no such file. It may have expired."
             raise BadRequest(message, param=link.param, code="file_not_found")
         return Attachment(data, f"file:{upload_id}")
+
+    async def _voice(self, caller: Caller, link: Link) -> Attachment:
+        voice = await self._voices.find(caller.owner, link.source.strip().partition(":")[2])
+        if voice and (data := await self._voices.read(voice)):
+            return Attachment(data, f"voice:{voice.id}")
+        message = f"{link.param} is {shown(link.source)}, but you have no such voice."
+        raise BadRequest(message, param=link.param, code="voice_not_found")
 
     async def _earlier_output(self, caller: Caller, link: Link) -> Attachment | Source:
         def unusable(reason: str) -> BadRequest:

@@ -53,9 +53,13 @@ Destination = Annotated[_Path, AfterValidator(_storable)]
 Label = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_printable)]
 
 
+def format_of(destination: str) -> str | None:
+    return _FORMATS.get(PurePosixPath(destination).suffix.lower())
+
+
 def with_format_of(destination: str, request: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """A request that names no `output_format` gets the one that its destination's extension stands for."""
-    named = _FORMATS.get(PurePosixPath(destination).suffix.lower())
+    named = format_of(destination)
     if named and request.get("output_format") is None and request.get("output") != "text":
         return request | {"output_format": named}
     return request

@@ -26,7 +26,7 @@ from inkmill.infra.queue.jobs import Admission, JobQueue
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
 from inkmill.infra.store.owners import note_owner
-from inkmill.pipeline.family import Attachment, Link, Model
+from inkmill.pipeline.family import Attachment, Link, Model, clones
 from inkmill.pipeline.lora.library import refuse_others_loras
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,7 @@ class Submissions:
         idempotency_key: str | None = None,
         uploads: Mapping[str, bytes] = _NO_UPLOADS,
         warnings: Sequence[str] = (),
+        listened: bool = False,
     ) -> Job:
         """`body` is that of POST /v1/jobs. A link whose source is a key of `uploads` gets those bytes."""
         self.pairing.refuse_if_mismatched()
@@ -98,7 +99,9 @@ class Submissions:
                 return earlier
             admission = replace(admission, quota=caller.quota.model_copy(update={"per_minute": None}))
         async with self.fetcher.slot(caller) if parsed.links else nullcontext():
-            return await self._enqueue(admission, await self._draft(caller, parsed, uploads))
+            return await self._enqueue(
+                admission, await self._draft(caller, parsed, uploads), listened=listened
+            )
 
     async def check(self, caller: Caller, body: JsonValue) -> PlanView:
         """What `submit` would make of a body. Nothing is stored, queued or charged."""
@@ -148,6 +151,8 @@ class Submissions:
             request.input = with_format_of(request.destination, request.input)
         if request.webhook is not None:
             warnings = [*warnings, *await check_webhook(self.outbound, request.webhook)]
+        if clones(model):
+            request.input = await self.fetcher.with_kept_voice(caller, request.input)
         parsed = model.parse(request.input)
         if not caller.operator:
             refuse_others_loras(request.input, caller.owner)
@@ -199,7 +204,9 @@ class Submissions:
             known.append(found)
         return await self.planner.estimate(parsed.model, parsed.input, known)
 
-    async def _enqueue(self, admission: Admission, draft: Draft, retry_of: str | None = None) -> Job:
+    async def _enqueue(
+        self, admission: Admission, draft: Draft, retry_of: str | None = None, listened: bool = False
+    ) -> Job:
         keys = [layout.new_input_key(admission.id) for _ in draft.files]
         input_bytes = sum(len(data) for data in draft.files if data)
         if keys:
@@ -208,7 +215,7 @@ class Submissions:
         for key, data in zip(keys, draft.files, strict=True):
             if data is not None:
                 await asyncio.to_thread(self.store.put, key, data, "application/octet-stream")
-        order = draft.order.model_copy(update={"files": keys})
+        order = draft.order.model_copy(update={"files": keys, "listened": listened})
         try:
             job = await self.queue.submit(
                 admission,

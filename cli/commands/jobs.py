@@ -1,7 +1,8 @@
-"""`inkmill jobs list|show|cancel|delete|retry|webhook`."""
+"""`inkmill jobs list|show|captions|cancel|delete|retry|webhook`."""
 
 import argparse
 import json
+import sys
 import textwrap
 from typing import get_args
 
@@ -28,6 +29,7 @@ def register(subparsers: Subparsers) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION")
     listing = actions.add_parser("list", help="the newest jobs (the default)")
     show = actions.add_parser("show", help="one job in full")
+    captions = actions.add_parser("captions", help="print the sentences of a speech made with --timestamps")
     cancel = actions.add_parser("cancel", help="stop jobs")
     delete = actions.add_parser("delete", help="erase jobs, with their inputs and outputs")
     retry = actions.add_parser("retry", help="queue new jobs with the requests and files of ended ones")
@@ -46,6 +48,8 @@ def register(subparsers: Subparsers) -> None:
             "--owner", metavar="KEY", default=argparse.SUPPRESS, help="For operators: an id, a label or `*`."
         )
         each.add_argument("--limit", type=int, default=argparse.SUPPRESS, help=f"Default: {_USUAL_LIMIT}.")
+    captions.add_argument("id")
+    captions.add_argument("--format", choices=("vtt", "srt"), default="vtt", help="Default: vtt.")
     show.add_argument("id")
     show.add_argument(
         "-o", "--output", type=local_path, metavar="FILE", help="Wait for it, and save its outputs."
@@ -61,6 +65,7 @@ def register(subparsers: Subparsers) -> None:
         parser: _list,
         listing: _list,
         show: _show,
+        captions: _captions,
         cancel: _cancel,
         delete: _delete,
         retry: _retry,
@@ -109,6 +114,16 @@ def _show(client: Client, args: argparse.Namespace) -> int:
     width = max(len(name) for name, _ in facts)
     for name, value in facts:
         print(f"{name:{width}}  {printable(value)}")
+    return 0
+
+
+def _captions(client: Client, args: argparse.Namespace) -> int:
+    job = client.wait(args.id)
+    captions = client.captions(job, args.format)
+    if "json" in args:
+        print_json(job.output[0].raw["sentences"])
+    else:  # Captions are UTF-8, whatever the terminal's encoding.
+        sys.stdout.buffer.write(captions.encode())
     return 0
 
 

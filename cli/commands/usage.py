@@ -9,7 +9,8 @@ from inkmill.cli.flags import Subparsers
 from inkmill.cli.remote import add_action, print_json, print_table
 from inkmill.client import Client
 
-_COLUMNS = ("date", "owner", "model", "jobs", "outputs", "megapixels", "gpu_seconds")
+_AMOUNTS = ("jobs", "outputs", "megapixels", "gpu_seconds", "audio_seconds", "characters")
+_COLUMNS = ("date", "owner", "model", *_AMOUNTS, "label")
 
 
 def register(subparsers: Subparsers) -> None:
@@ -22,13 +23,13 @@ def register(subparsers: Subparsers) -> None:
 
 def _run(client: Client, args: argparse.Namespace) -> int:
     days = client.usage(args.first, args.last, owner=args.owner)
+    rows = [[day.raw[name] for name in _COLUMNS[:-1]] + [day.label or ""] for day in days]
     if args.json:
         print_json([day.raw for day in days])
     elif args.csv:
-        rows = [[inert(day.raw[name]) for name in _COLUMNS] for day in days]
-        csv.writer(sys.stdout, lineterminator="\n").writerows([_COLUMNS, *rows])
+        cells = [[inert(cell) for cell in row] for row in rows]
+        csv.writer(sys.stdout, lineterminator="\n").writerows([_COLUMNS, *cells])
     else:
-        rows = [[day.raw[name] for name in _COLUMNS] for day in days]
-        sums = [round(sum(day.raw[name] for day in days), 4) for name in _COLUMNS[3:]]
-        print_table(_COLUMNS, [*rows, ["total", "", "", *sums]])
+        sums = [round(sum(day.raw[name] for day in days), 4) for name in _AMOUNTS]
+        print_table(_COLUMNS, [*rows, ["total", "", "", *sums, ""]])
     return 0

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
 
+from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.queue.job import Record
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
@@ -13,10 +14,13 @@ from inkmill.infra.redis.keyspace import Key
 class DailyUsage(Record):
     date: date
     owner: str
+    label: str | None  # its key's, as it is now; null if the owner has no key
     model: str
     jobs: int  # those that ended on this day, with any status
     outputs: int  # the outputs of the jobs that succeeded
     megapixels: float
+    audio_seconds: float
+    characters: int  # of the text that was spoken
     gpu_seconds: float  # spent on this day, on any job
 
 
@@ -37,14 +41,18 @@ async def _read_month(database: Database, owner: str, month: str) -> list[DailyU
     for field, amount in stored.items():
         day, measure, model = field.split(" ", 2)
         days[day, model][measure] = float(amount)
+    key = await Keyring(database).get(owner) if days else None
     return [
         DailyUsage(
             date=date.fromisoformat(day),
             owner=owner,
+            label=key.label if key else None,
             model=model,
             jobs=round(amounts["jobs"]),
             outputs=round(amounts["outputs"]),
             megapixels=amounts["pixels"] / 1e6,
+            audio_seconds=round(amounts["audio_seconds"], 3),
+            characters=round(amounts["characters"]),
             gpu_seconds=round(amounts["gpu_seconds"], 4),
         )
         for (day, model), amounts in days.items()

@@ -67,6 +67,7 @@ class Order(Record):
     base_url: str = ""  # where the owner reached the API, for the links in a webhook
     destination: str | None = None  # for its first output, within the owner's folder
     moderated: bool = False
+    listened: bool = False  # Its caller hears the audio while it is made.
     sources: list[Source] = []  # one for each file, until the job has been planned
 
     @property

@@ -122,6 +122,10 @@ class JobQueue:
     async def watch(self, job_id: str, seconds: float, *, previews: bool) -> None:
         await self._database.script("watch", id=job_id, seconds=seconds, previews=previews)
 
+    async def listen(self, job_id: str) -> None:
+        """Ask for a job's audio while it is made."""
+        await self._database.script("listen", id=job_id)
+
     async def preview(self, job_id: str) -> Preview | None:
         stored = await self._database.command("GET", Key.PREVIEW(job_id))
         return Preview.model_validate_json(stored) if stored else None

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from inkmill.infra.queue.job import Failure, Job, Output, Preview, Priority, Run
 from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import Key
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,13 @@ class Leases:
 
     async def write(self, job: Job, text: str) -> None:
         await self._fenced("write", job, text=text)
+
+    async def has_listener(self, job: Job) -> bool:
+        if self.is_moderated(job):
+            return False
+        return job.order.listened or bool(
+            await self._database.command("HEXISTS", Key.JOB(job.id), "listened")
+        )
 
     async def play(self, job: Job, content_type: str, index: int, chunk: bytes) -> None:
         if not self.is_moderated(job):

@@ -67,6 +67,7 @@ class Key(Enum):
     CLAIM = "inkmill:2:claim:%s"  # a token's job and GPU time, for a while after its last use
     GROUP = "inkmill:2:group:%s"
     UPLOADS = "inkmill:2:uploads:%s"  # an owner's uploaded files, by id
+    VOICES = "inkmill:2:voices:%s"  # an owner's kept voices, by id
     STORED = "inkmill:2:stored:%s"  # an owner's bytes: the totals `files` and `records`, and each thing's own
     HOLDERS = "inkmill:2:holders:%s"  # the output in each of an owner's destinations, while its job is kept
     USAGE = "inkmill:2:usage:%s:%s"  # an owner's month: "DATE MEASURE MODEL" -> the amount

@@ -14,6 +14,7 @@ PROBES = "probes/"  # The files of write tests.
 INPUTS = "inputs/"
 OUTPUTS = "outputs/"
 UPLOADS = "uploads/"
+VOICES = "voices/"
 DESTINATIONS = "destinations/"
 OWNERS = "owners/"
 HOLDERS = "holders/"
@@ -25,6 +26,7 @@ _OURS = re.compile(
     rf"({INPUTS}|{OUTPUTS}){ID_PATTERN.pattern}/"
     rf"|{PROBES}[0-9a-f]{{16}}\.json"
     rf"|{UPLOADS}{_OWNER}/file_[0-9a-f]{{28}}"
+    rf"|{VOICES}{_OWNER}/voice_[0-9a-f]{{28}}"
     rf"|{OWNERS}{_OWNER}/{ID_PATTERN.pattern}"
     rf"|{ERASURES}[0-9]+-[0-9a-f]{{16}}"
 )
@@ -43,6 +45,10 @@ def output_key(job_id: str, token: str, index: int, extension: str) -> str:
 def new_upload_key(owner: str, upload_id: str) -> str:
     """Both ids are shown to others, so they must not be enough to find the file."""
     return f"{UPLOADS}{owner}/{upload_id}-{secrets.token_hex(16)}"
+
+
+def new_voice_key(owner: str, voice_id: str) -> str:
+    return f"{VOICES}{owner}/{voice_id}-{secrets.token_hex(16)}"
 
 
 def destination_key(owner: str, destination: str, index: int, taken: int = 0) -> str:
@@ -89,6 +95,6 @@ def job_of(key: str) -> str:
 
 
 def upload_of(key: str) -> tuple[str, str]:
-    """Its owner and its id."""
+    """The owner and the id of an upload or a voice."""
     owner, name = key.split("/")[1:3]
     return owner, name.partition("-")[0]

@@ -36,8 +36,21 @@ _SILENCE = 3e-4  # -70 dB, ten times the noise of 16 bits
 _CANCELED = 0.4  # A mix has half the level of its loudest channel even if the other one is silent.
 
 
-def decode_recording(data: bytes) -> NDArray[np.float32]:
+class _Unusable(Exception):
+    """Its message is the rest of a sentence about the recording."""
+
+
+def decode_recording(data: bytes, param: str = "input.ref_audio") -> NDArray[np.float32]:
     """One channel at RATE. Raises InputError."""
+    try:
+        return _decode(data)
+    except _Unusable as fault:
+        formats = "WAV, FLAC, Ogg, MP3, M4A, AAC or WebM"
+        message = f"{param} {fault}. Send {_LEAST_SECONDS} to {_MOST_SECONDS} s of speech, as {formats}."
+        raise InputError(message, param=param, code="invalid_audio") from None
+
+
+def _decode(data: bytes) -> NDArray[np.float32]:
     import av
     import soxr
 
@@ -52,14 +65,14 @@ def decode_recording(data: bytes) -> NDArray[np.float32]:
                 samples = soxr.resample(samples, rate, RATE)
             stretches.append(samples)
     except av.FFmpegError:
-        raise _bad_recording("is truncated or damaged") from None
+        raise _Unusable("is truncated or damaged") from None
     samples = np.concatenate(stretches)
     if len(stretches) == 1:
-        raise _bad_recording("is truncated or damaged, or has no sound")
+        raise _Unusable("is truncated or damaged, or has no sound")
     if len(samples) < _LEAST_SECONDS * RATE:
-        raise _bad_recording(f"lasts {len(samples) / RATE:.1f} s")
+        raise _Unusable(f"lasts {len(samples) / RATE:.1f} s")
     if samples.std() < _SILENCE:
-        raise _bad_recording("is silent, so it has no voice to clone")
+        raise _Unusable("is silent, so it has no voice to clone")
     return samples
 
 
@@ -94,9 +107,9 @@ def _frames(data: bytes) -> Iterator["AudioFrame"]:
                 seconds += frame.samples / frame.sample_rate
                 values += frame.samples * frame.layout.nb_channels
                 if seconds > _MOST_SECONDS + _PADDING_SECONDS:
-                    raise _bad_recording(f"lasts more than {_MOST_SECONDS} s")
+                    raise _Unusable(f"lasts more than {_MOST_SECONDS} s")
                 if values > _MOST_VALUES:
-                    raise _bad_recording("has too many channels for its sample rate")
+                    raise _Unusable("has too many channels for its sample rate")
                 frame.pts = None
                 yield frame
 
@@ -108,13 +121,13 @@ def _identify(data: bytes) -> tuple[str, bytes]:
         size = sum(byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0), strict=False))
         data = data[10 + size :]
     elif picture_format(data):
-        raise _bad_recording("is a picture, not a recording")
+        raise _Unusable("is a picture, not a recording")
     for pattern, name in _FORMATS.items():
         if re.match(pattern, data, re.DOTALL):
             return name, data
     if tagged:  # Padding or another tag follows, which the MP3 parser skips.
         return "mp3", data
-    raise _bad_recording(f"is {other_kind(data)}, not a recording")
+    raise _Unusable(f"is {other_kind(data)}, not a recording")
 
 
 def _shape(frame: "AudioFrame") -> tuple[int, int, str]:
@@ -124,18 +137,9 @@ def _shape(frame: "AudioFrame") -> tuple[int, int, str]:
 def _mixed(channels: NDArray[np.float32]) -> NDArray[np.float32]:
     """The mean of [samples, channels]. If they cancel, as when one is wired backwards, the loudest."""
     if not np.isfinite(channels).all():
-        raise _bad_recording("holds samples that are not numbers")
+        raise _Unusable("holds samples that are not numbers")
     mix: NDArray[np.float32] = channels.mean(axis=1)
     levels = channels.std(axis=0)
     if mix.std() < _CANCELED * levels.max():
         return channels[:, levels.argmax()].copy()
     return mix
-
-
-def _bad_recording(fault: str) -> InputError:
-    formats = "WAV, FLAC, Ogg, MP3, M4A, AAC or WebM"
-    return InputError(
-        f"input.ref_audio {fault}. Send {_LEAST_SECONDS} to {_MOST_SECONDS} s of speech, as {formats}.",
-        param="input.ref_audio",
-        code="invalid_audio",
-    )

@@ -13,7 +13,7 @@ const LIMITS = {
   max_stored_bytes: "Stored bytes",
 };
 const PRIORITIES = ["low", "normal", "high"];
-const SUMMED = ["jobs", "outputs", "megapixels", "gpu_seconds"];
+const SUMMED = ["jobs", "outputs", "megapixels", "audio_seconds", "gpu_seconds"];
 const PLACES = { refusal: "account-refusal", secret: "new-secret", editing: "key-editor" };
 
 /** The dialog can be taller than the screen, so it is scrolled to whatever has just appeared. */
@@ -128,15 +128,16 @@ function usageTable(usage, keys) {
     if (sum) for (const name of SUMMED) sum[name] += day[name];
     else sums.set(place, { ...day });
   }
-  const row = ({ owner, model, jobs, outputs, megapixels, gpu_seconds: seconds }) => [
+  const row = ({ owner, model, jobs, outputs, megapixels, audio_seconds: spoken, gpu_seconds: seconds }) => [
     keys.find(({ id }) => id === owner)?.label ?? owner,
     model,
     ...[jobs, outputs, megapixels].map((count) => count.toLocaleString(undefined, { maximumFractionDigits: 1 })),
+    duration(spoken),
     duration(seconds),
   ];
   const rows = [...sums.values()].sort((one, other) => other.gpu_seconds - one.gpu_seconds).map(row);
   if (rows.length === 0) return element("p", { class: "hint" }, "Nothing was used in this month.");
-  return table(["Key", "Model", "Jobs", "Outputs", "Megapixels", "GPU time"], rows);
+  return table(["Key", "Model", "Jobs", "Outputs", "Megapixels", "Speech", "GPU time"], rows);
 }
 
 byId("account-dialog").addEventListener("close", () => update({ secret: null, editing: null }));

@@ -38,10 +38,14 @@ function receive(listener, bytes) {
 
 /** Takes the WAV header off the bytes, once all of it has come. Only 16-bit samples are played. */
 function readHeader(listener) {
-  const text = String.fromCharCode(...listener.bytes.subarray(0, 512));
+  const text = String.fromCharCode(...listener.bytes.subarray(0, 1024));
   const format = text.indexOf("fmt ");
-  const samplesAt = text.indexOf("data", format) + 8;
-  if (format < 0 || samplesAt < 8 || samplesAt > text.length) return false;
+  let chunk = 12;
+  while (chunk + 8 <= text.length && !text.startsWith("data", chunk)) {
+    chunk += 8 + new DataView(listener.bytes.buffer).getUint32(chunk + 4, true);
+  }
+  const samplesAt = chunk + 8;
+  if (format < 0 || samplesAt > text.length) return false;
   const header = new DataView(listener.bytes.buffer, format);
   if (header.getUint16(22, true) !== 8 * SAMPLE_BYTES) {
     listener.stop.abort();

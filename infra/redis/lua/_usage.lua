@@ -69,14 +69,26 @@ local function booked_seconds(owner)
   return seconds
 end
 
+-- In UTF-8, each character has one byte that does not continue another.
+local function spoken_characters(job)
+  local prompt = cjson.decode(redis.call('HGET', key.job(job.id), 'order')).input.prompt
+  if type(prompt) ~= 'string' then return 0 end
+  return #prompt:gsub('[\128-\191]', '')
+end
+
 local function add_ended_job_to_usage(job)
   add_usage(job, job.ended_at, 'jobs', 1)
   if job.status ~= 'finished' then return end
-  local pixels = 0
+  local pixels, seconds = 0, nil
   for index = 0, job.output_count - 1 do
     local output = job['output:' .. index] and cjson.decode(job['output:' .. index])
     if output then pixels = pixels + output.width * output.height end
+    local duration = output and output.details and tonumber(output.details.duration_seconds)
+    if duration then seconds = (seconds or 0) + duration end
   end
   add_usage(job, job.ended_at, 'outputs', job.output_count)
   add_usage(job, job.ended_at, 'pixels', pixels)
+  if not seconds then return end
+  add_usage(job, job.ended_at, 'audio_seconds', seconds)
+  add_usage(job, job.ended_at, 'characters', spoken_characters(job))
 end

@@ -72,14 +72,14 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         for name in ("ref_text", "instructions"):
             bounds[name] = Field(max_length=self.limits.max_prompt_characters)
         if self._own_task in ("CustomVoice", None):
-            bounds["voice"] = Field(examples=list(self._voices or VOICES))
+            bounds["voice"] = Field(examples=list(self.presets or VOICES))
         return bounds | {name: Field(json_schema_extra={"x-unavailable": True}) for name in hidden}
 
     def check(self, request: Qwen3TtsInput) -> None:
         task = self._task(request)
         if request.task_type not in (None, task):
             raise refusal(request, "task_type", f"this checkpoint does only {task}")
-        check_task(request, task, self._voices)
+        check_task(request, task, self.presets)
 
     def complete(self, request: Qwen3TtsInput, files: Sequence[bytes], warnings: list[str]) -> Qwen3TtsInput:
         for recording in files:
@@ -89,8 +89,8 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         if task == "VoiceDesign" or files:  # OpenAI's clients always send one
             warnings += idle(request, ["voice"], "on a designed or cloned voice")
             voice = None
-        elif task == "CustomVoice" and self._voices:
-            voice = preset_for(request.voice, self._voices)
+        elif task == "CustomVoice" and self.presets:
+            voice = preset_for(request.voice, self.presets)
         if task == "Base" or (self._config and not self._config.takes_instructions):
             warnings += idle(request, ["instructions"], "on this checkpoint, unless an upstream runs it")
         return request.model_copy(update={"task_type": task, "voice": voice})
@@ -174,7 +174,11 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         return next((task for task in get_args(Kind) if name.endswith(f"-{task.lower()}")), None)
 
     @property
-    def _voices(self) -> Sequence[str]:
+    def clones(self) -> bool:
+        return self._own_task in ("Base", None)
+
+    @property
+    def presets(self) -> Sequence[str]:
         """The presets, if they are known."""
         if self._config:
             return list(self._config.talker_config.spk_id)

@@ -46,7 +46,7 @@ class Qwen3TtsInput(Declaration):
 
     prompt: str = Field(description="What to say.", json_schema_extra=LONG_TEXT)
     voice: str | None = Field(
-        None, max_length=200, description="A preset (vivian by default), or a voice that the upstream keeps."
+        None, max_length=200, description="A preset (vivian by default), or a voice that you keep."
     )
     instructions: str | None = Field(
         None,
@@ -130,6 +130,6 @@ def check_task(request: Qwen3TtsInput, task: Kind, voices: Sequence[str]) -> Non
     if task == "VoiceDesign" and not request.instructions:
         raise refusal(request, "instructions", "VoiceDesign needs a description of the voice")
     if task == "Base" and not (request.ref_audio or request.voice):
-        raise refusal(request, "ref_audio", "cloning needs a recording, or a voice that the upstream keeps")
+        raise refusal(request, "ref_audio", "cloning needs a recording, or a voice that you keep")
     if request.ref_audio and not ((request.ref_text or "").strip() or request.x_vector_only_mode):
         raise refusal(request, "ref_text", "cloning needs the recording's words, or x_vector_only_mode")

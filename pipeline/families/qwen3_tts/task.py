@@ -148,7 +148,7 @@ def prepare(
     kind = config.model.kind
     check_task(request, kind, list(config.talker.spk_id))
     if kind == "Base" and not files:
-        raise refusal(request, "ref_audio", "this worker keeps no voices, so cloning needs a recording")
+        raise refusal(request, "voice", "you have no such voice. Keep one with POST /v1/audio/voices")
     recording = None
     transcript = []
     if files:

@@ -71,6 +71,9 @@ def test_usage_outlives_jobs_and_counts_the_time_of_canceled_ones(service, custo
         "model": "sandbox",
         "jobs": 2,
         "outputs": 2,
+        "label": "test",
+        "audio_seconds": 0,
+        "characters": 0,
         "megapixels": 2 * 64 * 64 / 1e6,
         "gpu_seconds": pytest.approx(done["run"]["gpu_seconds"] + canceled["gpu_seconds"], abs=1e-3),
     }

@@ -105,7 +105,7 @@ def test_a_recording_is_studied_once_for_each_key(folders, recording):
         speech = speak(engine, [recording.read_bytes()], owner=owner, ref_text="the sea")
         made.append((speech.encode().data, engine.cache.hits))
     assert made == [(made[0][0], 0), (made[0][0], 1), (made[0][0], 1)]
-    with pytest.raises(InputError, match="keeps no voices"):
+    with pytest.raises(InputError, match="no such voice"):
         speak(engine, voice="kept")
 
 
