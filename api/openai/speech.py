@@ -59,7 +59,8 @@ async def create_speech(request: Request) -> Response:
         fields["voice"] = voice["id"]
     service = service_of(request)
     models = candidates(service, fields, ["audio"])
-    if len(models) > 1 and isinstance(voice := fields.get("voice"), str):
+    voice = fields.get("voice") or fields.get("speaker")
+    if len(models) > 1 and isinstance(voice, str):
         # A model that clones takes any name, so it comes first only for a voice that the caller keeps.
         is_kept = await service.voices.find(caller.owner, voice) is not None
         models.sort(key=lambda model: clones(service.models[model.name]) != is_kept)

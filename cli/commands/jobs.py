@@ -29,7 +29,7 @@ def register(subparsers: Subparsers) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION")
     listing = actions.add_parser("list", help="the newest jobs (the default)")
     show = actions.add_parser("show", help="one job in full")
-    captions = actions.add_parser("captions", help="print the sentences of a speech made with --timestamps")
+    captions = actions.add_parser("captions", help="print the sentences of a speech made with timestamps")
     cancel = actions.add_parser("cancel", help="stop jobs")
     delete = actions.add_parser("delete", help="erase jobs, with their inputs and outputs")
     retry = actions.add_parser("retry", help="queue new jobs with the requests and files of ended ones")

@@ -24,7 +24,7 @@ from inkmill.pipeline.families.qwen3_tts.model import Qwen3Tts
 from inkmill.pipeline.families.qwen3_tts.request import OPENAI_VOICES, VOICES, preset_for
 from tests.pipeline.forwarded.models import submit
 
-SHORT = {"seed": 1, "max_new_tokens": 6}
+SHORT = {"seed": 1, "max_new_tokens": 16}
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,8 @@ def test_livekits_plugin_plays_the_speech_with_its_own_defaults(service):
     stored = decode(service.download(job)).samples
     assert (job["status"], job["input"]["output_format"]) == ("succeeded", "mp3")
     assert stored.std() > 0.01
-    np.testing.assert_allclose(played[: len(stored)], stored, atol=1e-3)
+    assert 0 <= len(stored) - len(played) <= 576  # Its decoder may keep back an MP3's last packet.
+    np.testing.assert_allclose(played, stored[: len(played)], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", OPENAI_VOICES)
@@ -243,7 +244,7 @@ def test_the_commands_keep_voices_and_give_captions_and_usage(
 
     text = f"{SENTENCE} {SENTENCE} "
     job = json.loads(
-        run("generate", text, "--model", "tuned", "--timestamps", "--json", "-o", tmp_path / "a.aac")
+        run("generate", text, "--model", "tuned", "--timestamps", "true", "--json", "-o", tmp_path / "a.aac")
     )
     first, second = job["output"][0]["sentences"]
     assert (first["start"], second["start"], second["end"]) == (0, first["end"], 2 * first["end"])
