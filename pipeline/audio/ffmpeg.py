@@ -23,9 +23,10 @@ class _Recipe(NamedTuple):
     codec_options: dict[str, str]
 
 
-# An MP3 has a constant bit rate, so that players can tell its length with no header.
+# An MP3 has a constant bit rate, so that players can tell its length with no header. Its packets share
+# no bits (the reservoir), because LiveKit's decoder drops the first one.
 _RECIPES = {
-    "mp3": _Recipe("mp3", {"write_xing": "0"}, "libmp3lame", {"compression_level": "7"}),
+    "mp3": _Recipe("mp3", {"write_xing": "0"}, "libmp3lame", {"compression_level": "7", "reservoir": "0"}),
     "aac": _Recipe("adts", {"write_id3v2": "1"}, "aac", {"aac_coder": "fast"}),
     "opus": _Recipe("ogg", {"page_duration": "80000"}, "libopus", {"compression_level": "5"}),
     "flac": _Recipe("flac", {}, "flac", {}),
@@ -75,9 +76,10 @@ class Compressor:
         options = _STREAMING | recipe.container_options
         self._container = av.open(sink, "w", format=recipe.container, container_options=options)
         self._container.metadata.update(comment=comment, DigitalSourceType=_SOURCE_TYPE)
-        self._stream: Any = self._container.add_stream(
+        stream: Any = self._container.add_stream(
             recipe.codec, rate, options=dict(recipe.codec_options), layout="mono"
         )
+        self._stream = stream
         self._stream.bit_rate = min(4 * rate, _MOST_BIT_RATE)
         self._container.start_encoding()
 

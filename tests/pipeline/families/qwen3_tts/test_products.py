@@ -81,8 +81,9 @@ def test_livekits_plugin_plays_the_speech_with_its_own_defaults(service):
     stored = decode(service.download(job)).samples
     assert (job["status"], job["input"]["output_format"]) == ("succeeded", "mp3")
     assert stored.std() > 0.01
-    assert 0 <= len(stored) - len(played) <= 576  # Its decoder may keep back an MP3's last packet.
-    np.testing.assert_allclose(played, stored[: len(played)], atol=1e-3)
+    # Its decoder drops the first packet, which holds only the encoder's delay.
+    speech = round(job["output"][0]["duration_seconds"] * 24_000)
+    np.testing.assert_allclose(played[-speech:], stored[-speech:], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", OPENAI_VOICES)
