@@ -1,0 +1,17 @@
+from harness.sounds import wav
+from harness.waiting import until
+
+
+def test_a_voice_outlives_a_restart_retention_and_the_sweep_that_removes_a_stray_recording(cluster):
+    cluster.start_api()
+    form = {"data": {"name": "kept"}, "files": {"audio_sample": wav(1, seconds=2)}}
+    voice = cluster.http.post("/v1/audio/voices", **form).raise_for_status().json()
+    [key] = cluster.stored("voices/")
+    cluster.api.stop(20)
+
+    stray = key.partition("-")[0] + "-" + "0" * 32
+    (cluster.folder / "store" / stray).write_bytes(b"left by a crash")
+    cluster.start_api(sweep_seconds=1, job_retention_seconds=1)
+    until(lambda: stray not in cluster.stored("voices/"))
+    assert cluster.stored("voices/") == [key]
+    assert [each["id"] for each in cluster.http.get("/v1/audio/voices").json()["data"]] == [voice["id"]]
