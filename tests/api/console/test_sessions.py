@@ -107,7 +107,7 @@ def test_an_operator_makes_changes_rotates_and_revokes_a_key_and_sees_its_usage_
     page.get_by_label("Highest priority").select_option("high")
     button(page, "Save the key").click()
     used = page.locator("#usage tr", has_text="<b>shop</b>").locator("td")
-    expect(used).to_have_text(["<b>shop</b>", "sandbox", "1", "3", re.compile("."), re.compile(" s$")])
+    expect(used).to_have_text(["<b>shop</b>", "sandbox", "1", "3", re.compile("."), "0 s", re.compile(" s$")])
     limits = customer.get("/v1/me").json()
     assert (limits["max_running"], limits["max_priority"]) == (2, "high")
 

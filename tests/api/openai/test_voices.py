@@ -1,13 +1,16 @@
+import signal
+
 from harness.sounds import wav
 from harness.waiting import until
 
 
 def test_a_voice_outlives_a_restart_retention_and_the_sweep_that_removes_a_stray_recording(cluster):
-    cluster.start_api()
+    cluster.start_api(sweep_seconds=1)
     form = {"data": {"name": "kept"}, "files": {"audio_sample": wav(1, seconds=2)}}
     voice = cluster.http.post("/v1/audio/voices", **form).raise_for_status().json()
     [key] = cluster.stored("voices/")
-    cluster.api.stop(20)
+    cluster.api.signal(signal.SIGKILL)
+    cluster.api.wait()
 
     stray = key.partition("-")[0] + "-" + "0" * 32
     (cluster.folder / "store" / stray).write_bytes(b"left by a crash")
