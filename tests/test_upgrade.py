@@ -71,7 +71,9 @@ def migrate_dying_again_and_again(cluster, monkeypatch):
 
     async def mortal(context, name, /, **arguments):
         reply = await script(context, name, **arguments)
-        if name.startswith("migrations/") and (context.stage not in stages or not next(calls_left)):
+        if name.startswith(("migrations/", "save_key")) and (
+            context.stage not in stages or not next(calls_left)
+        ):
             stages.add(context.stage)
             raise InterruptedError
         return reply
@@ -195,6 +197,17 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
     usage = cluster.http.get("/v1/usage").json()["data"]
     assert len(jobs) == len(ended) + len(again) + (5 if release == SECOND else 1)
     assert sum(row["jobs"] for row in usage) == len(jobs)
+    with cluster.client(cluster.key) as boss:
+        [listed] = boss.get("/v1/keys").json()["data"]
+        assert listed["max_stored_bytes"] == 20 * 10**9
+        for owner in ("*", "a shop"):
+            everyone = boss.get("/v1/jobs", params={"owner": owner, "limit": 100}).json()["data"]
+            assert [job["id"] for job in everyone] == [job["id"] for job in jobs]
+    assert not cluster.redis.client.keys("*:booked:*")
+    if store == "folder":
+        files = cluster.stored("inputs/") + cluster.stored("uploads/")
+        held = sum((cluster.settings["store"] / key).stat().st_size for key in files)
+        assert int(cluster.redis.client.hget(f"inkmill:2:stored:{listed['id']}", "files")) == held
     spent = sum(job["gpu_seconds"] for job in jobs)
     assert sum(row["gpu_seconds"] for row in usage) == pytest.approx(spent, abs=0.01)
     for job, left in zip(pairs, (2, 0), strict=True) if release == SECOND else ():

@@ -105,7 +105,15 @@ def scope(owner: str, group: str | None) -> str:
 
 
 def as_lua() -> str:
-    entries = (
-        f"{key.name.lower()} = function(...) return string.format('{key.value}', ...) end" for key in Key
-    )
+    """Names are joined, because `string.format` is slower, and a script makes dozens."""
+    entries = []
+    for key in Key:
+        first, *rest = key.value.split("%s")
+        parameters = [f"part{number}" for number in range(len(rest))]
+        pieces = [repr(first)]
+        for parameter, text in zip(parameters, rest, strict=True):
+            pieces += [parameter, repr(text)] if text else [parameter]
+        entries.append(
+            f"{key.name.lower()} = function({', '.join(parameters)}) return {' .. '.join(pieces)} end"
+        )
     return f"local FORMAT, key = '{FORMAT}', {{{', '.join(entries)}}}"

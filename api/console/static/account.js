@@ -91,11 +91,16 @@ function actions(key) {
   );
 }
 
+function shownLimit(name, limit) {
+  if (name === "max_stored_bytes" && limit >= 1e9) return `${(limit / 1e9).toLocaleString()} GB`;
+  return limit?.toLocaleString();
+}
+
 function keysTable(keys) {
   const row = (key) => [
     key.operator ? `${key.label} (operator)` : key.label,
     key.id,
-    ...Object.keys(LIMITS).map((name) => key[name]?.toLocaleString()),
+    ...Object.keys(LIMITS).map((name) => shownLimit(name, key[name])),
     key.max_priority,
     key.revoked_at ? "Revoked" : actions(key),
   ];

@@ -66,10 +66,16 @@ local function load_held(claim)
   return job and job.token == claim.token and job or nil
 end
 
+local paces = {}
+
 -- Seconds on this model's workers for one unit of cost: as recent jobs took, else as a warm-up did, else 1.
+-- A script reads it once.
 local function pace(model)
-  local seconds, cost, warm = unpack(redis.call('HMGET', key.load(model), 'seconds', 'cost', 'warm_pace'))
-  return seconds and seconds / cost or tonumber(warm) or 1
+  if not paces[model] then
+    local seconds, cost, warm = unpack(redis.call('HMGET', key.load(model), 'seconds', 'cost', 'warm_pace'))
+    paces[model] = seconds and seconds / cost or tonumber(warm) or 1
+  end
+  return paces[model]
 end
 
 -- Cost arriving per second, as an average that forgets over `window` seconds.

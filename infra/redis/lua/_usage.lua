@@ -1,9 +1,11 @@
 -- Usage by owner, UTC day and model. It outlives the jobs.
 
+local listed = {} -- the hashes of usage whose owners this script has listed
+
 local function add_usage(job, time, measure, amount)
   local month, date = time:sub(1, 7), time:sub(1, 10)
   local usage = key.usage(job.owner, month)
-  redis.call('SADD', key.usage_owners(month), job.owner)
+  listed[usage] = listed[usage] or redis.call('SADD', key.usage_owners(month), job.owner)
   redis.call('HINCRBYFLOAT', usage, date .. ' ' .. measure .. ' ' .. job.model, amount)
   if measure == 'gpu_seconds' then redis.call('HINCRBYFLOAT', usage, 'gpu_seconds', amount) end
 end
