@@ -3,9 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.checkpoint import SANDBOX, Checkpoint
+from inkmill.pipeline.device.gpus import chosen_gpu, gib
 from inkmill.pipeline.diffusion.config import Defaults, Extras, ModelIndex
 from inkmill.pipeline.diffusion.cost import OPERATIONS_PER_SECOND, Costs, value_bytes
 from inkmill.pipeline.diffusion.fields import Request
@@ -14,12 +16,15 @@ from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.networks.language.tokenizer import TokenChunks
-from inkmill.pipeline.pictures.sizes import LEAST_SIDE, TOKEN_PIXELS, Size
+from inkmill.pipeline.pictures.sizes import LEAST_SIDE, TOKEN_PIXELS, Size, fit
 from inkmill.pipeline.weights.layouts import Layout
 
 if TYPE_CHECKING:
+    import torch
+
     from inkmill.pipeline.diffusion.denoiser import Denoiser
     from inkmill.pipeline.diffusion.parts import Parts
+    from inkmill.pipeline.weights.stored import Weights
 
 _WRITTEN_SHARE = 1 / 4  # Most texts end well short of their limit.
 
@@ -78,6 +83,14 @@ class Architecture(ABC):
     def load(self, parts: "Parts") -> "Denoiser[Any]":
         """Import torch, and put the weights on the device. Raises SetupError."""
 
+    def open_weights(
+        self, options: EngineOptions, component: str, device: "torch.device", dtype: "torch.dtype"
+    ) -> "Weights":
+        """In diffusers' layout, each component has a folder of its name."""
+        from inkmill.pipeline.weights.components import open_component
+
+        return open_component(self.checkpoint, options, component, device, dtype)
+
     def tokenize_chat(self, request: Request, references: Sequence[Size]) -> TokenChunks:
         """A family that writes gives the tokens that its rewrite or its answer follows. Raises InputError."""
         raise NotImplementedError
@@ -90,8 +103,8 @@ class Architecture(ABC):
         """What the model is told, when it should draw `prompt`."""
         return prompt
 
-    def revised_prompt(self, request: Request, written: str) -> str:
-        """The prompt to draw, given all that the model wrote in its rewrite."""
+    def revised_prompt(self, request: Request, written: str) -> str | None:
+        """The new prompt, if there is one, given all that the model wrote in its rewrite."""
         return written
 
     def branch_prompts(self, request: Request, prompt: str) -> dict[str, str]:
@@ -106,6 +119,18 @@ class Architecture(ABC):
         scheduler = self.scheduler.with_shift(request.shift)
         own = request.sigmas or self.sample_sigmas
         return schedule(scheduler, size.tokens, request.num_inference_steps, own, request.terminal_shift)
+
+    def grid_size(self, size: Size) -> Size:
+        """The size at which it draws a picture that is to be delivered at `size`."""
+        return size.ceiled(self.size_multiple)
+
+    def reference_size(self, request: Request, shape: Size) -> Size:
+        """The size at which it sees a reference, unless that shares the output's grid."""
+        return fit(shape, request.resolution, self.least_reference_pixels)
+
+    def delivered_size(self, request: Request, drawn: Size, shapes: Sequence[Size]) -> tuple[Size, bool]:
+        """For a size that the model chose: that of the file, and whether the picture is stretched to it."""
+        return drawn, False
 
     def shaping_reference(self, request: Request) -> int:
         """The index of the reference that gives an edit its shape."""
@@ -162,3 +187,29 @@ class Architecture(ABC):
     def least_memory_bytes(self, options: EngineOptions) -> int:
         """The least GPU memory that holds the weights and one default job."""
         return self.parameters * value_bytes(options.precision, options)
+
+    def check_fit(self, options: EngineOptions) -> None:
+        """Raise SetupError, before any weights are fetched, if it cannot run as the operator asks."""
+        source = self.checkpoint.source
+        if self.heads % options.gpus:
+            degrees = (str(count) for count in range(1, self.heads + 1) if not self.heads % count)
+            raise SetupError(
+                f"--gpus is {options.gpus}, but must divide the model's {self.heads} heads: "
+                f"{', '.join(degrees)}."
+            )
+        if options.prefix_fp8 != "none" and not self.has_prefix:
+            raise SetupError(f"--prefix-fp8 compresses a prefix cache, and {source} has none.")
+        if options.transformer and not options.model_named:
+            self.check_lone_transformer(options.transformer)
+        gpu = chosen_gpu(options.device)
+        needed = self.least_memory_bytes(options)
+        if gpu and gpu.memory_bytes < needed:
+            eight_bits = EngineOptions(precision="int8", encoder_precision="int8")
+            ways = (EngineOptions(offload=True), eight_bits, replace(eight_bits, offload=True))
+            offloaded, lossy, both = (gib(self.least_memory_bytes(way)) for way in ways)
+            raise SetupError(
+                f"{source} needs about {gib(needed)} of GPU memory, and the {gpu.name} has "
+                f"{gib(gpu.memory_bytes)}. Use a larger GPU, --offload ({offloaded}, exact but slower), "
+                f"--precision int8 --encoder-precision int8 ({lossy}, lossy), both ({both}), "
+                f"or --model {SANDBOX}."
+            )

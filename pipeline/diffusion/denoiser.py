@@ -70,6 +70,10 @@ class Denoiser(ABC, Generic[Branch]):
         """Have `writer` read the job's conversation. `condition` follows when the text has ended."""
         raise NotImplementedError
 
+    def choose_size(self, recipe: Recipe) -> Size:
+        """A family whose plans may leave the size open gives it here, just before `condition`."""
+        raise NotImplementedError
+
     def noise(self, seed: int, size: Size) -> Tensor:
         """An image's first latents, [tokens, channels] in fp32 on the host. Any thread may call it."""
         return noise(seed, self.vae.config.z_dim, size, self.dtype, self.vae.patch)

@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -18,6 +18,11 @@ WRITING_FIELDS = ("rewrite", "output", "system_prompt", "history", "max_tokens")
 
 class Request(ImageRequest):
     """Text to image, or an edit when there are reference images. Some models can also answer in words."""
+
+    read_for_text: ClassVar[frozenset[str]] = frozenset(
+        {"prompt", "images", "resolution", "output", "system_prompt", "history", "max_tokens", "n"}
+    )
+    read_for_writing: ClassVar[tuple[str, ...]] = ("system_prompt", "max_tokens")  # and for nothing else
 
     num_inference_steps: int = Field(40, ge=1, description="More steps take longer and add detail.")
     mask: ImageLink | None = Field(
@@ -105,8 +110,13 @@ class Request(ImageRequest):
     )
 
     @property
+    def guidance(self) -> float:
+        """The scale, whatever the family calls it."""
+        return self.true_cfg_scale
+
+    @property
     def guided(self) -> bool:
-        return self.true_cfg_scale > 1
+        return self.guidance > 1
 
     @property
     def prompts(self) -> dict[str, str]:

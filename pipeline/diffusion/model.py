@@ -13,7 +13,6 @@ from inkmill.pipeline.device import preflight
 from inkmill.pipeline.device.gpus import wake
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.fields import WRITING_FIELDS, Request
-from inkmill.pipeline.diffusion.fit import check_fit
 from inkmill.pipeline.diffusion.request import checks
 from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
 from inkmill.pipeline.diffusion.request.computed_steps import check_steps, choose_steps
@@ -31,7 +30,7 @@ from inkmill.pipeline.weights.digests import file_digests
 if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.parts import Opener
 
-_UNAVAILABLE = Field(json_schema_extra={"x-unavailable": True})  # Forms and help texts hide such a field.
+UNAVAILABLE = Field(json_schema_extra={"x-unavailable": True})  # Forms and help texts hide such a field.
 
 
 class PictureModel(DeclaredModel[Request]):
@@ -81,7 +80,7 @@ class PictureModel(DeclaredModel[Request]):
             unavailable.append("background")
         if not max(architecture.references):
             unavailable += ["images", "mask", "mask_mode", "draw_size", "reference_seeds"]
-        return bounds | dict.fromkeys(unavailable, _UNAVAILABLE)
+        return bounds | dict.fromkeys(unavailable, UNAVAILABLE)
 
     def features(self) -> dict[str, JsonValue]:
         return {"writes": self._writes, "loras": [*self._library.names()]}
@@ -145,7 +144,7 @@ class PictureModel(DeclaredModel[Request]):
     def check_device(self, options: EngineOptions) -> None:
         preflight.check_machine(options)
         self.check_tokenizer()
-        check_fit(self.architecture, options)
+        self.architecture.check_fit(options)
 
     def load(self, options: EngineOptions, open_weights: "Opener | None" = None) -> Engine:
         """`open_weights` stands in for the checkpoint's files, as a benchmark's random weights do."""

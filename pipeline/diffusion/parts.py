@@ -7,8 +7,6 @@ import torch
 
 from inkmill.pipeline.device.cache import Cache
 from inkmill.pipeline.engine import EngineOptions
-from inkmill.pipeline.kernels.decode.plain import DecodeKernels
-from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.formats import KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.select import DeviceSetup
@@ -16,7 +14,6 @@ from inkmill.pipeline.kernels.self_check import check_kernels
 from inkmill.pipeline.networks.dit.blocks import Block, Blocks
 from inkmill.pipeline.networks.dit.sharding import ProcessGroup, ShardedBlocks
 from inkmill.pipeline.networks.language.config import LanguageConfig
-from inkmill.pipeline.networks.language.model import LanguageModel
 from inkmill.pipeline.networks.matrices import MatrixLoader
 from inkmill.pipeline.weights.stored import Weights
 
@@ -70,8 +67,3 @@ class Parts:
         kernels = self.setup.encoder_kernels(config.head_dim, config.rms_norm_eps, config.shared_heads)
         weights = self.weights("text_encoder")
         return MatrixLoader(weights, self.device, kernels, self.setup.encoder_format, self.kept)
-
-    def decode_kernels(self, model: LanguageModel) -> DecodeKernels:
-        """The kernels with which this model's `Writer` takes a token at a time."""
-        choice = "plain" if model.kernels.name == "plain" else self.options.kernels
-        return decode_kernels([model.config.head_dim], choice, self.device, self.setup.dtype)

@@ -27,6 +27,7 @@ class Reference:
     digest: bytes
     pixels: Tensor  # RGBA bytes, for the VAE
     view: Tensor  # RGB bytes, flattened over white, for the encoder
+    shape: Size  # the file's own
 
 
 class Canvas(NamedTuple):
@@ -63,6 +64,7 @@ class Recipe:
     rows: int = 0  # what one output adds to a step
     revised_prompt: str | None = None
     meter: Meter = field(default_factory=Meter)
+    context: Any = None  # whatever the denoiser keeps until the job is drawing
     branches: Sequence[Any] = ()  # what the denoiser made of each prompt, while the job is drawing
 
     @property
@@ -86,6 +88,7 @@ class ImageSample(Sample):
     recipe: Recipe
     index: int
     seed: int
+    noise_seed: int = 0
     steps: int
     drawn: Future[Tensor] | None  # its noise while that is being drawn; a text answer has none
     latents: Tensor = field(default_factory=lambda: torch.empty(0))  # [tokens, channels], always in fp32
@@ -144,12 +147,14 @@ class ImageTask(Task):
 
     def drop_tensors(self) -> None:
         self.recipe.branches = ()
+        self.recipe.context = None
         self.recipe.references = []
         self.recipe.adapter = None
         self.recipe.canvas = None
         self.recipe.unmasked = None
         if self.writing:
             self.writing.pending = None
+            self.writing.cache = None
         for sample in self.samples:
             sample.drawn = None
             sample.latents = torch.empty(0)

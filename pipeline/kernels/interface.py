@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from inkmill.pipeline.kernels.experts import Experts
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.operands import Operand, Streams, Update
-from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, lay_out
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Places, lay_out
 
 
 class Kernels(ABC):
@@ -16,13 +18,20 @@ class Kernels(ABC):
 
     name: str
     block_rows: int
+    experts: Experts
 
-    def __init__(self, dtype: torch.dtype, head_dim: int, eps: float, shared_heads: int = 1) -> None:
-        """`shared_heads` is how many heads of queries read each head of keys and values."""
+    def __init__(
+        self, dtype: torch.dtype, head_dim: int, eps: float, shared_heads: int = 1, late_gains: bool = False
+    ) -> None:
+        """`shared_heads` is how many heads of queries read each head of keys and values.
+
+        With `late_gains`, the gains of the queries' and keys' norm come after their rotation.
+        """
         self.dtype = dtype
         self.head_dim = head_dim
         self.eps = eps
         self.shared_heads = shared_heads
+        self.late_gains = late_gains
 
     def pack(self, lanes: Sequence[Lane]) -> Pack:
         return lay_out(lanes, self.block_rows, self.dtype, self.address)
@@ -39,6 +48,16 @@ class Kernels(ABC):
     def arrange(self, weights: Tensor) -> Tensor:
         """Put a matrix's rows in the order that `qkv`, `swiglu`, `gelu` and `accumulate` read."""
         return weights
+
+    def attend_cached(self, qkv: Tensor, places: Places, layer: int) -> Tensor:
+        """Append each row's key and value to a cache of its own, and attend over all that is there."""
+        attended = []
+        for row, cache, length in zip(qkv, places.caches, places.positions, strict=True):
+            query, key, value = (side.view(-1, 1, self.head_dim) for side in self.split(row[None]))
+            cache[length, layer] = torch.stack([key[:, 0], value[:, 0]])
+            keys, values = cache[: length + 1, layer].permute(1, 2, 0, 3)
+            attended.append(functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True))
+        return torch.stack(attended).flatten(1)
 
     def adapt(self, y: Tensor, x: Operand, update: Update | None, rows: slice = slice(None)) -> Tensor:
         """Add an adapter's part to `y`, the product of these rows, in place."""
@@ -105,6 +124,14 @@ class Kernels(ABC):
 
     @abstractmethod
     def pixel_sum(self, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def pixel_moments(self, x: Tensor) -> Tensor:
+        """Each channel's mean and mean square over [height, width, channels], as [2, channels] in fp64."""
+
+    @abstractmethod
+    def pixel_silu(self, x: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> None:
+        """Scale and shift each channel, and then apply SiLU."""
 
     @abstractmethod
     def interleave(self, phases: Tensor, bias: Tensor, skip: Tensor | None, sources: Tensor | None) -> Tensor:

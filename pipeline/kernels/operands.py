@@ -21,6 +21,11 @@ class Operand(NamedTuple):
     def format(self) -> Format:
         return Format.of(self.data.dtype)
 
+    @property
+    def restored(self) -> Tensor:
+        """In fp32, with the scales applied. int8's rotation is not undone."""
+        return self.data.float() * (1 if self.scale is None else self.scale[:, None])
+
 
 # The weights of one product, for each of a model's streams. A lane's `stream` says which it reads.
 Streams = Sequence[Operand]

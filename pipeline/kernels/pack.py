@@ -67,6 +67,7 @@ class Lane:
     """Rows that share their weights and their modulation: one image under one prompt, or a stretch of text.
 
     They attend to each other, to their prefix, and to their peers, which are the other lanes of their group.
+    A causal lane sees no peers, though they see it.
     """
 
     rotation: Tensor  # [rows, head_dim]: the cosine and sine for each pair of channels
@@ -161,6 +162,23 @@ class Pack:
         return self.expanded.get(kv, kv)
 
 
+@dataclass(frozen=True)
+class Places:
+    """Where each sequence of a batch keeps its keys and values, and how many it has so far."""
+
+    caches: Sequence[Tensor]  # [positions, layers, 2, key_heads, head_dim] each
+    positions: Sequence[int]
+    table: Tensor  # the same on the device, for kernels: each cache's address, and the position
+
+    @staticmethod
+    def rows(caches: Sequence[Tensor], positions: Sequence[int]) -> list[list[int]]:
+        return [[cache.data_ptr(), position] for cache, position in zip(caches, positions, strict=True)]
+
+    @classmethod
+    def of(cls, caches: Sequence[Tensor], positions: Sequence[int]) -> "Places":
+        return cls(caches, positions, upload(torch.tensor(cls.rows(caches, positions)), caches[0].device))
+
+
 def padded_rows(rows: int, block_rows: int = BLOCK_ROWS) -> int:
     return math.ceil(rows / block_rows) * block_rows
 
@@ -191,8 +209,9 @@ def lay_out(
 
 
 def _peers(lanes: Sequence[Lane], spans: Sequence[slice], own: slice) -> list[slice]:
-    group = lanes[spans.index(own)].group
-    if group is None:
+    own_lane = lanes[spans.index(own)]
+    group = own_lane.group
+    if group is None or own_lane.causal:
         return []
     return [span for lane, span in zip(lanes, spans, strict=True) if lane.group == group and span != own]
 

@@ -1,11 +1,13 @@
 """Each operation in plain PyTorch."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.kernels.experts import Experts
 from inkmill.pipeline.kernels.formats import Format, rotation_group
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Operand, Streams
@@ -18,6 +20,10 @@ class PlainKernels(Kernels):
 
     name = "plain"
     block_rows = 16  # It keeps each lane's start aligned.
+
+    @cached_property
+    def experts(self) -> Experts:  # type: ignore[override]
+        return Experts(self.product, self.dtype, self.eps)
 
     def replays(self, pack: Pack) -> bool:
         return False
@@ -75,10 +81,13 @@ class PlainKernels(Kernels):
             qkv = self._lane_product(x, matrices, pack, span).float()
             for index, side in enumerate(self.split(qkv)[:2]):
                 heads = side.unflatten(1, (-1, self.head_dim))
-                if gains is not None:
-                    gain = gains[pack.lane_at(span).stream, index]
+                gain = None if gains is None else gains[pack.lane_at(span).stream, index]
+                if gain is not None and not self.late_gains:
                     heads = functional.rms_norm(heads, gain.shape, gain, self.eps)
-                side.copy_(torch.view_as_real(_pairs(heads) * _pairs(pack.rotation[span, None])).flatten(1))
+                heads = torch.view_as_real(_pairs(heads) * _pairs(pack.rotation[span, None])).flatten(2)
+                if gain is not None and self.late_gains:
+                    heads = functional.rms_norm(heads, gain.shape, gain, self.eps)
+                side.copy_(heads.flatten(1))
             return qkv
 
         return self._by_lane(pack, len(matrices[0].data), lane)
@@ -130,6 +139,13 @@ class PlainKernels(Kernels):
 
     def pixel_sum(self, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
         return (x.float() + bias + skip).to(x.dtype)
+
+    def pixel_moments(self, x: Tensor) -> Tensor:
+        variance, mean = (each.double() for each in torch.var_mean(x.float(), dim=(0, 1), correction=0))
+        return torch.stack([mean, variance + mean**2])
+
+    def pixel_silu(self, x: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> None:
+        out.copy_(functional.silu(x * scale + shift))
 
     def interleave(self, phases: Tensor, bias: Tensor, skip: Tensor | None, sources: Tensor | None) -> Tensor:
         height = phases.shape[0] - 1

@@ -38,7 +38,9 @@ class DeviceSetup:
     def encoder_format(self) -> Format:
         return Format.named(self.encoder_precision)
 
-    def kernels(self, head_dim: int, width: int, eps: float) -> Kernels:
+    def kernels(
+        self, head_dim: int, width: int, eps: float, shared_heads: int = 1, late_gains: bool = False
+    ) -> Kernels:
         """The fastest set for a transformer of this shape, unless the operator named another."""
         usable = usable_kernels(head_dim, width, self.dtype, self.capability)
         choice = self.kernel_set or usable[0]
@@ -46,7 +48,7 @@ class DeviceSetup:
             raise SetupError(
                 f"--kernels is {choice}, but this device, precision and model allow {' or '.join(usable)}."
             )
-        shape = (self.dtype, head_dim, eps)
+        shape = (self.dtype, head_dim, eps, shared_heads, late_gains)
         if choice == "fused":
             from inkmill.pipeline.kernels.triton.kernels import FusedKernels
 
@@ -67,6 +69,15 @@ class DeviceSetup:
         from inkmill.pipeline.kernels.triton.kernels import ATTENTION_ROWS, FusedKernels
 
         return FusedKernels(*shape, block_rows=ATTENTION_ROWS)
+
+
+def few_row_kernels(kernels: Kernels) -> Kernels:
+    """The set that takes a few texts' next tokens through the matrices of `kernels`."""
+    if isinstance(kernels, PlainKernels):
+        return kernels
+    from inkmill.pipeline.kernels.triton.few_rows import FewRowKernels
+
+    return FewRowKernels(kernels)
 
 
 def choose_setup(options: EngineOptions) -> DeviceSetup:

@@ -1,6 +1,6 @@
 """Proves each fast kernel against its plain twin, so that an untried card cannot silently draw wrongly."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,8 +15,10 @@ from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Segment
 from inkmill.pipeline.kernels.plain import PlainKernels
 
 # As shares of a row's length. Rounding moves a row by a third of these, and a wrong kernel by about 1.
-_TOLERANCE = 0.02
+TOLERANCE = 0.02
 _EIGHT_BIT_TOLERANCE = 0.06
+
+Result = tuple[str, Tensor, float]  # an operation, its error, and the most that is allowed
 
 
 class BlockShape(NamedTuple):
@@ -39,6 +41,10 @@ def check_kernels(
     results = [*trial.attention(), *trial.pixels()]
     for form in formats:
         results += trial.products(form)
+    return judge(kernels, results)
+
+
+def judge(kernels: Kernels, results: Sequence[Result]) -> dict[str, float]:
     errors = dict(
         zip((name for name, _, _ in results), torch.stack([e for _, e, _ in results]).tolist(), strict=True)
     )
@@ -51,9 +57,6 @@ def check_kernels(
             "Their pictures would be wrong. Use --kernels plain, which is slower, and report the device."
         )
     return errors
-
-
-_Result = tuple[str, Tensor, float]  # an operation, its error, and the most that is allowed
 
 
 class _Trial:
@@ -73,26 +76,26 @@ class _Trial:
             lanes = [replace(image, group=0), replace(text, stream=1, group=0)]
         self._pack: Pack = kernels.pack(lanes)
 
-    def attention(self) -> Iterator[_Result]:
+    def attention(self) -> Iterator[Result]:
         qkv = self._random(self._pack.rows, 3 * self._shape.width)
         got, wanted = (each.attend(qkv, self._pack, 1) for each in (self._fast, self._plain))
         yield self._compare("attention", got, wanted)
 
-    def products(self, form: Format) -> Iterator[_Result]:
+    def products(self, form: Format) -> Iterator[Result]:
         fast, plain, pack = self._fast, self._plain, self._pack
         width, hidden, gated, streams, biased = self._shape
         label = "" if form is Format.FULL else f" in {form.name.lower()}"
-        tolerance = _TOLERANCE if form is Format.FULL else _EIGHT_BIT_TOLERANCE
+        tolerance = TOLERANCE if form is Format.FULL else _EIGHT_BIT_TOLERANCE
         # The strides are those of the models' own tables, which are compiled in.
         factors = pack.per_block(self._random(len(pack.lanes), 6 if biased else 5, width).float().unbind())
         scale, gate, shift = factors[:, 0], factors[:, 1], factors[:, 2] if biased else None
 
         x = self._random(pack.rows, width)
         normed, wanted = (each.modulate(x, scale, shift, pack, form) for each in (fast, plain))
-        yield self._compare(f"norm{label}", _restored(normed), _restored(wanted), tolerance)
+        yield self._compare(f"norm{label}", normed.restored, wanted.restored, tolerance)
         wide = self._random(pack.rows, hidden)
         rounded, wanted_wide = (each.operand(wide, form) for each in (fast, plain))
-        yield self._compare(f"rounding{label}", _restored(rounded), _restored(wanted_wide), tolerance)
+        yield self._compare(f"rounding{label}", rounded.restored, wanted_wide.restored, tolerance)
 
         gains = self._random(streams, 2, fast.head_dim).float()
         ours, theirs = self._matrices(3 * width, width, form)
@@ -112,7 +115,7 @@ class _Trial:
         plain.accumulate(x, wanted_wide, theirs, gate, pack)
         yield self._compare(f"accumulate{label}", total, x, tolerance)
 
-    def pixels(self) -> Iterator[_Result]:
+    def pixels(self) -> Iterator[Result]:
         channels = 96
         x = self._random(5, 38, channels)
         phases = self._random(6, 39, 4 * channels)
@@ -124,7 +127,7 @@ class _Trial:
         }
         for name, arguments in operations.items():
             got, wanted = (getattr(each, name)(*arguments) for each in (self._fast, self._plain))
-            yield name, _row_errors(got, wanted).max(), _TOLERANCE
+            yield name, row_errors(got, wanted).max(), TOLERANCE
 
     def _matrices(self, columns: int, inner: int, form: Format) -> tuple[list[Operand], list[Operand]]:
         """The same weights for each stream, as the fast kernels and as the plain ones read them."""
@@ -134,8 +137,8 @@ class _Trial:
             plain.append(matrix._replace(bias=self._random(columns) if self._shape.biased else None))
         return [matrix._replace(data=self._fast.arrange(matrix.data)) for matrix in plain], plain
 
-    def _compare(self, name: str, got: Tensor, wanted: Tensor, tolerance: float = _TOLERANCE) -> _Result:
-        errors = _row_errors(got, wanted)
+    def _compare(self, name: str, got: Tensor, wanted: Tensor, tolerance: float = TOLERANCE) -> Result:
+        errors = row_errors(got, wanted)
         return name, torch.cat([errors[span] for span in self._pack.spans]).max(), tolerance
 
     def _rotation(self, rows: int) -> Tensor:
@@ -147,10 +150,6 @@ class _Trial:
         return torch.randn(shape, generator=generator, device=generator.device, dtype=self._fast.dtype)
 
 
-def _restored(operand: Operand) -> Tensor:
-    return operand.data.float() * (1 if operand.scale is None else operand.scale[:, None])
-
-
-def _row_errors(got: Tensor, wanted: Tensor) -> Tensor:
+def row_errors(got: Tensor, wanted: Tensor) -> Tensor:
     errors: Tensor = (got.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1)
     return errors

@@ -13,8 +13,6 @@ from inkmill.pipeline.pictures.fields import idle_output_fields
 from inkmill.pipeline.pictures.sizes import Size
 from inkmill.pipeline.validation import shown
 
-_READ_FOR_TEXT = {"prompt", "images", "resolution", "output", "system_prompt", "history", "max_tokens", "n"}
-
 
 def refuse_contradictions(request: Request, architecture: Architecture) -> None:
     if request.images and not max(architecture.references):
@@ -65,7 +63,7 @@ def warn(
 ) -> Iterator[str]:
     """`sized` is the request with its sizes filled in, and `shapes` are its references' own."""
     if request.output == "text":
-        for field in sorted(request.model_fields_set - _READ_FOR_TEXT):
+        for field in sorted(request.model_fields_set - request.read_for_text):
             yield f'input.{field} has no effect when output is "text".'
         return
     yield from _size_changes(request, architecture, sized, shapes)
@@ -88,6 +86,11 @@ def _size_changes(
         yield f"input.resolution {request.resolution} gives {size}: sides are multiples of {multiple}."
     if request.mask is not None and asked != (None, None) and size != shapes[0]:
         yield f"Under a mask the output has the first reference's size, {shapes[0]}, and not {size}."
+    if shapes and sized.draw_size and asked == (None, None) and request.mask is None:
+        photo = shapes[architecture.shaping_reference(request)]
+        if size.pixels < photo.pixels:
+            limits = "--max-side and --max-output-pixels"
+            yield f"The reference is {photo}, but the output is {size}, the most that {limits} allow."
     if request.draw_size and not sized.draw_size:
         yield "input.draw_size has no effect unless an edit with exact_size keeps its reference's shape."
     is_read = request.images or request.aspect_ratio or None in asked
@@ -113,9 +116,9 @@ def _idle_fields(request: Request) -> Iterator[str]:
         yield "input.negative_prompt has no effect unless true_cfg_scale is above 1."
     if request.shift is not None and request.terminal_shift and "terminal_shift" in given:
         yield "input.terminal_shift has no effect with a fixed shift."
-    for field in ("system_prompt", "max_tokens"):
+    for field in request.read_for_writing:
         if field in given and not request.writes:
-            yield f'input.{field} has no effect without rewrite, or output "text".'
+            yield f"input.{field} has no effect, since this job writes nothing."
     yield from idle(request, ["history"], 'unless output is "text"')
     if request.mask is None:
         yield from idle(request, ["mask_mode"], "without a mask")

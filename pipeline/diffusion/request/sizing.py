@@ -54,24 +54,20 @@ def drawn_size(architecture: Architecture, request: Request) -> Size:
     """The size on the model's grid at which a planned request is drawn."""
     if request.draw_size:
         return parse_size(request.draw_size)
-    return Size(request.width or 0, request.height or 0).ceiled(architecture.size_multiple)
+    return architecture.grid_size(Size(request.width or 0, request.height or 0))
 
 
 def reference_size(architecture: Architecture, request: Request, index: int, shape: Size) -> Size:
     """The size at which the model sees one reference of a planned request."""
     if request.draw_size and index == architecture.shaping_reference(request):
         return parse_size(request.draw_size)
-    return _at_resolution(architecture, request, shape)
-
-
-def _at_resolution(architecture: Architecture, request: Request, shape: Size) -> Size:
-    return fit(shape, request.resolution, architecture.least_reference_pixels)
+    return architecture.reference_size(request, shape)
 
 
 def _plain_size(architecture: Architecture, request: Request, shapes: Sequence[Size], limits: Limits) -> Size:
     """The size that was asked for, or else the one that diffusers would choose."""
     width, height = asked_size(request)
-    references = [_at_resolution(architecture, request, shape) for shape in shapes]
+    references = [architecture.reference_size(request, shape) for shape in shapes]
     default, field = architecture.default_size(request, references, limits)
     size = Size(default.width if width is None else width, default.height if height is None else height)
     if not request.exact_size:
@@ -90,7 +86,7 @@ def _exact_edit_size(architecture: Architecture, request: Request, shape: Size, 
         return shape.scaled(width / shape.width)
     if height is not None:
         return shape.scaled(height / shape.height)
-    size = _within(shape, limits)
+    size = within(shape, limits)
     if request.mask is None and not size.has_shape_of(shape):
         raise InputError(
             f"The reference is {shape}, which is too thin for an output with sides from {LEAST_SIDE} to "
@@ -112,11 +108,11 @@ def _shared_grid(
     if request.draw_size:
         return _given_grid(architecture, request, limits)
     if asked_size(request) == (None, None):
-        grid = _within(_at_resolution(architecture, request, shape), limits).floored(multiple)
+        grid = within(architecture.reference_size(request, shape), limits).floored(multiple)
     elif keeps_shape:
         grid = size.ceiled(multiple)
     else:  # Under a mask the output has the photo's shape, so only the area counts.
-        grid = _within(fit(shape, math.isqrt(size.pixels)), limits).floored(multiple)
+        grid = within(fit(shape, math.isqrt(size.pixels)), limits).floored(multiple)
     if grid.pixels < least_pixels:
         return fit(shape, architecture.least_resolution, least_pixels)
     return grid
@@ -135,7 +131,7 @@ def _given_grid(architecture: Architecture, request: Request, limits: Limits) ->
     return grid
 
 
-def _within(size: Size, limits: Limits) -> Size:
+def within(size: Size, limits: Limits) -> Size:
     """The nearest size that the limits allow. It keeps this shape, unless that is too thin for them."""
     growth = max(1, LEAST_SIDE / min(size))
     factor = min(growth, limits.max_side / max(size), math.sqrt(limits.max_output_pixels / size.pixels))

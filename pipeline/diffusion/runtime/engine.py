@@ -91,15 +91,20 @@ class DiffusionEngine(Engine):
         with self._operation(), self._charged(task.recipe):
             if task.writing:
                 self.denoiser.begin_writing(task.recipe)
-            else:
-                self._condition(task.recipe)
-            for sample in task.samples:
+            elif task.recipe.request.width:
+                self._condition(task)
+            for sample in task.samples:  # The device reads the prompt while the noise is drawn.
                 sample.wait_for_noise()
                 sample.latents = upload(sample.latents, self.denoiser.device)
                 sample.noise = sample.latents if task.recipe.canvas else None
+            if not task.writing and not task.recipe.branches:
+                self._condition(task)
 
-    def _condition(self, recipe: Recipe) -> None:
+    def _condition(self, task: ImageTask) -> None:
         """Compute what a job's image steps share."""
+        recipe = task.recipe
+        if recipe.request.width is None:
+            self.preparer.resize(task, self.denoiser.choose_size(recipe))
         adapter = None
         if recipe.adapter:
             adapter = self.cache.get(
@@ -133,7 +138,7 @@ class DiffusionEngine(Engine):
         for task in write_tokens(self.denoiser, tasks):
             with self._charged(task.recipe):
                 self.preparer.revise(task)
-                self._condition(task.recipe)
+                self._condition(task)
 
     def preview(self, sample: Sample) -> Frame:
         assert isinstance(sample, ImageSample)

@@ -23,7 +23,6 @@ from inkmill.pipeline.kernels.formats import KeptLayers
 from inkmill.pipeline.kernels.select import DeviceSetup, choose_setup
 from inkmill.pipeline.lora.adapters import Adapters
 from inkmill.pipeline.networks.dit.sharding import ProcessGroup
-from inkmill.pipeline.weights.components import open_component
 from inkmill.pipeline.weights.digests import file_digests
 
 _CPU_TOKEN_BUDGET = 2048  # A core gains nothing from more, and a new worker would find no jobs left.
@@ -45,7 +44,7 @@ def load_engine(
     cache_bytes = int(options.cache_gib * 2**30)
     if setup.device.type == "cpu":
         cache_bytes = min(cache_bytes, _CPU_CACHE_BYTES)
-    opener = open_weights or partial(open_component, checkpoint, options)
+    opener = open_weights or partial(architecture.open_weights, options)
     parts = Parts(options, setup, opener, Cache(cache_bytes), KeptLayers(options.keep_bf16), group)
     try:
         return _assemble(architecture, request_type, parts, loras)

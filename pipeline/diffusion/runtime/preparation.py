@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.denoiser import Denoiser
 from inkmill.pipeline.diffusion.fields import Request
@@ -40,8 +41,8 @@ class Preparer:
     def __call__(
         self, request: Request, files: Sequence[bytes], owner: str, indexes: Sequence[int]
     ) -> ImageTask:
-        if request.width is None or request.height is None or request.seed is None:
-            raise ValueError("This input is not a plan's: it leaves its size or its seed open.")
+        if request.seed is None:
+            raise ValueError("This input is not a plan's: it leaves its seed open.")
         architecture = self.architecture
         size = drawn_size(architecture, request)
         references, inpainting = self._references(request, files)
@@ -68,7 +69,20 @@ class Preparer:
         """Ready a task to draw what its model wrote."""
         recipe = task.recipe
         recipe.revised_prompt = self.architecture.revised_prompt(recipe.request, task.text)
-        self._tokenize(recipe, recipe.revised_prompt)
+        self._tokenize(recipe, recipe.revised_prompt or "")
+
+    def resize(self, task: ImageTask, size: Size) -> None:
+        """Ready a task to draw at the size that its model chose."""
+        recipe = task.recipe
+        shapes = [reference.shape for reference in recipe.references]
+        delivered, is_stretched = self.architecture.delivered_size(recipe.request, size, shapes)
+        sizes = {**delivered._asdict(), "draw_size": str(size) if is_stretched else None}
+        if size != recipe.size:
+            for sample in task.samples:
+                sample.latents = upload(self.denoiser.noise(sample.noise_seed, size), self.denoiser.device)
+        recipe.request = recipe.request.model_copy(update=sizes)
+        recipe.size = size
+        recipe.rows = self.denoiser.rows(recipe)
 
     def default_timesteps(self) -> Tensor:
         defaults = self.architecture.defaults
@@ -91,13 +105,13 @@ class Preparer:
 
     def _sample(self, recipe: Recipe, index: int, seed: int, files: Sequence[bytes]) -> ImageSample:
         if recipe.request.output == "text":
-            steps = recipe.request.max_tokens
-            drawn = None
-        else:
-            steps = len(recipe.timesteps)
-            source = noise_seed(recipe.request, seed, files)
-            drawn = _NOISE_THREADS.submit(self.denoiser.noise, source, recipe.size)
-        return ImageSample(recipe=recipe, index=index, seed=seed, steps=steps, drawn=drawn)
+            return ImageSample(
+                recipe=recipe, index=index, seed=seed, steps=recipe.request.max_tokens, drawn=None
+            )
+        source = noise_seed(recipe.request, seed, files)
+        drawn = _NOISE_THREADS.submit(self.denoiser.noise, source, recipe.size)
+        steps = len(recipe.timesteps)
+        return ImageSample(recipe=recipe, index=index, seed=seed, noise_seed=source, steps=steps, drawn=drawn)
 
     def _references(
         self, request: Request, files: Sequence[bytes]
@@ -127,4 +141,4 @@ class Preparer:
         digest = hashlib.sha256(repr((pixels.shape, view.shape)).encode())
         for tensor in (pixels, view):
             digest.update(tensor.numpy().data)
-        return Reference(size, digest.digest(), pixels, view)
+        return Reference(size, digest.digest(), pixels, view, Size(*image.size))

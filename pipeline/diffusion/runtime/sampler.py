@@ -57,7 +57,7 @@ def guided_velocity(denoiser: Denoiser[Any], recipe: Recipe, hidden: Sequence[Te
     wanted, *unwanted = (denoiser.read_out(branch, rows, step) for branch, rows in branches)
     if not unwanted:
         return wanted
-    return denoiser.guide(wanted, unwanted[0], recipe.request.true_cfg_scale)
+    return denoiser.guide(wanted, unwanted[0], recipe.request.guidance)
 
 
 def _within_mask(sample: ImageSample, latents: Tensor, step: int) -> Tensor:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded
-from inkmill.pipeline.kernels.decode.plain import Places
+from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.networks.audio.mimi import MimiEncoder
 from inkmill.pipeline.networks.audio.speaker import SpeakerEncoder
 from inkmill.pipeline.networks.audio.vocoder import MAX_FRAMES

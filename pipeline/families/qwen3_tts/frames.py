@@ -14,8 +14,9 @@ from inkmill.pipeline.device.timeline import Moment, download
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Sampling, Talker
-from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Places
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels
 from inkmill.pipeline.kernels.graphs import Graph
+from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.networks.audio.vocoder import Vocoder
 
 _GRAPH_SIZES = (MAX_BATCH, 24, 16, 12, 8, 4, 2, 1)  # the largest first, so that the others fit in its memory

@@ -18,9 +18,9 @@ from inkmill.pipeline.families.qwen3_tts.engine import SpeechEngine
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
 from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Talker
 from inkmill.pipeline.families.qwen3_tts.text import Template
-from inkmill.pipeline.kernels.decode.plain import Places
 from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.graphs import Graph
+from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.kernels.select import find_device
 from inkmill.pipeline.networks.audio.mimi import MimiEncoder
 from inkmill.pipeline.networks.audio.speaker import SpeakerEncoder

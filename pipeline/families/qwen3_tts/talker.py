@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
-from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear
+from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.networks.audio.codebooks import Codebooks, take_linear
 from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.stored import Weights

@@ -71,7 +71,7 @@ class QwenImage21Denoiser(Denoiser[Branch]):
         autoencoder = RgbaVae(vae, parts.weights("vae"), self.transformer.kernels, parts.device)
         super().__init__(parts, self.transformer.loader, autoencoder, transformer.width)
         if writes:
-            self.writer = Writer(self.encoder, template, parts.decode_kernels(self.encoder))
+            self.writer = Writer(self.encoder, template)
         self._system = template.turn("system", SYSTEM_PROMPT)
         self.encoder.record_graphs()
         if parts.records_graphs:

@@ -13,10 +13,10 @@ from inkmill.pipeline.kernels.decode.plain import (
     Attention,
     DecodeKernels,
     Linear,
-    Places,
     attention_passes,
     new_output,
 )
+from inkmill.pipeline.kernels.pack import Places
 
 FEW_ROWS = 32  # in one sequence; up to here a product is bound by reading its weights
 

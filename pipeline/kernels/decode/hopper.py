@@ -13,10 +13,10 @@ from inkmill.pipeline.kernels.decode.plain import (
     Activation,
     Attention,
     Linear,
-    Places,
     attention_passes,
     new_output,
 )
+from inkmill.pipeline.kernels.pack import Places
 
 OPTIONS = ("--gpu-architecture=sm_90", "--std=c++17")
 _TILE = 16

@@ -3,7 +3,6 @@
 Activations are [sequences, time, channels] throughout.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.device.timeline import upload
+from inkmill.pipeline.kernels.pack import Places
 
 Activation = Literal["none", "silu", "gelu", "swiglu"]
 
@@ -45,23 +44,6 @@ class Attention:
     eps: float
     window: int  # the most keys that a query sees, its own included
     ring: int  # a position is kept at its remainder by this
-
-
-@dataclass(frozen=True)
-class Places:
-    """Where each sequence of a batch keeps its keys and values, and how many it has so far."""
-
-    caches: Sequence[Tensor]  # [positions, layers, 2, key_heads, head_dim] each
-    positions: Sequence[int]
-    table: Tensor  # the same on the device, for kernels: each cache's address, and the position
-
-    @staticmethod
-    def rows(caches: Sequence[Tensor], positions: Sequence[int]) -> list[list[int]]:
-        return [[cache.data_ptr(), position] for cache, position in zip(caches, positions, strict=True)]
-
-    @classmethod
-    def of(cls, caches: Sequence[Tensor], positions: Sequence[int]) -> "Places":
-        return cls(caches, positions, upload(torch.tensor(cls.rows(caches, positions)), caches[0].device))
 
 
 class DecodeKernels:

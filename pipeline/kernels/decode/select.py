@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, Places, rotary_frequencies
+from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, rotary_frequencies
+from inkmill.pipeline.kernels.pack import Places
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 

@@ -28,7 +28,7 @@ struct Attention {
     bf16* out;
     const Lane* table;
     Works works;
-    int width, layer;
+    int width, key_width, layer;  // Several heads of queries may share each head of keys.
 };
 
 // The block of rows, and the first channel of the head, that a work stands for.
@@ -91,6 +91,7 @@ DEVICE void fetch(TileRing& ring, const TensorMap* map, int column, int row, int
 DEVICE void produce(const TensorMap* own, const Attention& a, int block, int column, TileRing& keys,
                     TileRing& values) {
     Walk walk(a.table + block, block);
+    column = column / (a.width / a.key_width * 128) * 128;
     for (int i = 0; i < walk.lane->segments; ++i) {
         Segment segment = walk.lane->prefix[i];
         acquire(segment.keys.map), acquire(segment.values.map);
@@ -103,7 +104,7 @@ DEVICE void produce(const TensorMap* own, const Attention& a, int block, int col
         Span span = i < 2 ? walk.lane->peers[i] : Span{walk.lane->start, walk.own_tokens};
         for (int row = span.start, end = row + span.rows; row < end; row += TILE) {
             fetch(keys, own, a.width + column, row, 0);
-            fetch(values, own, 2 * a.width + column, row, 0);
+            fetch(values, own, a.width + a.key_width + column, row, 0);
         }
     }
 }
@@ -199,8 +200,9 @@ DEVICE void narrow(const float (&scores)[64], u32 (&weights)[32]) {
 
 DEVICE void load_query(const Attention& a, int work, u32 (&query)[32]) {
     Head head(a.works, work);
-    const u32* from = (const u32*)(a.qkv + i64(head.row()) * 3 * a.width + head.column) + threadIdx.x % 4;
-    EACH (i, 32) query[i] = __ldg(from + i % 2 * 12 * a.width + i / 2 * 4);
+    int stride = a.width + 2 * a.key_width;
+    const u32* from = (const u32*)(a.qkv + i64(head.row()) * stride + head.column) + threadIdx.x % 4;
+    EACH (i, 32) query[i] = __ldg(from + i % 2 * 4 * stride + i / 2 * 4);
 }
 
 // Neighbouring threads trade halves, so that each store fills whole 32-byte sectors.

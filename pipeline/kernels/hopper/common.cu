@@ -62,14 +62,15 @@ DEVICE int own_row(bool is_short) {
 }
 
 // A ring of tiles, each with a barrier that says it is full and one that says both blocks have let it go.
-template <int STAGES, u32 BYTES>
+// The copy engine brings COPIED of a tile's bytes, and THREADS threads may bring the rest.
+template <int STAGES, u32 BYTES, int THREADS = 0, u32 COPIED = BYTES>
 struct Ring {
     u32 tiles, barriers, stage = 0, phase = 0;
 
     __device__ Ring(u32 tiles, u32 barriers) : tiles(tiles), barriers(barriers) {
         if (threadIdx.x != 0) return;
         for (int i = 0; i < STAGES; ++i) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barriers + 16 * i));
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers + 16 * i), "n"(1 + THREADS));
             asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers + 16 * i + 8),
                          "n"(CONSUMER_WARPS));
         }
@@ -83,11 +84,14 @@ struct Ring {
         if (++stage == STAGES) stage = 0, phase ^= 1;
     }
 
-    __device__ void await_room() const {
-        await(full() + 8, phase ^ 1);
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "n"(BYTES)
+    __device__ void await_empty() const { await(full() + 8, phase ^ 1); }
+
+    __device__ void expect_copies() const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "n"(COPIED)
                      : "memory");
     }
+
+    __device__ void await_room() const { await_empty(), expect_copies(); }
 
     __device__ void await_tile() const { await(full(), phase); }
 

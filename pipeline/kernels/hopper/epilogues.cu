@@ -16,18 +16,8 @@ struct Product {
     const float* gates;
     const float* rotation;
     Works works;
-    int columns, inner_bytes, gate_stride;
+    int columns, inner_bytes, gate_stride, key_width;
     float eps;
-};
-
-// One thread's part of a 64x256 tile: 2 rows, and 8 groups of 8 columns. The weights' rows are stored in an
-// order that makes those 8 neighbours (see `HopperKernels.arrange`), so every load and store here moves 16
-// bytes.
-struct Sums {
-    float all[128];
-    __device__ float& operator()(int half, int group, int i) {
-        return all[16 * group + i / 2 * 4 + 2 * half + i % 2];
-    }
 };
 
 struct Place {
@@ -76,11 +66,7 @@ struct Swiglu {
         EACH (half, 2)
             EACH (group, 4) {
                 Eight hidden;
-                EACH (i, 8) {
-                    float gate = sums(half, group, i);
-                    hidden.at[i] =
-                        __fdividef(gate * sums(half, group + 4, i), 1 + power_of_two(-1.44269504f * gate));
-                }
+                EACH (i, 8) hidden.at[i] = swiglu_of(sums(half, group, i), sums(half, group + 4, i));
                 hidden.store(p.out + (place.row + 8 * half) * (p.columns / 2) + 128 * place.tile +
                              32 * group + place.column);
             }
@@ -109,13 +95,15 @@ struct Gelu {
 };
 
 // Queries and keys are RMS-normed and rotated; values pass through. A tile is two heads.
+template <bool LATE_GAINS>
 struct Qkv {
     int side;  // 0 for queries, 1 for keys, 2 for values
     Eight angles[2][4];
 
     DEVICE int weight_row(const Product&, int tile, int half) { return 256 * tile + 128 * half; }
 
-    __device__ Qkv(const Product& p, Place place) : side(256 * place.tile / (p.columns / 3)) {
+    __device__ Qkv(const Product& p, Place place)
+        : side(max(0, 3 - (p.columns - 256 * place.tile + p.key_width - 1) / p.key_width)) {
         EACH (half, 2)
             EACH (group, 4)
                 angles[half][group] =
@@ -148,10 +136,11 @@ struct Qkv {
                 EACH (head, 2) _Pragma("unroll") for (int i = 0; i < 8; i += 2) {
                         float &real = sums(half, 4 * head + group, i),
                               &imaginary = sums(half, 4 * head + group, i + 1);
-                        float x = real * norms[half][head] * gain.at[i],
-                              y = imaginary * norms[half][head] * gain.at[i + 1];
+                        float x = real * norms[half][head], y = imaginary * norms[half][head];
+                        if constexpr (!LATE_GAINS) x *= gain.at[i], y *= gain.at[i + 1];
                         float cos = angles[half][group].at[i], sin = angles[half][group].at[i + 1];
                         real = x * cos - y * sin, imaginary = x * sin + y * cos;
+                        if constexpr (LATE_GAINS) real *= gain.at[i], imaginary *= gain.at[i + 1];
                     }
         }
     }

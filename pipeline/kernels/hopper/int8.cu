@@ -82,6 +82,8 @@ DEVICE void across_row(float (&values)[COUNT]) {
 
 DEVICE int channel_of(int group) { return (threadIdx.x / 32 * WARP_GROUPS + group) * 256 + own_channel(); }
 
+// A layer norm if it is CENTRED, and otherwise an RMS norm.
+template <bool CENTRED>
 DEVICE void modulate(const Rows& r, uint4 (&packed)[WARP_GROUPS]) {
     float sums[2] = {};  // of the values, and of their squares
     EACH (group, WARP_GROUPS) {
@@ -89,7 +91,7 @@ DEVICE void modulate(const Rows& r, uint4 (&packed)[WARP_GROUPS]) {
         EACH (i, 8) sums[0] += x.at[i], sums[1] += x.at[i] * x.at[i];
     }
     across_row<added>(sums);
-    float mean = __fdividef(sums[0], r.width);
+    float mean = CENTRED ? __fdividef(sums[0], r.width) : 0;
     float norm = rsqrtf(fmaxf(__fdividef(sums[1], r.width) - mean * mean, 0) + r.eps);
     EACH (group, WARP_GROUPS) {
         if (channel_of(group) >= r.width) continue;
@@ -108,14 +110,14 @@ DEVICE u32 four_bytes(const float* x, float factor) {
     return __byte_perm(__byte_perm(words[0], words[1], 0x40), __byte_perm(words[2], words[3], 0x40), 0x5410);
 }
 
-template <bool MODULATED>
+template <bool MODULATED, bool CENTRED = false>
 DEVICE void to_int8(const Rows& r) {
     i64 start = i64(blockIdx.x) * r.width;
     uint4 packed[WARP_GROUPS] = {};
     EACH (group, WARP_GROUPS)
         if (channel_of(group) < r.width) packed[group] = __ldcg((uint4*)(r.x + start + channel_of(group)));
     uint4 across = rotation_factor<column_digits>(), down = rotation_factor<row_digits>();
-    if constexpr (MODULATED) modulate(r, packed);
+    if constexpr (MODULATED) modulate<CENTRED>(r, packed);
 
     Eight rotated[WARP_GROUPS];
     float peak[1] = {1e-12f};
@@ -133,4 +135,5 @@ DEVICE void to_int8(const Rows& r) {
 }
 
 extern "C" __global__ __launch_bounds__(1024) void round_rows(const Rows r) { to_int8<false>(r); }
-extern "C" __global__ __launch_bounds__(1024) void modulate_rows(const Rows r) { to_int8<true>(r); }
+extern "C" __global__ __launch_bounds__(1024) void modulate_rows(const Rows r) { to_int8<true, true>(r); }
+extern "C" __global__ __launch_bounds__(1024) void norm_rows(const Rows r) { to_int8<true>(r); }

@@ -2,77 +2,55 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from inkmill.pipeline.device.timeline import upload
-from inkmill.pipeline.kernels.cuda_driver import Module, cached_binary, tensor_map
+from inkmill.pipeline.kernels.cuda_driver import Module, tensor_map
 from inkmill.pipeline.kernels.formats import Format
+from inkmill.pipeline.kernels.hopper.experts import HopperExperts
+from inkmill.pipeline.kernels.hopper.modules import SHARED_BYTES, THREADS, fields, module, pointer
 from inkmill.pipeline.kernels.operands import Operand, Streams
 from inkmill.pipeline.kernels.pack import KvTensor, Pack, Run
 from inkmill.pipeline.kernels.triton.kernels import FusedKernels, empty_operand
 
-OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
 TILE_COLUMNS = 256
-_THREADS = 384
-_SHARED_BYTES = 12 * 128 * 128 + 128  # the rings' tiles, and their barriers
 _WARP_CHANNELS = 1024  # of a row that is rounded to int8
-
-
-def source(part: str, form: Format = Format.FULL) -> str:
-    """The code of one module: the attention, int8's rounding, or the products in one number format."""
-    names = ["common", "epilogues", part] if part == "products" else ["common", part]
-    files = [Path(__file__).with_name(f"{name}.cu").read_text() for name in names]
-    return "\n".join([f"#define CHOSEN_FORMAT {form.name}", *files])
-
-
-@cache
-def _module(part: str, form: Format = Format.FULL) -> Module:
-    """A process uses one device, so it loads each module once."""
-    return Module(cached_binary(source(part, form), OPTIONS))
-
-
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
 
 
 # These mirror the structs of the same names in the kernels.
 class _Works(ctypes.Structure):
-    _fields_ = _fields(ctypes.c_int, "blocks short_blocks columns bundle")
+    _fields_ = fields(ctypes.c_int, "blocks short_blocks columns bundle")
 
 
 class _Part(ctypes.Structure):
-    _fields_ = _fields(ctypes.c_void_p, "column_scales bias gains") + _fields(
-        ctypes.c_int, "first_block rank"
-    )
+    _fields_ = fields(ctypes.c_void_p, "column_scales bias gains") + fields(ctypes.c_int, "first_block rank")
 
 
 class _Product(ctypes.Structure):
     _fields_ = (
-        _fields(_Part, "first second")
-        + _fields(ctypes.c_void_p, "out row_scales gates rotation")
-        + _fields(_Works, "works")
-        + _fields(ctypes.c_int, "columns inner_bytes gate_stride")
-        + _fields(ctypes.c_float, "eps")
+        fields(_Part, "first second")
+        + fields(ctypes.c_void_p, "out row_scales gates rotation")
+        + fields(_Works, "works")
+        + fields(ctypes.c_int, "columns inner_bytes gate_stride key_width")
+        + fields(ctypes.c_float, "eps")
     )
 
 
 class _Attention(ctypes.Structure):
     _fields_ = (
-        _fields(ctypes.c_void_p, "qkv out table")
-        + _fields(_Works, "works")
-        + _fields(ctypes.c_int, "width layer")
+        fields(ctypes.c_void_p, "qkv out table")
+        + fields(_Works, "works")
+        + fields(ctypes.c_int, "width key_width layer")
     )
 
 
 class _Rows(ctypes.Structure):
     _fields_ = (
-        _fields(ctypes.c_void_p, "x scale shift out row_scales")
-        + _fields(ctypes.c_int, "width stride")
-        + _fields(ctypes.c_float, "eps")
+        fields(ctypes.c_void_p, "x scale shift out row_scales")
+        + fields(ctypes.c_int, "width stride")
+        + fields(ctypes.c_float, "eps")
     )
 
 
@@ -81,8 +59,11 @@ class HopperKernels(FusedKernels):
 
     name = "hopper"
 
-    def __init__(self, dtype: torch.dtype, head_dim: int, eps: float) -> None:
-        super().__init__(dtype, head_dim, eps)
+    def __init__(
+        self, dtype: torch.dtype, head_dim: int, eps: float, shared_heads: int = 1, late_gains: bool = False
+    ) -> None:
+        super().__init__(dtype, head_dim, eps, shared_heads, late_gains)
+        self.experts = HopperExperts(dtype, eps)
         self._clusters = torch.cuda.get_device_properties().multi_processor_count // 2
 
     def check_products(self, matrices: Sequence[Operand], most_rows: int) -> None:
@@ -109,10 +90,17 @@ class HopperKernels(FusedKernels):
             return super().modulate(x, scale, shift, pack, form)
         return self._to_int8("modulate_rows", x, scale, shift)
 
+    def rms_norm(self, x: Tensor, gain: Tensor, pack: Pack, form: Format) -> Operand:
+        if form is not Format.INT8:
+            return super().rms_norm(x, gain, pack, form)
+        return self._to_int8("norm_rows", x, gain.as_strided((1, len(gain)), (0, 1)), None)
+
     def qkv(self, x: Operand, matrices: Streams, gains: Tensor | None, pack: Pack) -> Tensor:
         assert gains is not None
         out = self._output(pack, len(matrices[0].data))
-        return self._product("qkv", out, x, matrices, pack, gains=gains)
+        return self._product(
+            "qkv_late_gains" if self.late_gains else "qkv", out, x, matrices, pack, gains=gains
+        )
 
     def swiglu(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:
         return self._product("swiglu", self._output(pack, len(matrices[0].data) // 2), x, matrices, pack)
@@ -124,11 +112,14 @@ class HopperKernels(FusedKernels):
         self._product("accumulate", total, x, matrices, pack, gates=gate)
 
     def attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
-        width = qkv.shape[1] // 3
+        key_width = qkv.shape[1] // (self.shared_heads + 2)
+        width = self.shared_heads * key_width
         out = self._output(pack, width)
         works = self._works(pack, slice(0, pack.rows), width // self.head_dim)
-        arguments = _Attention(qkv.data_ptr(), out.data_ptr(), pack.table.data_ptr(), works, width, layer)
-        self._launch(_module("attention"), "attend", works, tensor_map(qkv), arguments)
+        arguments = _Attention(
+            qkv.data_ptr(), out.data_ptr(), pack.table.data_ptr(), works, width, key_width, layer
+        )
+        self._launch(module("attention"), "attend", works, tensor_map(qkv), arguments)
         return out
 
     def _product(
@@ -143,8 +134,9 @@ class HopperKernels(FusedKernels):
     ) -> Tensor:
         """A launch takes two runs, such as the images' rows and their texts', each with its own weights."""
         columns, inner = matrices[0].data.shape
-        addresses = [_address(tensor) for tensor in (out, x.scale, gates, pack.rotation)]
-        sizes = (columns, inner * x.data.element_size(), 0 if gates is None else gates.stride(0))
+        addresses = [pointer(tensor) for tensor in (out, x.scale, gates, pack.rotation)]
+        gate_stride = 0 if gates is None else gates.stride(0)
+        sizes = (columns, inner * x.data.element_size(), gate_stride, columns // (self.shared_heads + 2))
         for index in range(0, len(pack.runs), 2):
             runs = pack.runs[index : index + 2]
             described = [self._part(x, matrices, gains, run) for run in runs]
@@ -154,7 +146,7 @@ class HopperKernels(FusedKernels):
             works = self._works(pack, rows, columns // TILE_COLUMNS)
             maps = [tensor_map(tensor) for tensor in (x.data, *first_tensors, *second_tensors)]
             product = _Product(first, second, *addresses, works, *sizes, self.eps)
-            self._launch(_module("products", x.format), name, works, *maps, product)
+            self._launch(module("products", x.format), name, works, *maps, product)
         return out
 
     def _part(
@@ -164,7 +156,7 @@ class HopperKernels(FusedKernels):
         matrix = matrices[run.first.stream]
         own_gains = None if gains is None else gains.data_ptr() + run.first.stream * 4 * gains.stride(0)
         part = _Part(
-            _address(matrix.scale), _address(matrix.bias), own_gains, run.rows.start // self.block_rows
+            pointer(matrix.scale), pointer(matrix.bias), own_gains, run.rows.start // self.block_rows
         )
         update = run.first.update(matrix)
         if update is None:
@@ -179,21 +171,17 @@ class HopperKernels(FusedKernels):
         blocks = (rows.stop - rows.start) // self.block_rows - short_blocks
         return _Works(blocks, short_blocks, columns, 2 if blocks else 1)
 
-    def _launch(self, module: Module, kernel: str, works: _Works, *arguments: object) -> None:
+    def _launch(self, kernels: Module, kernel: str, works: _Works, *arguments: object) -> None:
         turns = works.blocks * works.columns + -(-works.short_blocks * works.columns // works.bundle)
-        module.launch(kernel, 2 * min(turns, self._clusters), _THREADS, _SHARED_BYTES, *arguments)
+        kernels.launch(kernel, 2 * min(turns, self._clusters), THREADS, SHARED_BYTES, *arguments)
 
     def _to_int8(self, kernel: str, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Operand:
         out = empty_operand(x, Format.INT8)
-        addresses = [_address(tensor) for tensor in (x, scale, shift, out.data, out.scale)]
+        addresses = [pointer(tensor) for tensor in (x, scale, shift, out.data, out.scale)]
         rows = _Rows(*addresses, x.shape[1], 0 if scale is None else scale.stride(0), self.eps)
         warps = -(-x.shape[1] // _WARP_CHANNELS)
-        _module("int8").launch(kernel, len(x), 32 * warps, 0, rows)
+        module("int8").launch(kernel, len(x), 32 * warps, 0, rows)
         return out
 
     def _output(self, pack: Pack, columns: int) -> Tensor:
         return pack.rotation.new_empty(pack.rows, columns, dtype=self.dtype)
-
-
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()

@@ -5,24 +5,10 @@
 constexpr int BAND = 8;
 using ProductRing = Ring<4, 3 * BOX_BYTES>;  // 128 rows of activations, and 256 of weights
 
-enum Format { FULL, FP8, INT8 };
-
 // A part's weights, and its adapter's second product: `narrow`, which has only the part's rows, times `up`.
 struct Maps {
     const TensorMap *weights, *narrow, *up;
 };
-
-template <Format FORMAT, class Sum>
-DEVICE void multiply(Sum (&sums)[128], u64 rows, u64 weights, int keep) {
-#define MULTIPLY(shape, as, scales)                                                      \
-    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %130, 0;"                         \
-                 "wgmma.mma_async.sync.aligned." shape " " NAMES_128 ", %128, %129, keep" scales "; }" \
-                 : SUMS_128(as, sums)                                                    \
-                 : "l"(rows), "l"(weights), "r"(keep))
-    if constexpr (FORMAT == FULL) MULTIPLY("m64n256k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
-    if constexpr (FORMAT == FP8) MULTIPLY("m64n256k32.f32.e4m3.e4m3", "+f", ", 1, 1");
-    if constexpr (FORMAT == INT8) MULTIPLY("m64n256k32.s32.s8.s8", "+r", "");
-}
 
 template <class Epilogue>
 DEVICE int column_of(const Product& p, Place place, int group) {
@@ -75,27 +61,6 @@ DEVICE void feed(ProductRing& ring, const TensorMap* rows, int row, const Tensor
         copy_box_to_both(ring.tile() + (1 + blockIdx.x % 2) * BOX_BYTES, ring.full(), weights, column,
                          weight_row);
     }
-}
-
-// Multiply them, into fresh sums or on top of those that are there.
-template <Format FORMAT, class Sum>
-DEVICE void consume(ProductRing& ring, int group, Sum (&sums)[128], int bytes, bool keep) {
-    int byte = 0;
-    _Pragma("unroll 1") do {
-        u64 left = operand(ring.tile() + (group - 1) * BOX_BYTES / 2),
-            right = operand(ring.tile() + BOX_BYTES);
-        ring.await_tile();
-        mma_begin();
-        EACH (i, 4) multiply<FORMAT>(sums, left + 2 * i, right + 2 * i, keep || byte + i);
-        mma_commit();
-        mma_wait<1>();
-        if (byte) ring.release_previous();
-        ring.advance();
-    }
-    while ((byte += 128) < bytes);
-    mma_wait<0>();
-    pin(sums);
-    ring.release_previous();
 }
 
 // An adapter is a second, short product into the same sums.
@@ -158,4 +123,5 @@ DEVICE void product(const TensorMap* rows, Maps first, Maps second, const Produc
 PRODUCT(accumulate, Accumulate)
 PRODUCT(swiglu, Swiglu)
 PRODUCT(gelu, Gelu)
-PRODUCT(qkv, Qkv)
+PRODUCT(qkv, Qkv<false>)
+PRODUCT(qkv_late_gains, Qkv<true>)

@@ -14,6 +14,8 @@ from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Operand, Streams
 from inkmill.pipeline.kernels.pack import BLOCK_ROWS, Pack
 from inkmill.pipeline.kernels.triton import attention, int8, pixels
+from inkmill.pipeline.kernels.triton.experts import FusedExperts
+from inkmill.pipeline.kernels.triton.overlap import overlapping
 from inkmill.pipeline.kernels.triton.rows import add_gated, expand, gelu, norm, norm_rotate, quantize, swiglu
 from inkmill.pipeline.kernels.triton.tilings import Tiled
 from inkmill.pipeline.weights.rotation import GROUP, hadamard
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 
 ATTENTION_ROWS = 128  # for each program, so a block is a multiple of it
 _PIXEL_VALUES = 4096  # for each program of the VAE's kernels
+_MOMENT_PROGRAMS = 512
 _MLP_VALUES = 2048  # for each program of an MLP's activation
 
 
@@ -29,6 +32,7 @@ class FusedKernels(Kernels):
     """The portable kernels. Each operation computes what its twin in `PlainKernels` defines."""
 
     name = "fused"
+    overlap = False
 
     def __init__(
         self,
@@ -36,9 +40,11 @@ class FusedKernels(Kernels):
         head_dim: int,
         eps: float,
         shared_heads: int = 1,
+        late_gains: bool = False,
         block_rows: int = BLOCK_ROWS,
     ) -> None:
-        super().__init__(dtype, head_dim, eps, shared_heads)
+        super().__init__(dtype, head_dim, eps, shared_heads, late_gains)
+        self.experts = FusedExperts(dtype, eps)
         self.block_rows = block_rows
         self.packed = True  # Whether lanes may share a product.
         self.attention = Tiled(attention.attend, attention.TILINGS)
@@ -63,7 +69,7 @@ class FusedKernels(Kernels):
         if form is Format.FULL:
             return Operand(x)
         out = empty_operand(x, form)
-        quantize[(len(x),)](x.contiguous(), out.data, out.scale, **_stored_row(x, form))
+        quantize[(len(x),)](x.contiguous(), out.data, out.scale, **self._stored_row(x, form))
         return out
 
     def expand(self, data: Tensor, scale: Tensor, out: Tensor) -> None:
@@ -90,11 +96,13 @@ class FusedKernels(Kernels):
         qkv = self._packed_product(x, matrices, pack)
         shared = self.shared_heads
         heads = qkv.shape[1] // ((shared + 2) * self.head_dim)
-        shape = (shared, heads, next_power_of_2(heads), self.head_dim)
+        shape = (shared, heads, next_power_of_2(heads), self.head_dim, self.late_gains)
         for run in pack.runs:
             rows = qkv[run.rows]
             own_gains = None if gains is None else gains[run.first.stream]
-            norm_rotate[(len(rows), shared + 1)](rows, own_gains, pack.rotation[run.rows], self.eps, *shape)
+            norm_rotate[(len(rows), shared + 1)](
+                rows, own_gains, pack.rotation[run.rows], self.eps, *shape, **overlapping(self.overlap)
+            )
         return qkv
 
     def attend(self, qkv: Tensor, pack: Pack, layer: int) -> Tensor:
@@ -140,6 +148,19 @@ class FusedKernels(Kernels):
         pixels.add[grid](x.contiguous(), bias, skip.contiguous(), out, size, **shape)
         return out
 
+    def pixel_moments(self, x: Tensor) -> Tensor:
+        size = x[..., 0].numel()
+        shape = _pixel_shape(x.shape[2])
+        programs = min(_MOMENT_PROGRAMS, cdiv(size, shape["pixels"]))
+        sums = x.new_empty(programs, 2, x.shape[2], dtype=torch.float32)
+        pixels.moments[(programs,)](x.contiguous(), sums, size, **shape, num_warps=8)
+        return sums.sum(dim=0, dtype=torch.float64) / size
+
+    def pixel_silu(self, x: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> None:
+        size = x[..., 0].numel()
+        shape = _pixel_shape(len(scale))
+        pixels.silu[(cdiv(size, shape["pixels"]),)](x.contiguous(), scale, shift, out, size, **shape)
+
     def interleave(self, phases: Tensor, bias: Tensor, skip: Tensor | None, sources: Tensor | None) -> Tensor:
         height = phases.shape[0] - 1
         width = phases.shape[1] - 1
@@ -159,8 +180,17 @@ class FusedKernels(Kernels):
         """`stride` leads from one block's scale and shift to the next block's."""
         out = empty_operand(x, form)
         settings = (self.eps, centred, stride, self.block_rows)
-        norm[(len(x),)](x, scale, shift, out.data, out.scale, *settings, **_stored_row(x, form))
+        norm[(len(x),)](x, scale, shift, out.data, out.scale, *settings, **self._stored_row(x, form))
         return out
+
+    def _stored_row(self, x: Tensor, form: Format) -> dict[str, object]:
+        """The arguments of a kernel that ends by storing a row in this format."""
+        width = x.shape[1]
+        common = {"largest": form.largest, **overlapping(self.overlap)}
+        if form is not Format.INT8:
+            return {"factors": None, **common, **_whole_row(width)}
+        factors = _rotation_factors(rotation_group(width), x.dtype, x.device)
+        return {"factors": factors, **common, **_whole_row(width, GROUP)}
 
     def _packed_product(self, x: Operand, matrices: Streams, pack: Pack) -> Tensor:
         if pack.replayable and self.packed:
@@ -221,15 +251,6 @@ def empty_operand(like: Tensor, form: Format) -> Operand:
 def _whole_row(width: int, least_span: int = 1) -> dict[str, int]:
     span = max(least_span, next_power_of_2(width))
     return {"width": width, "span": span, "num_warps": min(16, max(1, span // 1024))}
-
-
-def _stored_row(x: Tensor, form: Format) -> dict[str, object]:
-    """The arguments of a kernel that ends by storing a row in this format."""
-    width = x.shape[1]
-    if form is not Format.INT8:
-        return {"factors": None, "largest": form.largest, **_whole_row(width)}
-    factors = _rotation_factors(rotation_group(width), x.dtype, x.device)
-    return {"factors": factors, "largest": form.largest, **_whole_row(width, GROUP)}
 
 
 @cache

@@ -45,6 +45,45 @@ def add(
     tl.store(out + at, (values + tl.load(skip + at, inside).to(tl.float32)).to(out.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["size"])
+def moments(
+    x: tl.tensor, out: tl.tensor, size: int, channels: tl.constexpr, span: tl.constexpr, pixels: tl.constexpr
+) -> None:
+    """Each program's share of the sums and of the squares."""
+    channel = tl.arange(0, span)
+    sums = tl.zeros([pixels, span], tl.float32)
+    squares = tl.zeros([pixels, span], tl.float32)
+    for start in tl.range(tl.program_id(0) * pixels, size, tl.num_programs(0) * pixels, num_stages=3):
+        pixel = (start + tl.arange(0, pixels)[:, None]).to(tl.int64)
+        inside = (pixel < size) & (channel[None, :] < channels)
+        values = tl.load(x + pixel * channels + channel[None, :], inside, other=0).to(tl.float32)
+        sums += values
+        squares += values * values
+    at = out + tl.program_id(0) * 2 * channels + channel
+    tl.store(at, tl.sum(sums, axis=0), channel < channels)
+    tl.store(at + channels, tl.sum(squares, axis=0), channel < channels)
+
+
+@triton.jit(do_not_specialize=["size"])
+def silu(
+    x: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    size: int,
+    channels: tl.constexpr,
+    span: tl.constexpr,
+    pixels: tl.constexpr,
+) -> None:
+    pixel = tl.program_id(0).to(tl.int64) * pixels + tl.arange(0, pixels)[:, None]
+    channel = tl.arange(0, span)[None, :]
+    at = pixel * channels + channel
+    inside = (pixel < size) & (channel < channels)
+    values = tl.load(x + at, inside).to(tl.float32) * tl.load(scale + channel, channel < channels)
+    values += tl.load(shift + channel, channel < channels)
+    tl.store(out + at, tl.fdiv(values, 1 + tl.exp(-values)).to(out.dtype.element_ty), inside)
+
+
 @triton.jit(do_not_specialize=["width"])
 def interleave(
     phases: tl.tensor,

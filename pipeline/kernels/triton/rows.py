@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from inkmill.pipeline.kernels.triton.overlap import follow
+
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it leaves the nearest integer in a float's lowest bits.
 
 
@@ -58,7 +60,9 @@ def norm(
     largest: tl.constexpr,
     width: tl.constexpr,
     span: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
+    follow(overlap)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, span)
     inside = columns < width
@@ -82,7 +86,9 @@ def quantize(
     largest: tl.constexpr,
     width: tl.constexpr,
     span: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
+    follow(overlap)
     columns = tl.arange(0, span)
     at = tl.program_id(0).to(tl.int64) * width + columns
     inside = columns < width
@@ -109,19 +115,27 @@ def norm_rotate(
     heads: tl.constexpr,
     head_span: tl.constexpr,
     head_dim: tl.constexpr,
+    late_gains: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
     """In place, for `heads` heads of one row: one of the `shared` parts of its queries, or its keys."""
+    follow(overlap)
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head, channel = tl.arange(0, head_span)[:, None], tl.arange(0, head_dim)[None, :]
     at = qkv + ((row * (shared + 2) + part) * heads + head) * head_dim + channel
     values = tl.load(at, head < heads, other=0).to(tl.float32)
     if gains is not None:
         values *= tl.rsqrt(tl.sum(values * values, axis=1) / head_dim + eps)[:, None]
-        values *= tl.load(gains + part // shared * head_dim + channel)
+        gain = tl.load(gains + part // shared * head_dim + channel)
+        if not late_gains:
+            values *= gain
     real, imaginary = tl.split(tl.reshape(values, (head_span, head_dim // 2, 2)))
     cos, sin = tl.split(tl.reshape(tl.load(rotation + row * head_dim + channel), (1, head_dim // 2, 2)))
     rotated = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)
-    tl.store(at, tl.reshape(rotated, (head_span, head_dim)).to(qkv.dtype.element_ty), head < heads)
+    values = tl.reshape(rotated, (head_span, head_dim))
+    if late_gains:
+        values *= gain
+    tl.store(at, values.to(qkv.dtype.element_ty), head < heads)
 
 
 @triton.jit

@@ -13,10 +13,10 @@ class Tiled:
         self._kernel = kernel
         self.tilings = list(tilings)
 
-    def launch(self, grid: Any, *arguments: object) -> None:
+    def launch(self, grid: Any, *arguments: object, **named: object) -> None:
         while True:
             try:
-                self._kernel[grid](*arguments, **self.tilings[0])
+                self._kernel[grid](*arguments, **named, **self.tilings[0])
             except OutOfResources:  # Triton raises it on loading the kernel, before anything has run.
                 if len(self.tilings) == 1:
                     raise

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear, Places
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear
+from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.networks.audio.codebooks import Codebooks, take_linear
 from inkmill.pipeline.networks.audio.config import VocoderConfig
 from inkmill.pipeline.networks.language.cached import CachedDecoder

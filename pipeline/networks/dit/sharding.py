@@ -27,6 +27,10 @@ class ProcessGroup:
         distributed.all_to_all_single(received, parts.contiguous())
         return received
 
+    def total(self, own: Tensor) -> Tensor:
+        """The sum of every rank's tensor, in one order whatever its size."""
+        return self.exchange(own.expand(self.size, *own.shape)).sum(dim=0)
+
     def least(self, value: int) -> int:
         held = torch.tensor(value, device=self.device)
         distributed.all_reduce(held, distributed.ReduceOp.MIN)

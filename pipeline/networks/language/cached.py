@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, Places, rotary_frequencies
+from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, rotary_frequencies
+from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.networks.language.config import DecoderConfig
 from inkmill.pipeline.networks.language.decoder import Decoder

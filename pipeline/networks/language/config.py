@@ -4,6 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
+MAX_TOP_K = 2048  # Tokens are drawn from at most this many of the likeliest.
+
 
 def _share_of_the_width(fields: dict[str, Any]) -> int:
     return int(fields["hidden_size"] // fields["num_attention_heads"])

@@ -85,14 +85,17 @@ class LayerLoader:
     def _loader(self) -> MatrixLoader:
         if self.folded:
             return self.matrices
-        return replace(self.matrices, reorder=self._pair_neighbours)
+        return replace(self.matrices, reorder=self._reordered)
 
-    def _pair_neighbours(self, layer: str, rows: Tensor) -> Tensor:
-        """As stored, a channel rotates with the one half a head away. A new order changes no score."""
-        if not layer.endswith(("q_proj", "k_proj", "q_norm", "k_norm")):
-            return rows
-        halves = rows.view(-1, 2, self.config.head_dim // 2, *rows.shape[1:])
-        return halves.transpose(1, 2).flatten(0, 2)
+    def _reordered(self, layer: str, rows: Tensor) -> Tensor:
+        if layer.endswith(("q_proj", "k_proj", "q_norm", "k_norm")):
+            return pair_neighbours(rows, self.config.head_dim)
+        return rows
+
+
+def pair_neighbours(rows: Tensor, head_dim: int) -> Tensor:
+    """As stored, a channel rotates with the one half a head away. A new order changes no score."""
+    return rows.view(-1, 2, head_dim // 2, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,7 @@ class Layer:
     mlp: Mlp
 
     @classmethod
-    def load(cls, load: LayerLoader, mlp: Callable[[LayerLoader], Mlp] = SwiGlu.load) -> "Layer":
+    def load(cls, load: LayerLoader) -> "Layer":
         config = load.config
         sides = {"q_proj": config.query_width, "k_proj": config.key_width, "v_proj": config.key_width}
         qkv = load.projection("input_layernorm", "self_attn", sides, config.qkv_bias)
@@ -136,7 +139,7 @@ class Layer:
                 [load.vector(f"self_attn.{side}_norm.weight", config.head_dim) for side in "qk"]
             )
             gains = gains if load.folded else gains.float()
-        return cls(qkv, gains, load.output("self_attn", "o_proj", config.query_width), mlp(load))
+        return cls(qkv, gains, load.output("self_attn", "o_proj", config.query_width), SwiGlu.load(load))
 
     def moved(self, move: Move) -> "Layer":
         return Layer(self.qkv.moved(move), self.head_gains, move(self.out), self.mlp.moved(move))
@@ -156,16 +159,16 @@ class Decoder:
     ) -> None:
         self.config = config
         self.offloaded = offload
-        self._layers = []
+        self.layers: list[Layer] = []
         for index in range(config.num_hidden_layers):
             loaded = layer(LayerLoader(config, matrices, f"{at}.layers.{index}", folded))
-            self._layers.append(loaded.moved(on_host) if offload else loaded)
+            self.layers.append(loaded.moved(on_host) if offload else loaded)
 
     def __call__(
         self, x: Tensor, run: Pass, additions: Sequence[tuple[slice, Sequence[Tensor]]] = ()
     ) -> Tensor:
         """The last layer's output. `additions` are rows of `x`, and what they gain after the first layers."""
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self.layers):
             if self.offloaded:
                 layer = layer.moved(partial(fetched, device=x.device))
             attended = run.attend(x, layer.qkv, layer.head_gains, index)

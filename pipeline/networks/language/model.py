@@ -1,7 +1,8 @@
 """A language model. It reads a text in parts, so that the earlier parts can be kept for other texts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +10,11 @@ from torch.nn import functional
 
 from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.graphs import Graphs
+from inkmill.pipeline.kernels.interface import Kernels
+from inkmill.pipeline.kernels.operands import Operand
 from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Segment
 from inkmill.pipeline.networks.language.config import LanguageConfig
-from inkmill.pipeline.networks.language.decoder import Decoder
+from inkmill.pipeline.networks.language.decoder import Decoder, Layer, LayerLoader
 from inkmill.pipeline.networks.language.passes import Prefill
 from inkmill.pipeline.networks.matrices import MatrixLoader
 
@@ -44,24 +47,36 @@ class Prefix:
         return self.segment.nbytes
 
 
-class LanguageModel:
-    """`at` is how its tensors' names begin. `head` names its output matrix, unless the embeddings serve."""
+class Names(NamedTuple):
+    """Where a checkpoint has a language model's tensors. With no `head`, the embeddings serve as one."""
 
+    at: str
+    words: str = "embed_tokens"
+    final_norm: str = "norm"
+    head: str | None = None
+
+
+class LanguageModel:
     def __init__(
-        self, config: LanguageConfig, loader: MatrixLoader, at: str, head: str | None, offload: bool = False
+        self,
+        config: LanguageConfig,
+        loader: MatrixLoader,
+        names: Names,
+        layer: Callable[[LayerLoader], Layer] = Layer.load,
+        offload: bool = False,
     ) -> None:
         self.config = config
         self.device = loader.device
         self.kernels = loader.kernels
-        self.decoder = Decoder(config, loader, at, offload=offload)
+        self.decoder = Decoder(config, loader, names.at, layer, offload=offload)
         self.ones = torch.ones(config.hidden_size, device=self.device)
 
         table = (config.vocab_size, config.hidden_size)
-        self._final_gain = loader.vector(f"{at}.norm.weight", config.hidden_size)
-        self.words = loader.weights.take(f"{at}.embed_tokens.weight", *table).to(self.device)
+        self._final_gain = loader.vector(f"{names.at}.{names.final_norm}.weight", config.hidden_size)
+        self.words = loader.weights.take(f"{names.at}.{names.words}.weight", *table).to(self.device)
         self._head = self.words
-        if head:
-            self._head = loader.weights.take(head, *table).to(self.device)
+        if names.head:
+            self._head = loader.weights.take(names.head, *table).to(self.device)
 
         exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
         self._frequencies = (1 / config.rope_theta**exponents).to(self.device)
@@ -80,28 +95,45 @@ class LanguageModel:
     def read(self, pieces: Sequence[Piece], earlier: Sequence[Prefix] = ()) -> tuple[Tensor, Prefix]:
         """Read text and pictures in one pass. Gives every token's state from before the final norm."""
         positions = _positions(earlier[-1].end_position if earlier else 0, pieces)
-        pack = self._pack(positions, earlier)
-        x = self.words.new_zeros(pack.rows, self.config.hidden_size)
+        rows = []
         additions = []
-        end = 0
         for piece in pieces:
-            embeddings = self._embed(piece)
-            rows = slice(end, end + len(embeddings))
-            x[rows] = embeddings
-            end = rows.stop
-            if isinstance(piece, VisionFeatures) and piece.deep:
-                additions.append((rows, piece.deep))
+            if not isinstance(piece, VisionFeatures):
+                rows.append(self.embed(piece))
+                continue
+            start = sum(map(len, rows))
+            rows.append(piece.embeddings)
+            if piece.deep:
+                additions.append((slice(start, start + len(piece.embeddings)), piece.deep))
+        return self.read_rows(torch.cat(rows), positions, earlier, additions=additions)
+
+    def read_rows(
+        self,
+        rows: Tensor,
+        positions: Tensor,
+        earlier: Sequence[Prefix],
+        causal: bool = True,
+        additions: Sequence[tuple[slice, Sequence[Tensor]]] = (),
+    ) -> tuple[Tensor, Prefix]:
+        """Like `read`, for embeddings at positions of the caller's own, which are [3, rows] on the host."""
+        pack = self._pack(positions, earlier, causal)
+        x = functional.pad(rows, (0, 0, 0, pack.rows - len(rows)))
         if additions:
             x, keys, values = self._forward(pack, x, additions)
         else:
             x, keys, values = self._graphs(pack, x)
-        return x[:end], Prefix(Segment(KvTensor(keys), KvTensor(values)), int(positions.max()) + 1)
+        return x[: len(rows)], Prefix(Segment(KvTensor(keys), KvTensor(values)), int(positions.max()) + 1)
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        return self.words[upload(torch.tensor(ids), self.device)]
 
     def final_norm(self, states: Tensor) -> Tensor:
         return functional.rms_norm(states, states.shape[1:], self._final_gain, self.kernels.eps)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return functional.linear(self.final_norm(states), self._head).float()
+    def logits(self, states: Tensor, kernels: Kernels | None = None) -> Tensor:
+        return (
+            (kernels or self.kernels).product(Operand(self.final_norm(states)), Operand(self._head)).float()
+        )
 
     def rotation(self, positions: Tensor) -> Tensor:
         """The cosine and sine for each pair of channels, from positions on the device.
@@ -111,14 +143,13 @@ class LanguageModel:
         angles = positions * self._frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1)
 
-    def _embed(self, piece: Piece) -> Tensor:
-        if isinstance(piece, VisionFeatures):
-            return piece.embeddings
-        return self.words[upload(torch.tensor(piece), self.device)]
+    def rotation_at(self, positions: Tensor) -> Tensor:
+        """Likewise, from [3, rows] on the host."""
+        return self.rotation(upload(positions[self._axes].T.contiguous(), self.device))
 
-    def _pack(self, positions: Tensor, earlier: Sequence[Prefix]) -> Pack:
-        rotation = self.rotation(upload(positions[self._axes].T.contiguous(), self.device))
-        return self.kernels.pack([Lane(rotation, tuple(part.segment for part in earlier), causal=True)])
+    def _pack(self, positions: Tensor, earlier: Sequence[Prefix], causal: bool = True) -> Pack:
+        prefix = tuple(part.segment for part in earlier)
+        return self.kernels.pack([Lane(self.rotation_at(positions), prefix, causal)])
 
     def _forward(
         self, pack: Pack, x: Tensor, additions: Sequence[tuple[slice, Sequence[Tensor]]] = ()

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear, Places
+from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Linear
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.kernels.operands import Operand
-from inkmill.pipeline.kernels.pack import Pack
+from inkmill.pipeline.kernels.pack import Pack, Places
 from inkmill.pipeline.networks.language.decoder import Projection
 
 
@@ -44,27 +44,33 @@ class PackedPass(ABC):
 
 
 @dataclass(frozen=True)
-class Prefill(PackedPass):
-    """The rows of one text. They see the pack's prefix, and leave their own keys and values here."""
+class Attending(PackedPass):
+    """Rows that see their lanes' prefixes, and that nothing later will see."""
+
+    def _mix(self, qkv: Tensor, layer: int) -> Tensor:
+        return self.kernels.attend(qkv, self.pack, layer)
+
+
+@dataclass(frozen=True)
+class Prefill(Attending):
+    """The rows of one text, which leave their keys and values here."""
 
     keys: Tensor  # [layers, rows, key width]
     values: Tensor
 
     def _mix(self, qkv: Tensor, layer: int) -> Tensor:
         _, self.keys[layer], self.values[layer] = self.kernels.split(qkv[: self.keys.shape[1]])
-        return self.kernels.attend(qkv, self.pack, layer)
+        return super()._mix(qkv, layer)
 
 
 @dataclass(frozen=True)
 class NextTokens(PackedPass):
-    """One row of each of many texts, which is appended to that text's cache."""
+    """One row of each of a few texts, which is appended to that text's cache."""
 
-    decode: DecodeKernels
-    attention: Attention  # The rows are rotated already, so its frequencies are zeros.
     places: Places
 
     def _mix(self, qkv: Tensor, layer: int) -> Tensor:
-        return self.decode.attend(qkv[:, None], self.attention, None, self.places, layer, 0)[:, 0]
+        return self.kernels.attend_cached(qkv, self.places, layer)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from inkmill.pipeline.errors import SetupError
-from inkmill.pipeline.networks.language.tokenizer import TokenChunks
+from inkmill.pipeline.networks.language.tokenizer import TokenChunks, without_marks
 
 _TURN_MARKS = ("<|im_start|>", "<|im_end|>")
 _PICTURE_MARKS = ("<|vision_start|>", "<|vision_end|>")
@@ -27,9 +27,7 @@ class Template:
         self._open, self._close, *self._picture_marks = (added[mark] for mark in needed)
         self.stop_tokens = {self._close, added.get("<|endoftext|>", self._close)}
         self._with_marks = tokenizer
-        self._without_marks = Tokenizer(tokenizer.model)
-        self._without_marks.normalizer = tokenizer.normalizer
-        self._without_marks.pre_tokenizer = tokenizer.pre_tokenizer
+        self._without_marks = without_marks(tokenizer)
 
     def turn(self, role: str, text: str) -> tuple[int, ...]:
         return (self._open, *self._text(f"{role}\n{text}"), self._close, *self._text("\n"))

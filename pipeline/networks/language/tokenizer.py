@@ -48,3 +48,11 @@ def read_tokenizer(checkpoint: Checkpoint, folder: str) -> Tokenizer:
         if tokenizer.token_to_id(mark.content) != index:
             raise SetupError(f"The tokenizer in {place} has a gap in its ids, before {mark.content}.")
     return tokenizer
+
+
+def without_marks(tokenizer: Tokenizer) -> Tokenizer:
+    """A twin that knows no added tokens, so that a mark which a user types is only text."""
+    twin = Tokenizer(tokenizer.model)
+    twin.normalizer = tokenizer.normalizer
+    twin.pre_tokenizer = tokenizer.pre_tokenizer
+    return twin

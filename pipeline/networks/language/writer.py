@@ -1,35 +1,39 @@
 """Writes many jobs' texts at once, one token at a time, between other jobs' steps."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from inkmill.pipeline.device.timeline import Moment, download, upload
-from inkmill.pipeline.kernels.decode.plain import Attention, DecodeKernels, Places
 from inkmill.pipeline.kernels.graphs import Graph
-from inkmill.pipeline.kernels.pack import Lane, lay_out
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Places, Segment, lay_out
+from inkmill.pipeline.kernels.select import few_row_kernels
 from inkmill.pipeline.networks.language.model import LanguageModel, Prefix, VisionFeatures
 from inkmill.pipeline.networks.language.passes import NextTokens
 from inkmill.pipeline.networks.language.sampling import Sampling, sample
-from inkmill.pipeline.networks.language.template import Template
 from inkmill.pipeline.networks.language.tokenizer import TokenChunks
 
-_BATCH = 16  # Every pass has this many rows, so a text's bits never depend on the others.
-_ENDLESS = 2**30
+_BATCHES = (16, 8, 4, 2, 1)  # The largest is first, so that the others' graphs fit in its memory.
+
+
+class Vocabulary(Protocol):
+    @property
+    def stop_tokens(self) -> Collection[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 class _Pending(NamedTuple):
-    """The token that the device is choosing, and all that came before it."""
+    """The token that the device is choosing."""
 
-    cache: Tensor  # [positions, layers, 2, key_heads, head_dim], with room for the whole text
-    length: int  # of what is in the cache
-    position: int  # the token's rotary position, which is less than that after a picture
-    token: Tensor  # on the host, once `arrival` has passed
+    position: int  # Its rotary position, which may be less than its place in the cache after a picture.
+    on_device: Tensor
+    on_host: Tensor  # once `arrival` has passed
     arrival: Moment
 
 
@@ -41,131 +45,149 @@ class Writing:
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
+    stops: Collection[int] = ()  # in place of the vocabulary's
+    forced: Mapping[int, int] = field(default_factory=dict)  # what must follow a token, the first time
     prompt_tokens: int = 0
     ids: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
+    cache: Tensor | None = None  # [positions, layers, 2, key_heads, head_dim], with room for the whole text
+    cached: int = 0  # the positions that are filled
     pending: _Pending | None = None
 
     @property
     def ended(self) -> bool:
         return self.finish_reason is not None
 
-    def settings(self, index: int) -> list[float]:
-        """What `sample` needs for the token at this index."""
-        return [*self.sampling, random.Random(f"{self.seed} {index}").random()]
+    def settings(self, ahead: int = 0) -> list[float]:
+        """What `sample` needs for the token that comes so far past the cache's end."""
+        return [*self.sampling, random.Random(f"{self.seed} {self.cached + ahead}").random()]
+
+    @property
+    def imposed(self) -> int | None:
+        """The token that must come next, whatever the device chose."""
+        if self.ids and self.ids[-1] in self.forced and self.ids.count(self.ids[-1]) == 1:
+            return self.forced[self.ids[-1]]
+        return None
 
 
 class Writer:
-    """Writes rewrites of prompts, and answers to them."""
+    """Writes rewrites of prompts, and answers to them. A text's tokens never depend on the others."""
 
-    def __init__(self, model: LanguageModel, template: Template, kernels: DecodeKernels) -> None:
+    def __init__(self, model: LanguageModel, template: Vocabulary, graphs: bool = True) -> None:
         self.template = template
         self._model = model
-        self._kernels = kernels
-        config = model.config
-        unrotated = torch.zeros(config.head_dim, device=model.device)
-        heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        self._attention = Attention(*heads, unrotated, config.rms_norm_eps, _ENDLESS, _ENDLESS)
-        self._rows = _BATCH if kernels.batches else 1
-        self._spare_cache = self._new_cache(1)  # A pass's spare rows write here.
-        rotation = torch.zeros(self._rows, config.head_dim, device=model.device)
-        self._pack = lay_out([Lane(rotation)], self._rows, model.kernels.dtype, model.kernels.address)
-        self._graph = None
-        if kernels.batches and not model.decoder.offloaded:
-            places, tokens, settings = self._inputs([])
-            inputs = (places.table, tokens, settings)
-            self._graph = Graph(partial(self._forward, places, tokens, settings), inputs)
+        self._kernels = few_row_kernels(model.kernels)
+        # A library's product rounds differently for each size of batch, so plain kernels get one text.
+        sizes = (1,) if self._kernels is model.kernels else _BATCHES
+        self._packs = {size: self._pack(size) for size in sizes}
+        self._graphs: dict[int, Graph[Tensor]] = {}
+        if graphs and sizes == _BATCHES and model.device.type == "cuda" and not model.decoder.offloaded:
+            self._record_graphs()
 
     def begin(self, writing: Writing, pictures: Sequence[VisionFeatures]) -> None:
-        """Read the prompt, and have the device choose the first token."""
-        model = self._model
+        """Read a prompt whose chunks have these pictures between them, and start."""
         parts: list[Prefix] = []
         for ids, picture in zip(writing.prompt[:-1], pictures, strict=True):
-            parts.append(model.read([ids, picture], parts)[1])
-        states, last = model.read([writing.prompt[-1]], parts)
-        segments = [part.segment for part in (*parts, last)]
-        length = sum(segment.tokens for segment in segments)
-        cache = self._new_cache(length + writing.max_tokens)
-        rooms = cache[:length].flatten(3).split([segment.tokens for segment in segments])
-        for segment, room in zip(segments, rooms, strict=True):
-            room[:, :, 0] = segment.keys.data.transpose(0, 1)
-            room[:, :, 1] = segment.values.data.transpose(0, 1)
-        settings = upload(torch.tensor([writing.settings(0)]), model.device)
-        token = download(sample(self._kernels, model.logits(states[-1:]), settings))
-        writing.prompt_tokens = length
-        writing.pending = _Pending(cache, length, last.end_position, token, Moment(model.device))
+            parts.append(self._model.read([ids, picture], parts)[1])
+        states, last = self._model.read([writing.prompt[-1]], parts)
+        self.start(writing, [*parts, last], states)
+
+    def start(self, writing: Writing, parts: Sequence[Prefix], states: Tensor) -> None:
+        """Have the device choose the first token after these parts, of which the last gave `states`."""
+        model = self._model
+        lengths = [part.segment.tokens for part in parts]
+        writing.prompt_tokens = writing.cached = sum(lengths)
+        writing.cache = self._new_cache(writing.cached + writing.max_tokens)
+        for part, room in zip(parts, writing.cache[: writing.cached].flatten(3).split(lengths), strict=True):
+            room[:, :, 0] = part.segment.keys.data.transpose(0, 1)
+            room[:, :, 1] = part.segment.values.data.transpose(0, 1)
+        settings = upload(torch.tensor([writing.settings()]), model.device)
+        (token,) = sample(model.logits(states[-1:], self._kernels), settings)
+        writing.pending = _Pending(parts[-1].end_position, token, download(token), Moment(model.device))
 
     def advance(self, writings: Sequence[Writing]) -> None:
-        """Take each text's token from the last call, and have the device choose the next.
+        """Have the device go on from each text's pending token, and only then wait for that token.
 
-        No text changes until every pass is queued, so a call that fails can be made again.
+        So the device never idles, at the price of one spare pass after a stop. No text changes until every
+        pass is queued, so a call that fails can be made again.
         """
-        tokens = {}
-        for writing in writings:
-            if writing.pending:
-                writing.pending.arrival.wait()
-                tokens[writing] = int(writing.pending.token)
-        going = [(writing, token) for writing, token in tokens.items() if not self._ending(writing, token)]
+        pending = {writing: writing.pending for writing in writings if writing.pending}
+        going = [pair for pair in pending.items() if len(pair[0].ids) + 1 < pair[0].max_tokens]
+        most = max(self._packs)
         chosen: dict[Writing, _Pending] = {}
-        for start in range(0, len(going), self._rows):
-            chosen |= self._choose(going[start : start + self._rows])
-        for writing, token in tokens.items():
-            writing.pending = chosen.get(writing)
-            self._append(writing, token)
+        for start in range(0, len(going), most):
+            chosen |= self._choose(going[start : start + most])
+        for writing, last in pending.items():
+            last.arrival.wait()
+            self._append(writing, int(last.on_host) if writing.imposed is None else writing.imposed)
+            writing.pending = None if writing.ended else chosen[writing]
+            writing.cached += not writing.ended
 
-    def _ending(self, writing: Writing, token: int) -> str | None:
-        """Why the text ends with this token, if it does."""
-        if token in self.template.stop_tokens:
-            return "stop"
-        if len(writing.ids) + 1 == writing.max_tokens:
-            return "length"
-        return None
+    def written(self, writing: Writing, prompt: Prefix) -> Prefix:
+        """The keys and values of an ended text, to read on from. They lack the token that ended it."""
+        assert writing.cache is not None
+        rows = writing.cache[writing.prompt_tokens : writing.cached].flatten(3).permute(2, 1, 0, 3)
+        keys, values = (KvTensor(side.contiguous()) for side in rows)
+        return Prefix(Segment(keys, values), prompt.end_position + rows.shape[2])
 
     def _append(self, writing: Writing, token: int) -> None:
-        writing.finish_reason = self._ending(writing, token)
-        if writing.finish_reason != "stop":
+        if token in (writing.stops or self.template.stop_tokens):
+            writing.finish_reason = "stop"
+        else:
             writing.ids.append(token)
+            writing.finish_reason = "length" if len(writing.ids) >= writing.max_tokens else None
         writing.text = self.template.decode(writing.ids)
         if not writing.ended:  # The last token may be half a character.
             writing.text = writing.text.rstrip("\N{REPLACEMENT CHARACTER}")
 
-    def _choose(self, batch: Sequence[tuple[Writing, int]]) -> dict[Writing, _Pending]:
-        places, tokens, settings = self._inputs(batch)
-        if self._graph:
-            chosen = self._graph(places.table, tokens, settings)
+    def _choose(self, batch: Sequence[tuple[Writing, _Pending]]) -> dict[Writing, _Pending]:
+        """A pass's spare rows repeat its first, and so write what that one does and need no more experts."""
+        device = self._model.device
+        size = min(size for size in self._packs if size >= len(batch))
+        rows = [*batch, *[batch[0]] * (size - len(batch))]
+        caches = [writing.cache for writing, _ in rows if writing.cache is not None]
+        places = Places.of(caches, [writing.cached for writing, _ in rows])
+        tokens = torch.stack([last.on_device for _, last in rows])
+        for row, (writing, _) in enumerate(rows):
+            if writing.imposed is not None:
+                tokens[row].fill_(writing.imposed)
+        settings = upload(
+            torch.tensor([[*writing.settings(1), last.position] for writing, last in rows]), device
+        )
+        if self._graphs:
+            chosen = self._graphs[size](places.table, tokens, settings).clone()
         else:
             chosen = self._forward(places, tokens, settings)
         on_host = download(chosen)
-        arrival = Moment(self._model.device)
-        pending = {}
-        for (writing, _), token in zip(batch, on_host, strict=False):
-            assert writing.pending
-            cache, length, position, *_ = writing.pending
-            pending[writing] = _Pending(cache, length + 1, position + 1, token, arrival)
-        return pending
-
-    def _inputs(self, batch: Sequence[tuple[Writing, int]]) -> tuple[Places, Tensor, Tensor]:
-        """Each row's place in its cache, its token with that token's position, and its settings."""
-        caches = [self._spare_cache] * self._rows
-        lengths = [0] * self._rows
-        tokens = [[0, 0]] * self._rows
-        settings = [[*Sampling(), 0.0]] * self._rows
-        for row, (writing, token) in enumerate(batch):
-            assert writing.pending
-            caches[row], lengths[row], position, *_ = writing.pending
-            tokens[row] = [token, position]
-            settings[row] = writing.settings(len(writing.ids) + 1)
-        device = self._model.device
-        places = Places.of(caches, lengths)
-        return places, upload(torch.tensor(tokens), device), upload(torch.tensor(settings), device)
+        arrival = Moment(device)
+        return {
+            writing: _Pending(last.position + 1, chosen[row], on_host[row], arrival)
+            for row, (writing, last) in enumerate(batch)
+        }
 
     def _forward(self, places: Places, tokens: Tensor, settings: Tensor) -> Tensor:
+        """A row of `settings` ends with its token's position."""
         model = self._model
-        self._pack.rotation.copy_(model.rotation(tokens[:, 1:]))
-        run = NextTokens(model.kernels, self._pack, model.ones, self._kernels, self._attention, places)
-        states = model.decoder(model.words[tokens[:, 0]], run)
-        return sample(self._kernels, model.logits(states), settings)
+        pack = self._packs[len(tokens)]
+        pack.rotation.copy_(model.rotation(settings[:, -1:]))
+        states = model.decoder(model.words[tokens], NextTokens(self._kernels, pack, model.ones, places))
+        return sample(model.logits(states, self._kernels), settings[:, :-1])
+
+    def _record_graphs(self) -> None:
+        device = self._model.device
+        cache = self._new_cache(1)
+        pool = torch.cuda.graph_pool_handle()
+        for size in self._packs:
+            places = Places.of([cache] * size, [0] * size)
+            tokens = torch.zeros(size, dtype=torch.long, device=device)
+            settings = torch.ones(size, len(Sampling._fields) + 2, device=device)
+            forward = partial(self._forward, places, tokens, settings)
+            self._graphs[size] = Graph(forward, (places.table, tokens, settings), pool)
+
+    def _pack(self, rows: int) -> Pack:
+        rotation = torch.zeros(rows, self._model.config.head_dim, device=self._model.device)
+        return lay_out([Lane(rotation)], rows, self._kernels.dtype, self._kernels.address)
 
     def _new_cache(self, positions: int) -> Tensor:
         return self._model.words.new_empty(positions, *self._model.config.cache_row)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.networks.vae.blocks import Head, Middle, RowLocal, Source
-from inkmill.pipeline.networks.vae.config import STRIP_PIXELS, VaeConfig
+from inkmill.pipeline.networks.vae.config import STRIP_PIXELS, VaeConfig, VideoVaeConfig
 from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
 from inkmill.pipeline.weights.stored import Weights
 
@@ -18,10 +18,24 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class Vae(ABC):
-    """The layers at both ends and in the middle. A subclass supplies the stages that change the size."""
-
+    config: VaeConfig | VideoVaeConfig
     alpha: bool  # whether its pictures are RGBA, and not RGB
     patch: int  # latents to a token's side
+    token_channels: int
+
+    @abstractmethod
+    def encode(self, pixels: Tensor) -> Tensor:
+        """RGBA bytes to normalised latents, [tokens, channels]."""
+
+    @abstractmethod
+    def decode(self, tokens: Tensor, size: Size) -> Tensor:
+        """Normalised latents to RGBA, about -1 to 1."""
+
+
+class StripVae(Vae):
+    """The layers that Qwen's two share. A subclass supplies the stages that change the size."""
+
+    config: VaeConfig
     has_frames: bool  # whether its kernels are stored with an axis for time
 
     def __init__(self, config: VaeConfig, weights: Weights, kernels: Kernels, device: torch.device) -> None:
@@ -64,7 +78,6 @@ class Vae(ABC):
         """The decoder's stages, one from each of `widths` to the next."""
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """RGBA bytes to normalised latents, [tokens, channels]."""
         x = (pixels[..., : 3 + self.alpha] / 127.5 - 1).to(self._dtype)
         for layer in self.encoder:
             x = layer(x)
@@ -77,7 +90,7 @@ class Vae(ABC):
         )
 
     def decode(self, tokens: Tensor, size: Size, strip_pixels: int = STRIP_PIXELS) -> Tensor:
-        """Normalised latents to RGBA, about -1 to 1. Strips bound the memory, and overlap to be exact."""
+        """Strips bound the memory, and overlap to be exact."""
         patches = tokens.view(*size.grid, -1, self.patch, self.patch)
         latents = patches.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
         x = (latents * self._deviation + self._mean).to(self._dtype)

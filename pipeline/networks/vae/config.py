@@ -1,4 +1,4 @@
-"""The dimensions of the two autoencoders. A missing key means what it does to diffusers. No torch here."""
+"""The autoencoders' dimensions. A missing key means what it does to diffusers. No torch here."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ _DECODING_OPERATIONS = 120  # for each pixel, and each pair of channels in a blo
 
 
 class VaeConfig(BaseModel):
-    """The dimensions that both autoencoders have, and the work and memory that follow from them."""
+    """The dimensions that Qwen's two have, and the work and memory that follow from them."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -68,3 +68,37 @@ class WanVaeConfig(VaeConfig):
     temperal_downsample: tuple[bool, ...] = Field((False, True, True), min_length=3, max_length=3)
     attn_scales: tuple[float, ...] = Field((), max_length=0)
     input_channels: Literal[3] = 3
+
+
+class VideoVaeConfig(BaseModel):
+    """HunyuanImage's, whose four halvings make a latent of 16x16 pixels. The defaults are the published."""
+
+    model_config = ConfigDict(frozen=True)
+
+    block_out_channels: tuple[int, ...] = Field((128, 256, 512, 1024, 1024), min_length=5, max_length=5)
+    latent_channels: PositiveInt = 32
+    layers_per_block: PositiveInt = 2
+    ffactor_spatial: Literal[16] = 16
+    ffactor_temporal: Literal[1, 2, 4] = 4
+    scaling_factor: float | None = None
+    shift_factor: float | None = None
+    downsample_match_channel: Literal[True] = True
+    upsample_match_channel: Literal[True] = True
+
+    @property
+    def z_dim(self) -> int:
+        return self.latent_channels
+
+    def decoding_operations(self, size: Size) -> float:
+        total = 0.0
+        for level, width in enumerate(self.block_out_channels):
+            frames = min(self.ffactor_temporal, 2 ** (4 - level))
+            convolutions = 2 * self.layers_per_block + 4  # The doubling costs about as much as two.
+            total += 18 * (3 * frames - 2) * convolutions * width**2 * size.pixels / 4**level
+        return total
+
+    def decoding_bytes(self, size: Size, value_bytes: int) -> int:
+        return 5 * self.ffactor_temporal * size.pixels * self.block_out_channels[0] * value_bytes
+
+    def encoding_bytes(self, size: Size, value_bytes: int) -> int:
+        return self.decoding_bytes(size, value_bytes)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.networks.vae.autoencoder import Layer, Vae
+from inkmill.pipeline.networks.vae.autoencoder import Layer, StripVae
 from inkmill.pipeline.networks.vae.blocks import Doubling, Halving, Residual, RowLocal, Source, residuals
 from inkmill.pipeline.networks.vae.config import VaeConfig
 
 
-class RgbaVae(Vae):
+class RgbaVae(StripVae):
     alpha = True
     patch = 1
     has_frames = False

@@ -5,12 +5,12 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from inkmill.pipeline.networks.vae.autoencoder import Layer, Vae
+from inkmill.pipeline.networks.vae.autoencoder import Layer, StripVae
 from inkmill.pipeline.networks.vae.blocks import Doubling, Halving, Residual, RowLocal, Source, residuals
 from inkmill.pipeline.networks.vae.config import VaeConfig
 
 
-class WanVae(Vae):
+class WanVae(StripVae):
     alpha = False
     patch = 2
     has_frames = True

@@ -3,15 +3,11 @@
 import math
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
-from inkmill.pipeline.checkpoint import Checkpoint
+from inkmill.pipeline.checkpoint import Checkpoint, ConfigFile
 from inkmill.pipeline.networks.language.config import LanguageConfig
 from inkmill.pipeline.pictures.sizes import Size
-
-
-class _File(BaseModel):
-    model_config = ConfigDict(frozen=True)
 
 
 class Qwen3LanguageConfig(LanguageConfig):
@@ -47,7 +43,7 @@ class Qwen25LanguageConfig(LanguageConfig):
         return [axis for axis, count in enumerate(self.mrope_section) for _ in range(count)]
 
 
-class _Tower(_File):
+class _Tower(ConfigFile):
     depth: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -84,7 +80,7 @@ class Qwen25Tower(_Tower):
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
 
 
-class Qwen3Config(_File):
+class Qwen3Config(ConfigFile):
     language_prefix: ClassVar[str] = "model.language_model"
 
     model_type: Literal["qwen3_vl"]
@@ -93,7 +89,7 @@ class Qwen3Config(_File):
     tie_word_embeddings: bool = False
 
 
-class Qwen25Config(_File):
+class Qwen25Config(ConfigFile):
     language_prefix: ClassVar[str] = "model"
 
     model_type: Literal["qwen2_5_vl"]
@@ -110,7 +106,7 @@ class Qwen25Config(_File):
 EncoderConfig = Qwen3Config | Qwen25Config
 
 
-class ImageProcessor(_File):
+class ImageProcessor(ConfigFile):
     """How a picture's bytes become the vision tower's input."""
 
     image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
@@ -151,5 +147,25 @@ class ImageProcessor(_File):
         return checkpoint.read("processor/preprocessor_config.json", cls)
 
 
-class _Processor(_File):
+class _Processor(ConfigFile):
     image_processor: ImageProcessor | None = None
+
+
+class SiglipConfig(ConfigFile):
+    """The defaults are those of the so400m size."""
+
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 4304
+    num_hidden_layers: PositiveInt = 27
+    num_attention_heads: PositiveInt = 16
+    num_patches: PositiveInt = 256  # in its table of positions
+    patch_size: PositiveInt = 16
+    layer_norm_eps: float = 1e-6
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+
+
+class SiglipProcessor(ConfigFile):
+    max_num_patches: PositiveInt = 256
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    resample: Literal[2] = 2  # bilinear

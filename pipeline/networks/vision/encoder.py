@@ -1,6 +1,6 @@
 """A Qwen-VL model, which reads prompts and references for a picture model."""
 
-from inkmill.pipeline.networks.language.model import LanguageModel
+from inkmill.pipeline.networks.language.model import LanguageModel, Names
 from inkmill.pipeline.networks.matrices import MatrixLoader
 from inkmill.pipeline.networks.vision.config import EncoderConfig, ImageProcessor, Qwen3Config
 from inkmill.pipeline.networks.vision.towers import Qwen3VisionTower, Qwen25VisionTower, VisionTower
@@ -27,6 +27,6 @@ class Encoder(LanguageModel):
         else:
             self.tower = Qwen25VisionTower(config.vision_config, processor, weights, loader.device)
         head = _HEAD if writes and not config.tie_word_embeddings else None
-        super().__init__(text, loader, config.language_prefix, head, offload)
+        super().__init__(text, loader, Names(config.language_prefix, head=head), offload=offload)
         weights.skip(_HEAD, text.vocab_size, text.hidden_size, required=False)
         weights.finish()

@@ -9,13 +9,16 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
+from inkmill.pipeline.kernels.experts import Bank, Router
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.operands import Operand
-from inkmill.pipeline.kernels.pack import KvTensor, Lane, Segment
+from inkmill.pipeline.kernels.pack import KvTensor, Lane, Places, Segment, lay_out
+from inkmill.pipeline.kernels.triton.few_rows import FewRowKernels
 from inkmill.pipeline.kernels.triton.kernels import FusedKernels
 
 # The shared memory that one block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
+EXPERT_CAPABILITIES = (80, 90)  # Compiling is slow, and these cards can hold a model with experts.
 WIDTH = 4096
 
 
@@ -51,6 +54,25 @@ def exercise(kernels, rows, tokens, has_fp8):
     kernels.interleave(empty(4, tokens + 1, 576), bias, pixels, empty(2, 2, 144, dtype=torch.int32))
 
 
+def exercise_experts(rows):
+    many = FusedKernels(torch.bfloat16, 128, 1e-5, 4, late_gains=True)
+    few = FewRowKernels(many)
+    router = Router(empty(64, 2, WIDTH), 8, 1)
+    bank = Bank(rows % 3, Operand(empty(2, 512, WIDTH, dtype=torch.int8), empty(2, 512, dtype=torch.float32)))
+    for kernels, count in ((many, rows), (few, 3 + rows % 3 % 2)):
+        lanes = [Lane(empty(count, 128, dtype=torch.float32))]
+        pack = lay_out(lanes, count if kernels is few else many.block_rows, torch.bfloat16, kernels.address)
+        x = empty(pack.rows, WIDTH)
+        rounded = Operand(empty(pack.rows, WIDTH, dtype=torch.int8), empty(pack.rows, dtype=torch.float32))
+        routing = kernels.experts.route(kernels.experts.logits(x, router, pack), router, pack)
+        kernels.experts.swiglu(rounded, [bank], routing, x)
+        kernels.experts.combine(x, x, routing)
+    few.accumulate(x, Operand(x), [Operand(empty(WIDTH, WIDTH))], x, pack)
+    few.attend_cached(empty(len(x), 6144), Places.of([empty(1, 32, 2, 8, 128)], [0]), rows % 3)
+    pixels = empty(3, rows, 128)
+    many.pixel_silu(pixels, *many.pixel_moments(pixels).float(), pixels)
+
+
 def compile_for(capability, launch):
     compiled = {}
 
@@ -67,6 +89,8 @@ def compile_for(capability, launch):
     counts = []
     for rows, tokens in [(256, 32), (4, 1), (700, 37)]:
         exercise(kernels, rows, tokens, has_fp8=capability >= 89)
+        if capability in EXPERT_CAPABILITIES:
+            exercise_experts(rows)
         counts.append(len(compiled))
     (attention,) = (kernel for kernel in compiled.values() if kernel.name == "attend")
     return {

@@ -8,7 +8,8 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels
-from inkmill.pipeline.kernels.decode.plain import Attention, Linear, Places
+from inkmill.pipeline.kernels.decode.plain import Attention, Linear
+from inkmill.pipeline.kernels.pack import Places
 from tests.pipeline.kernels.compile_for import AbsentDriver
 
 

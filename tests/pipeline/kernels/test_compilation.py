@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from inkmill.pipeline.kernels.formats import Format
-from inkmill.pipeline.kernels.triton import attention, int8, pixels, rows
+from inkmill.pipeline.kernels.triton import attention, cached_attention, grouped, int8, pixels, routing, rows
+from tests.pipeline.kernels.compile_for import EXPERT_CAPABILITIES
 
 CAPABILITIES = ["80", "86", "89", "90", "100", "103", "120"]
 
@@ -24,10 +25,17 @@ def reports():
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_triton_kernel_fits_the_card_and_no_new_size_compiles_again(reports, capability):
     modules = (attention, int8, pixels, rows)
+    for_experts = {"moments", "silu"}
+    if int(capability) in EXPERT_CAPABILITIES:
+        modules += (cached_attention, grouped, routing)
+        for_experts = set()
     kernels = {name for module in modules for name, value in vars(module).items() if hasattr(value, "run")}
     needs_fp8 = {"expand"} if int(capability) < 89 else set()
     report = reports[capability]
-    assert set(report["names"]) == {name for name in kernels if not name.startswith("_")} - needs_fp8
+    assert (
+        set(report["names"])
+        == {name for name in kernels if not name.startswith(("_", "follow"))} - needs_fp8 - for_experts
+    )
     first, *later = report["counts"]
     assert later == [first, first]
     assert report["wide"]
@@ -39,13 +47,19 @@ def test_a_card_with_too_little_shared_memory_gets_the_next_tiling(reports):
 
 @pytest.mark.parametrize(
     ("part", "form"),
-    [("attention", Format.FULL), ("int8", Format.FULL), *(("products", form) for form in Format)],
+    [
+        ("attention", Format.FULL),
+        ("int8", Format.FULL),
+        ("experts", Format.FULL),
+        ("experts", Format.INT8),
+        *(("products", form) for form in Format),
+    ],
 )
 def test_hopper_kernels_compile_with_their_products_overlapped_and_their_sums_in_registers(part, form):
     pytest.importorskip("cuda.bindings", reason="this build of torch has no CUDA")
     from inkmill.pipeline.kernels import cuda_driver
-    from inkmill.pipeline.kernels.hopper import kernels
+    from inkmill.pipeline.kernels.hopper import modules
 
-    _, log = cuda_driver.compile_source(kernels.source(part, form), [*kernels.OPTIONS, "--ptxas-options=-v"])
+    _, log = cuda_driver.compile_source(modules.source(part, form), [*modules.OPTIONS, "--ptxas-options=-v"])
     assert "Performance Loss" not in log  # how ptxas reports that it serialized wgmma, or ignored setmaxnreg
     assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 16

@@ -6,12 +6,13 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from harness.hub import download_or_skip
 from inkmill.pipeline.checkpoint import Checkpoint
-from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Places
+from inkmill.pipeline.kernels.decode.plain import DecodeKernels
 from inkmill.pipeline.kernels.formats import Format
+from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.kernels.plain import PlainKernels
 from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.networks.language.config import LanguageConfig
-from inkmill.pipeline.networks.language.model import LanguageModel
+from inkmill.pipeline.networks.language.model import LanguageModel, Names
 from inkmill.pipeline.networks.language.template import Template
 from inkmill.pipeline.networks.language.tokenizer import read_tokenizer
 from inkmill.pipeline.networks.language.writer import Writer, Writing
@@ -62,7 +63,7 @@ def story(template, reference):
 def load(folder, config, dtype=torch.float32, form=Format.FULL):
     kernels = PlainKernels(dtype, config.head_dim, config.rms_norm_eps, config.shared_heads)
     loader = MatrixLoader(StoredWeights(folder, CPU, dtype), CPU, kernels, form)
-    model = LanguageModel(config, loader, "model", head=None)
+    model = LanguageModel(config, loader, Names("model"))
     loader.weights.finish()
     return model
 
@@ -116,7 +117,7 @@ def test_texts_that_are_written_together_are_those_that_transformers_generates(
 ):
     questions = ["What is the capital of France?", "Name a colour of the sea."]
     writings = [Writing(template.chat([SYSTEM, ("user", each)], []), max_tokens=12) for each in questions]
-    writer = Writer(load(folder, config), template, DecodeKernels())
+    writer = Writer(load(folder, config), template)
     for writing in writings:
         writer.begin(writing, [])
     while not all(writing.ended for writing in writings):
