@@ -70,7 +70,7 @@ def random_weights(_component: str, device: torch.device, dtype: torch.dtype) ->
 class Bench:
     """An engine in this process, whose jobs have a default prompt and seed.
 
-    With no `source`, the model has its family's published size, and random weights.
+    With no `source`, its weights are random, and its size is that of `configured` or else the published.
     """
 
     def __init__(
@@ -79,12 +79,15 @@ class Bench:
         loras: LoraStore | None = None,
         family: str = FAMILIES[0],
         weights: Any = random_weights,
+        configured: Path | None = None,
         **choices: Any,
     ) -> None:
         if source:
             self.pipeline = pipeline.load(source, loras=loras, max_images=10, model_name="", **choices)
         else:
-            model = catalog.open_model(str(configuration(family)), None, Limits(max_images=10), loras)
+            model = catalog.open_model(
+                str(configured or configuration(family)), None, Limits(max_images=10), loras
+            )
             self.pipeline = Pipeline(model, model.load(EngineOptions(**choices), weights))
         self.model: Any = self.pipeline.model
         self.engine: Any = self.pipeline.engine

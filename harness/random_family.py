@@ -13,9 +13,11 @@ def open_family(source, revision, limits, loras):
     load = model.load
 
     def load_random(options):
-        from harness.full_size import random_weights  # The API must not import torch.
+        from harness import full_size, hunyuan_full_size  # The API must not import torch.
 
-        return load(options, random_weights)
+        if model.family == "hunyuan-image-3.0":
+            return load(options, hunyuan_full_size.evenly_routed_weights)
+        return load(options, full_size.random_weights)
 
     model.load = load_random
     return model

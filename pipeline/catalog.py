@@ -35,7 +35,9 @@ _BUILT_IN = {
         "families.qwen_image.edit:QwenImageEdit", "Qwen/Qwen-Image-Edit-2511", "QwenImageEditPlusPipeline"
     ),
     "hunyuan-image-3.0": _BuiltIn(
-        "forwarded.hunyuan_image:HunyuanImage", "tencent/HunyuanImage-3.0-Instruct"
+        "families.hunyuan_image.model:HunyuanImage",
+        "tencent/HunyuanImage-3.0-Instruct",
+        "hunyuan_image_3_moe",
     ),
     "qwen3-tts": _BuiltIn(
         "families.qwen3_tts.model:Qwen3Tts", "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice", "qwen3_tts"

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -15,6 +15,13 @@ from inkmill.pipeline.diffusion.fields import BLANK_PROMPT
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.pictures.sizes import REFERENCE_MULTIPLE, Size, fit
 from inkmill.pipeline.pictures.write import on_white
+
+
+class Answer(NamedTuple):
+    """What one side made of a job."""
+
+    words: str
+    image: Image.Image | None
 
 
 def picture(seed: int, width: int, height: int, alpha: bool = False) -> bytes:

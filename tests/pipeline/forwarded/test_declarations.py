@@ -29,7 +29,6 @@ ONE = [picture()]
         ("edit", {"images": ONE * 5}, "images", "at most 4"),
         ("hunyuan", {"images": ONE * 4}, "images", "at most 3"),
         ("hunyuan", {"bot_task": "cot"}, "bot_task", "think_recaption"),
-        ("hunyuan", {"bot_task": "vanilla", "images": ONE}, "bot_task", "an edit needs"),
         ("hunyuan", {"use_system_prompt": "custom"}, "use_system_prompt", "input.system_prompt"),
         ("hunyuan", {"guidance_scale": 21}, "guidance_scale", "20"),
         ("preset", {"prompt": " "}, "prompt", "something to say"),
@@ -59,7 +58,7 @@ def test_a_wrong_field_is_refused_at_the_post(front, model, fields, param, said)
     [
         ("edit", {"images": ONE, "true_cfg_scale": 1, "negative_prompt": "blur"}, "negative_prompt"),
         ("hunyuan", {"output": "text", "bot_task": "recaption"}, "bot_task"),
-        ("hunyuan", {"max_tokens": 9}, "max_tokens"),
+        ("hunyuan", {"bot_task": "vanilla", "max_tokens": 9}, "max_tokens"),
     ],
 )
 def test_a_field_with_no_effect_is_warned_of(front, model, fields, idle):
