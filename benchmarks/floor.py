@@ -29,13 +29,13 @@ def library_product(rows: int, columns: int, inner: int, fp8: bool = False) -> O
     return lambda: fp8_product(*operands)
 
 
-def library_attention(heads: int, rows: int, prefix: int = 0) -> Operation:
-    lengths = (rows, rows + prefix, rows + prefix)
-    query, key, value = (random(1, tokens, heads, 128).transpose(1, 2) for tokens in lengths)
+def library_attention(heads: int, rows: int, prefix: int = 0, key_heads: int = 0) -> Operation:
+    query = random(1, rows, heads, 128).transpose(1, 2)
+    key, value = (random(1, rows + prefix, key_heads or heads, 128).transpose(1, 2) for _ in range(2))
 
     def attend() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return functional.scaled_dot_product_attention(query, key, value)
+            return functional.scaled_dot_product_attention(query, key, value, enable_gqa=bool(key_heads))
 
     return attend
 
@@ -47,7 +47,7 @@ def floor_step(model: Any, lanes: Sequence[tuple[int, int]], fp8: bool = False) 
     shapes = [(3 * width, width), (width, width), (2 * model.hidden, width), (width, model.hidden)]
     layer = [library_product(rows, *shape, fp8) for shape in shapes]
     layer[1:1] = [library_attention(model.num_attention_heads, *lane) for lane in lanes]
-    return _in_every_layer(layer, model.num_layers)
+    return in_every_layer(layer, model.num_layers)
 
 
 def floor_pass(model: Any, image_rows: int, text_rows: int) -> Callable[[], None]:
@@ -56,10 +56,10 @@ def floor_pass(model: Any, image_rows: int, text_rows: int) -> Callable[[], None
     shapes = [(3 * width, width), (width, width), (model.hidden, width), (width, model.hidden)]
     layer = [library_product(rows, *shape) for shape in shapes for rows in (image_rows, text_rows)]
     layer.insert(2, library_attention(model.num_attention_heads, image_rows + text_rows))
-    return _in_every_layer(layer, model.num_layers)
+    return in_every_layer(layer, model.num_layers)
 
 
-def _in_every_layer(layer: list[Operation], layers: int) -> Callable[[], None]:
+def in_every_layer(layer: list[Operation], layers: int) -> Callable[[], None]:
     def step() -> None:
         for operation in layer * layers:
             operation()

@@ -19,7 +19,7 @@ from benchmarks.timing import gpu_and_torch
 from harness import speech_checkpoint
 from harness.speech_checkpoint import SENTENCE, random_engine, write_configuration, write_weights
 from inkmill.cli.up.private_service import private_service
-from inkmill.pipeline.kernels.decode.plain import Places
+from inkmill.pipeline.kernels.pack import Places
 
 FRAMES = 125  # ten seconds
 BYTES_PER_SECOND = 48_000
