@@ -84,7 +84,7 @@ DEVICE void scatter(const Grouped& g, const Cursor& at, const int (&parts)[2], S
                 values.at[i] = sums(half, group, i);
                 if constexpr (GATED) values.at[i] = swiglu_of(values.at[i], sums(half, group + 4, i));
             }
-            values.store(to + 32 * group);
+            __stcs((uint4*)(to + 32 * group), values.packed());  // It would push the rows out of L2.
         }
     }
 }
