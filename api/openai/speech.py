@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -25,6 +26,7 @@ from inkmill.infra.errors import ServiceError, Unavailable
 from inkmill.pipeline.audio.formats import MOST_HEADER_BYTES, without_lengths
 from inkmill.pipeline.family import clones
 
+log = logging.getLogger(__name__)
 router = APIRouter()
 
 _SPELLINGS = {"input": "prompt", "response_format": "output_format"}
@@ -65,10 +67,13 @@ async def create_speech(request: Request) -> Response:
         is_kept = await service.voices.find(caller.owner, voice) is not None
         models.sort(key=lambda model: clones(service.models[model.name]) != is_kept)
     translation = first_able(service, models, partial(_translate, fields=fields, body=body))
-    is_streamed = reply.stream_format is not None or reply.stream is not False
+    wants_events = reply.stream_format == "sse" or bool(reply.stream and not reply.stream_format)
+    # A stream that broke off could not say why. So an SDK's retry waits for the whole file, or for the cause.
+    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+    is_streamed = wants_events or (not is_retry and bool(reply.stream_format or reply.stream is None))
     call = await Call.start(request, caller, translation, listened=is_streamed)
     del body, fields, translation  # the wait may be long, and they hold the caller's reference audio
-    if reply.stream_format == "sse" or (reply.stream and not reply.stream_format):
+    if wants_events:
         return EventStream(_events(call))
     if is_streamed:
         return AudioStream(call)
@@ -174,9 +179,10 @@ class AudioStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await while_connected(receive, self._pour(send))
-        except ServiceError:
+        except ServiceError as error:
             if not self._begun:
                 raise
+            log.warning("A stream of audio broke off", extra={"job": self._call.job_id, "code": error.code})
         else:
             await send({"type": "http.response.body"})
 

@@ -1,10 +1,11 @@
 """/v1/audio/voices and /v1/audio/models. Front ends read them under different names, so each has several."""
 
 import asyncio
+import unicodedata
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field, StringConstraints
+from pydantic import AfterValidator, BaseModel, Field, StringConstraints
 
 from inkmill.api.http.auth import authenticate
 from inkmill.api.openai.forms import read_body
@@ -20,9 +21,17 @@ from inkmill.pipeline.validation import shown, validate
 
 router = APIRouter(prefix="/v1/audio")
 
-# It has no control character and no slash, and is more than dots, so it can stand in a path.
+
+def _fit_for_a_path(name: str) -> str:
+    if name.startswith(".") or "/" in name or any(unicodedata.category(each) == "Cc" for each in name):
+        raise ValueError("should have no slash and no control character, and not begin with a dot")
+    return name
+
+
 _Name = Annotated[
-    str, StringConstraints(strip_whitespace=True, max_length=100, pattern=r"^[^\p{Cc}/.][^\p{Cc}/]*$")
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=100),
+    AfterValidator(_fit_for_a_path),
 ]
 
 

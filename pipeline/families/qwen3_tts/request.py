@@ -68,7 +68,7 @@ class Qwen3TtsInput(Declaration):
         24000, description="In hertz."
     )
     max_new_tokens: int | None = Field(
-        None, ge=1, le=4096, description="The longest that it may speak, at about 12 tokens a second."
+        None, ge=2, le=4096, description="The longest that it may speak: 80 ms for each token but the first."
     )
     seed: int | None = Field(None, ge=0, lt=2**63, description="Drawn at random if left out.")
     output: Literal["audio"] = Field("audio", description="What it makes.")

@@ -81,6 +81,17 @@ def test_a_retry_that_sounds_different_cuts_the_stream_and_replays_nothing(puppe
     assert chunk_lists(puppet) == []
 
 
+def test_an_sdk_that_retries_waits_for_the_whole_file_and_so_learns_the_cause(puppet, speech):
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(speech.create, **SAY, extra_headers={"x-stainless-retry-count": "1"})
+        claim = puppet.claim()
+        assert not claim.job.order.listened
+        claim.play(LIVE[:1000])
+        claim.fail("It ran away.")
+        with pytest.raises(openai.BadRequestError, match="ran away"):
+            answer.result()
+
+
 def test_a_listener_who_hangs_up_cancels_the_job(puppet, speech):
     with listening(puppet, speech) as (claim, _):
         pass

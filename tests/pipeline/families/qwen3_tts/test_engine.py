@@ -110,9 +110,11 @@ def test_a_recording_is_studied_once_for_each_key(folders, recording):
 
 
 @pytest.mark.parametrize("audio_format", ["wav", "pcm", "flac", "mp3", "opus", "aac"])
-def test_one_token_gives_a_file_with_no_sound(engine, audio_format):
-    details = speak(engine, max_new_tokens=1, output_format=audio_format, speed=2).encode().details
-    assert (details["duration_seconds"], details["truncated"]) == (0, True)
+def test_the_fewest_tokens_give_a_file_with_some_sound(engine, audio_format):
+    details = speak(engine, max_new_tokens=2, output_format=audio_format, speed=2).encode().details
+    assert (details["duration_seconds"] > 0, details["truncated"]) == (True, True)
+    with pytest.raises(ValueError, match="max_new_tokens"):
+        speak(engine, max_new_tokens=1)
 
 
 @pytest.mark.parametrize(
