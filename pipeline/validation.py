@@ -30,6 +30,7 @@ OTHER_NAMES = {
     "guidance": "true_cfg_scale",
     "guidance_scale": "true_cfg_scale",
     "output_compression": "output_quality",
+    "prompt_strength": "strength",
     "steps": "num_inference_steps",
     "text": "prompt",
     "speaker": "voice",

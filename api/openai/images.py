@@ -1,4 +1,4 @@
-"""/v1/images/generations and /v1/images/edits."""
+"""/v1/images/generations, /v1/images/edits and /v1/images/variations."""
 
 import asyncio
 import base64
@@ -19,7 +19,15 @@ from inkmill.api.openai.call import Call, succeeded
 from inkmill.api.openai.choice import candidates, first_able
 from inkmill.api.openai.forms import Body, Fields, read_body
 from inkmill.api.openai.replies import ImagesReply
-from inkmill.api.openai.translation import Served, Translation, flatten, take, translate
+from inkmill.api.openai.translation import (
+    Served,
+    Translation,
+    flatten,
+    start_from_first,
+    take,
+    take_pictures,
+    translate,
+)
 from inkmill.api.service import service_of
 from inkmill.infra.queue.job import Job, Output, Preview
 from inkmill.pipeline.pictures.write import OutputFormat, write_picture
@@ -68,6 +76,16 @@ async def create_image_edit(request: Request) -> Response:
     return await _answer(request, "image_edit")
 
 
+@router.post(
+    "/variations",
+    response_model=ImagesReply,
+    openapi_extra={"requestBody": {"content": {"multipart/form-data": _SCHEMA, "application/json": _SCHEMA}}},
+)
+async def create_image_variation(request: Request) -> Response:
+    """The file named `image` is the job's `init_image`. `prompt` and `strength` are optional."""
+    return await _answer(request, "image_variation")
+
+
 async def _answer(request: Request, kind: str) -> Response:
     caller = await authenticate(request)
     body = await read_body(request)
@@ -94,7 +112,11 @@ async def _answer(request: Request, kind: str) -> Response:
 def _translate(fields: Fields, body: Body, kind: str, model: Served) -> Translation:
     if "mask_mode" in model.usable and fields.keys() & {"mask", "mask_image"}:
         fields = {"mask_mode": "prefer_clear", **fields}  # In OpenAI's protocol, transparency marks the edit.
-    return translate(model, "image", fields, body, needs_image=kind == "image_edit")
+    if kind == "image_variation":
+        fields = {"prompt": "", **fields}
+        if pictures := take_pictures(fields):
+            return translate(model, "image", fields | start_from_first(model, pictures), body)
+    return translate(model, "image", fields, body, needs_image=kind != "image_generation")
 
 
 async def _events(call: Call, kind: str, reply: Reply) -> Events:

@@ -96,8 +96,8 @@ def translate(
     if "output" in declared and fields.setdefault("output", kind) != kind:
         message = f'output is {shown(fields["output"])}, but this request is answered with "{kind}".'
         raise BadRequest(message, param="output")
-    if references := [link for each in REFERENCES for link in _links(fields.pop(each, []), each)]:
-        fields["images"] = list(references)
+    if references := take_pictures(fields):
+        fields["images"] = references
     elif needs_image:
         message = "image is required: a file, or images: [{image_url}] with a data URL or an http(s) URL."
         raise BadRequest(message, param="image", code="missing_field")
@@ -133,6 +133,18 @@ def translate(
     job["input"] = {each: value for each, value in fields.items() if each in declared}
     warnings += check_unknown(fields, declared, kind)
     return Translation(job, body.uploads, warnings, spelt)
+
+
+def start_from_first(model: Served, pictures: list[JsonValue]) -> Fields:
+    """The fields of a variation. A model that only edits needs the picture as its reference too."""
+    references = model.declaration.model_fields.get("images")
+    if len(pictures) > 1 or (references and references.is_required()):
+        return {"init_image": pictures[0], "images": pictures}
+    return {"init_image": pictures[0]}
+
+
+def take_pictures(fields: Fields) -> list[JsonValue]:
+    return [link for each in REFERENCES for link in _links(fields.pop(each, []), each)]
 
 
 def _links(value: JsonValue, param: str) -> list[str]:

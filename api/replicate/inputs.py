@@ -5,7 +5,7 @@ import re
 from pydantic import JsonValue
 
 from inkmill.api.openai.forms import Body, Fields
-from inkmill.api.openai.translation import Served, Translation, translate
+from inkmill.api.openai.translation import Served, Translation, start_from_first, translate
 from inkmill.api.replicate.routing import PREFIX
 from inkmill.pipeline.validation import OTHER_NAMES
 
@@ -45,7 +45,10 @@ def translate_input(model: Served, given: Fields) -> Translation:
         if name in fields and "images" in declared:
             value = fields.pop(name)
             pictures += value if isinstance(value, list) else [value]
-    if pictures:
+    is_variation = fields.keys() & {"strength", "prompt_strength"} or "images" not in model.usable
+    if pictures and is_variation and "init_image" in declared and "init_image" not in fields:
+        fields |= start_from_first(model, pictures)
+    elif pictures:
         fields["images"] = pictures
     kind = next((kind for kind in model.makes if kind == fields.get("output")), model.makes[0])
     return translate(model, kind, fields, Body(fields))

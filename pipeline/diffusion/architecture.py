@@ -168,7 +168,7 @@ class Architecture(ABC):
             return Costs(start, self.token_cost, written, 0)
         if request.writes:
             start += written * self.token_cost
-        steps = request.num_inference_steps
+        steps = request.num_inference_steps - request.first_step
         if isinstance(request.steps_computed, list):
             steps = len(request.steps_computed)
         return Costs(start, branches * self.pass_cost(size, references), steps, self.decode_cost(size))

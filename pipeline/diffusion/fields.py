@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 
 from inkmill.pipeline.declared import ADDED, LONG_TEXT, ImageLink, Turn
 from inkmill.pipeline.lora.fields import Lora
+from inkmill.pipeline.pictures.extending import parse_extent
 from inkmill.pipeline.pictures.fields import ImageRequest
 from inkmill.pipeline.pictures.sizes import NATIVE_RATIOS, Size, parse_ratio, parse_size
 
@@ -30,10 +31,31 @@ class Request(ImageRequest):
         description="Where the first reference may change: white, or alpha 0. The output keeps its size.",
         json_schema_extra={"x-mask-of": "images"},
     )
-    mask_mode: Literal["auto", "white", "clear", "painted", "prefer_clear"] = Field(
+    mask_mode: Literal["auto", "white", "clear", "painted", "prefer_clear", "cutout"] = Field(
         "auto",
         description="Which of the mask's pixels mark the change: the bright, the transparent or the opaque. "
-        "`auto` refuses a mask with two readings, and `prefer_clear` takes the transparent pixels of one.",
+        "`auto` refuses a mask with two readings, and `prefer_clear` takes the transparent pixels of one. "
+        "`cutout` needs no mask: it draws behind a picture that has transparency.",
+        json_schema_extra=ADDED,
+    )
+    extend: str | None = Field(
+        None,
+        description="A ratio or a size. The first reference is centred on that canvas, and only the new part "
+        "is drawn.",
+        examples=["4:5"],
+        json_schema_extra=ADDED,
+    )
+    init_image: ImageLink | None = Field(
+        None,
+        description="A picture to start from, in place of noise. It gives the output's size.",
+        json_schema_extra=ADDED,
+    )
+    strength: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="How far to go from `init_image`, as the share of the steps that run. By default it is "
+        "0.6, or 1 with `extend` or a cut-out.",
         json_schema_extra=ADDED,
     )
     aspect_ratio: str | None = Field(
@@ -132,6 +154,21 @@ class Request(ImageRequest):
     def writes(self) -> bool:
         return self.output == "text" or self.rewrite is not None
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether only a part is drawn: of the first reference, or with none of `init_image`."""
+        return self.mask is not None or self.extend is not None or self.mask_mode == "cutout"
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self.images) or self.init_image is not None
+
+    @property
+    def first_step(self) -> int:
+        """A planned variation leaves out the steps before this one. It rounds as diffusers does."""
+        steps = self.num_inference_steps
+        return min(int(steps - steps * (self.strength or 1)), steps - 1)
+
     def trained_size(self, ratio: Fraction) -> Size | None:
         """A family's own size for this ratio at this resolution, if it was trained at one."""
         return None
@@ -140,6 +177,12 @@ class Request(ImageRequest):
     @classmethod
     def _ratio_is_two_numbers(cls, value: str) -> str:
         parse_ratio(value)
+        return value
+
+    @field_validator("extend")
+    @classmethod
+    def _a_ratio_or_a_size(cls, value: str) -> str:
+        parse_extent(value)
         return value
 
     @field_validator("draw_size")

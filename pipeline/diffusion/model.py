@@ -16,12 +16,19 @@ from inkmill.pipeline.diffusion.fields import WRITING_FIELDS, Request
 from inkmill.pipeline.diffusion.request import checks
 from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
 from inkmill.pipeline.diffusion.request.computed_steps import check_steps, choose_steps
-from inkmill.pipeline.diffusion.request.sizing import asked_size, drawn_size, reference_size, with_sizes
+from inkmill.pipeline.diffusion.request.sizing import (
+    asked_size,
+    drawn_size,
+    picture_param,
+    reference_size,
+    with_sizes,
+)
 from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Attachment, Limits, LoraStore, Plan
 from inkmill.pipeline.lora.library import LoraLibrary
 from inkmill.pipeline.pictures import masks
+from inkmill.pipeline.pictures.extending import canvas_size
 from inkmill.pipeline.pictures.read import Picture, read_picture
 from inkmill.pipeline.pictures.seeds import with_reference_seeds
 from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size
@@ -30,6 +37,7 @@ from inkmill.pipeline.weights.digests import file_digests
 if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.parts import Opener
 
+_USUAL_STRENGTH = 0.6  # as in diffusers
 UNAVAILABLE = Field(json_schema_extra={"x-unavailable": True})  # Forms and help texts hide such a field.
 
 
@@ -38,7 +46,7 @@ class PictureModel(DeclaredModel[Request]):
 
     architecture_type: ClassVar[type[Architecture]]
     request_type: type[Request] = Request
-    file_fields: ClassVar[Sequence[str]] = ("images", "mask")
+    file_fields: ClassVar[Sequence[str]] = ("images", "init_image", "mask")
     calibrations: Calibrations | None = None
 
     def __init__(
@@ -88,11 +96,11 @@ class PictureModel(DeclaredModel[Request]):
     def check(self, request: Request) -> None:
         checks.refuse_contradictions(request, self.architecture)
         checks.check_writing(request, self.architecture, self.limits)
-        if None not in asked_size(request) or not request.images:
+        if None not in asked_size(request) or not request.has_pictures:
             self.sized(request, [])
 
     def sized(self, request: Request, shapes: Sequence[Size]) -> Request:
-        """Fill in `width`, `height` and `draw_size`, given the references' own sizes. Raises InputError."""
+        """Fill in `width`, `height` and `draw_size`, given the pictures' own sizes. Raises InputError."""
         return with_sizes(self.architecture, request, shapes, self.limits)
 
     def steps(self, request: Request) -> int:
@@ -111,29 +119,38 @@ class PictureModel(DeclaredModel[Request]):
         check_steps(parsed, steps)
 
         warnings: list[str] = []
-        pictures = attachments[: len(parsed.images)]
+        count = len(parsed.images)
+        pictures = attachments[: count + (parsed.init_image is not None)]
         shapes = []
         seeds = []
         for index, file in enumerate(pictures):  # One at a time, since a decoded picture may be very large.
-            picture = self._read_reference(file, f"input.images[{index}]", warnings)
+            picture = self._read_reference(file, picture_param(parsed, index), warnings)
             shapes.append(Size(*picture.image.size))
             seeds.append(picture.seed if file.seed is None else file.seed)
             if index == 0 and parsed.mask is not None:
                 parsed = self._with_mask_read(parsed, attachments[-1], picture.image, warnings)
-        sized = self.sized(with_reference_seeds(parsed, seeds), shapes)
-        references = [reference_size(architecture, sized, index, shape) for index, shape in enumerate(shapes)]
-        if parsed.mask is not None and architecture.takes_mask_hint:
+            if index == 0 and parsed.mask_mode == "cutout":
+                masks.cutout_mask(picture.image)
+        if parsed.extend is not None:
+            parsed, shapes[0] = self._extended(parsed, shapes[0], warnings)
+        if parsed.is_masked and parsed.init_image is not None:
+            checks.check_start_fits(shapes[-1], shapes[0])
+        sized = self.sized(with_reference_seeds(parsed, seeds[:count]), shapes)
+        references = [reference_size(architecture, sized, index, shapes[index]) for index in range(count)]
+        if references and parsed.is_masked and architecture.takes_mask_hint:
             references.append(references[0])
         checks.check_prompts(parsed, architecture, references)
         warnings += checks.warn(parsed, architecture, sized, shapes, steps)
 
-        final = sized.model_copy(update={"num_inference_steps": steps})
+        final = sized.model_copy(update={"num_inference_steps": steps, "strength": _strength(parsed)})
         size = drawn_size(architecture, final)
         computed = choose_steps(architecture, final, size, self.calibrations, warnings)
         final = final.model_copy(update={"steps_computed": computed})
         filled = final.model_dump(mode="json", exclude={"size", "aspect_ratio"})
-        filled["images"] = [file.label for file in pictures]
+        filled["images"] = [file.label for file in pictures[:count]]
+        filled["init_image"] = None if parsed.init_image is None else pictures[-1].label
         filled["mask"] = None if parsed.mask is None else attachments[-1].label
+        steps -= final.first_step
         if parsed.output == "text":
             steps = parsed.max_tokens
         return self.seeded_plan(filled, warnings, steps, parsed.n * self.cost(final, references))
@@ -187,10 +204,27 @@ class PictureModel(DeclaredModel[Request]):
             )
         return picture
 
+    def _extended(self, request: Request, shape: Size, warnings: list[str]) -> tuple[Request, Size]:
+        """A picture that needs no extending still succeeds, so that a whole folder can be sent."""
+        assert request.extend is not None
+        canvas = canvas_size(shape, request.extend, self.limits.max_image_pixels)
+        if canvas == shape and request.mask is None and request.mask_mode != "cutout":
+            warnings.append(f"input.extend adds nothing to a picture of {shape}, so it comes back as it is.")
+            request = request.model_copy(update={"steps_computed": [0], "step_cache": 0.0})
+        return request, canvas
+
     def _with_mask_read(
         self, request: Request, file: Attachment, picture: Image.Image, warnings: list[str]
     ) -> Request:
         """Check the mask, and write its reading into `mask_mode`."""
         image = self._read(file, masks.PARAM, warnings).image
+        assert request.mask_mode != "cutout"
         reading = masks.read_mask(image, picture, request.mask_mode, warnings).reading
         return request.model_copy(update={"mask_mode": reading})
+
+
+def _strength(request: Request) -> float | None:
+    if request.init_image is None:
+        return None
+    starts_blank = request.extend is not None or request.mask_mode == "cutout"
+    return request.strength or (1.0 if starts_blank else _USUAL_STRENGTH)

@@ -59,6 +59,7 @@ class Recipe:
     inpainting: Inpainting | None
     writing: Writing | None
     prompts: list[TokenChunks] = field(default_factory=list)  # the tokens of each guidance branch
+    init_image: Reference | None = None  # at the output's size
     canvas: Canvas | None = None
     unmasked: Unmasked | None = None
     rows: int = 0  # what one output adds to a step
@@ -69,9 +70,10 @@ class Recipe:
 
     @property
     def computed(self) -> Sequence[int] | None:
-        """The steps on which the transformer runs, if any are forecast."""
+        """The steps on which the transformer runs, if any are forecast. The first that is taken is 0."""
         steps = self.request.steps_computed
-        return steps if isinstance(steps, list) else None
+        first = self.request.first_step
+        return [step - first for step in steps] if isinstance(steps, list) else None
 
 
 class Computed(NamedTuple):
@@ -96,7 +98,7 @@ class ImageSample(Sample):
     velocity: Tensor | None = None  # the latest prediction
     velocity_step: int = 0  # and the step that made it
     history: Sequence[Computed] = ()
-    noise: Tensor | None = None  # its first latents, if the job has a canvas
+    noise: Tensor | None = None  # what it began with, if the job has a canvas
 
     def wait_for_noise(self) -> None:
         """Take the first latents from the thread that draws them."""
@@ -150,6 +152,7 @@ class ImageTask(Task):
         self.recipe.context = None
         self.recipe.references = []
         self.recipe.adapter = None
+        self.recipe.init_image = None
         self.recipe.canvas = None
         self.recipe.unmasked = None
         if self.writing:

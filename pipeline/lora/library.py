@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 Input = Mapping[str, JsonValue]
 
 _PRIVATE = "private/"
-_CALLERS_OWN = ("prompt", "images", "mask", "loras", "n")  # No LoRA may give a default for these.
+_CALLERS_OWN = ("prompt", "images", "init_image", "mask", "loras", "n")  # No LoRA gives these a default.
 # A caller who sets one field of such a group has chosen all of it.
 _GROUPS = (("num_inference_steps", "sigmas", "steps_computed"), ("width", "height", "size", "aspect_ratio"))
 # As in Qwen-Image-Edit-2511-Lightning-4steps-V1.0-bf16.

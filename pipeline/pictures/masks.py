@@ -15,12 +15,13 @@ from inkmill.pipeline.pictures.mask_reading import (
     marked_by,
     sensible_readings,
 )
-from inkmill.pipeline.pictures.write import resized
+from inkmill.pipeline.pictures.write import on_white, resized
 
 PARAM = "input.mask"
 _FEATHER = 1 / 256  # An edit's soft edge is this share of the picture's shorter side.
 _DRIFT = 6  # A model may move a colour that it leaves alone by this many levels.
 _SHAPE_TOLERANCE = 0.02
+_SOLID = 250  # Tools that remove a background leave the subject's alpha a little short of 255.
 _SLIVER_PIXELS = 3  # A thin line keeps this width when its mask is scaled down.
 
 
@@ -30,6 +31,7 @@ class Mask:
 
     marked: Image.Image  # It has the picture's size, with 255 where that may change and 0 elsewhere.
     reading: MaskConvention
+    is_cutout: bool = False  # The picture's own transparency is the mask.
 
     @property
     def share(self) -> float:
@@ -39,6 +41,8 @@ class Mask:
 
 def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings: list[str]) -> Mask:
     """Find the part of `picture` that an RGBA `mask` marks, and add to `warnings`. Raises InputError."""
+    if mode in ("auto", "clear", "prefer_clear") and _is_clear_in_part(picture) and mask == picture:
+        return cutout_mask(picture)
     if mask.size != picture.size:
         sizes = "{} is {}x{}, and the first reference {}x{}".format(PARAM, *mask.size, *picture.size)
         if abs(mask.width * picture.height / (mask.height * picture.width) - 1) > _SHAPE_TOLERANCE:
@@ -60,6 +64,21 @@ def read_mask(mask: Image.Image, picture: Image.Image, mode: MaskMode, warnings:
             param=PARAM,
         )
     return Mask(scale(Image.fromarray(region).convert("L"), picture.size), reading)
+
+
+def cutout_mask(picture: Image.Image) -> Mask:
+    """All that shows through a picture, its soft edges too. Raises InputError."""
+    if not _is_clear_in_part(picture):
+        raise InputError(
+            'input.mask_mode is "cutout", but the picture has no transparent part. Remove its background, '
+            "and save it as a PNG or a WebP.",
+            param="input.mask_mode",
+        )
+    return Mask(picture.getchannel("A").point(lambda alpha: 255 * (alpha < _SOLID)), "clear", is_cutout=True)
+
+
+def _is_clear_in_part(picture: Image.Image) -> bool:
+    return bool(np.asarray(picture.getchannel("A")).min() < 128)
 
 
 def _choose_reading(mask: Image.Image, picture: Image.Image, mode: MaskMode) -> MaskConvention:
@@ -110,6 +129,11 @@ class Inpainting:
     def marked(self) -> Image.Image:
         return self.mask.marked
 
+    @property
+    def seen(self) -> Image.Image:
+        """What the model is shown. One that can draw transparency would keep a cut-out's."""
+        return on_white(self.original).convert("RGBA") if self.mask.is_cutout else self.original
+
     def hint(self, size: tuple[int, int]) -> Image.Image:
         """The mask as the model takes it: one more reference, which is white where the edit goes."""
         return scale(self.marked, size).convert("RGBA")
@@ -121,6 +145,8 @@ class Inpainting:
         a ring of what it replaced.
         """
         size = self.original.size
+        if self.mask.is_cutout:  # Its own soft edge lies over the new background.
+            return Image.alpha_composite(Image.fromarray(resized(np.asarray(generated), size)), self.original)
         blur = ImageFilter.GaussianBlur(max(0.5, min(size) * _FEATHER))
         blurred = self.marked.filter(blur)
         feathered = blurred.point(lambda value: max(64, 2 * value - 255))

@@ -18,7 +18,7 @@ def check_steps(request: Request, steps: int) -> None:
     asked = request.steps_computed
     if isinstance(asked, int) and not 1 <= asked <= steps:
         raise refusal(request, "steps_computed", f"it should be from 1 to the job's {steps} steps")
-    if isinstance(asked, list) and (0 not in asked or max(asked) >= steps):
+    if isinstance(asked, list) and (max(asked) >= steps or (0 not in asked and request.init_image is None)):
         rule = f"it should include step 0, and the job's {steps} steps are numbered up to {steps - 1}"
         raise refusal(request, "steps_computed", rule)
 
@@ -33,10 +33,13 @@ def choose_steps(
     """The steps to compute, or None if all are. `request` has its final step count. It may block."""
     asked = request.steps_computed
     steps = request.num_inference_steps
+    first = request.first_step
     if isinstance(asked, list):
-        return sorted(set(asked))
-    if asked is None or asked == steps:
+        return sorted({max(step, first) for step in asked} | {first})
+    if asked is None or asked >= steps - first:
         return None
+    if first:  # Calibrations are of whole schedules.
+        return [first + step for step in general_steps(steps - first, asked)]
     # The operator's own calibration comes first, since it may be of a fine-tune with the published name.
     calibrated = calibrations.steps(architecture.checkpoint, request) if calibrations else {}
     known = calibrated.get(asked) or architecture.published_steps(request, size, asked)

@@ -38,16 +38,30 @@ def asked_size(request: Request) -> tuple[int | None, int | None]:
 def with_sizes(
     architecture: Architecture, request: Request, shapes: Sequence[Size], limits: Limits
 ) -> Request:
-    """Fill in `width`, `height` and `draw_size`, given the references' own sizes. Raises InputError."""
+    """Fill in `width`, `height` and `draw_size`, given the pictures' own sizes. Raises InputError.
+
+    That of `init_image` comes after those of the references.
+    """
     draw_size = None
     if shapes and request.exact_size and request.output == "image":
-        shape = shapes[architecture.shaping_reference(request)]
+        shape = shapes[shaping_picture(architecture, request)]
         size = _exact_edit_size(architecture, request, shape, limits)
-        _check_output(request, size, "images", limits)
+        _check_output(request, size, "images" if request.images else "init_image", limits)
         draw_size = _shared_grid(architecture, request, shape, size, limits)
     else:
         size = _plain_size(architecture, request, shapes, limits)
     return request.model_copy(update={**size._asdict(), "draw_size": draw_size and str(draw_size)})
+
+
+def shaping_picture(architecture: Architecture, request: Request) -> int:
+    """The index of the picture that gives the output its shape. `init_image` follows the references."""
+    if request.init_image is None or (request.images and request.is_masked):
+        return architecture.shaping_reference(request)
+    return len(request.images)
+
+
+def picture_param(request: Request, index: int) -> str:
+    return f"input.images[{index}]" if index < len(request.images) else "input.init_image"
 
 
 def drawn_size(architecture: Architecture, request: Request) -> Size:
@@ -60,7 +74,9 @@ def drawn_size(architecture: Architecture, request: Request) -> Size:
 def reference_size(architecture: Architecture, request: Request, index: int, shape: Size) -> Size:
     """The size at which the model sees one reference of a planned request."""
     if request.draw_size and index == architecture.shaping_reference(request):
-        return parse_size(request.draw_size)
+        is_shaping = index == shaping_picture(architecture, request)
+        if is_shaping or Size(request.width or 0, request.height or 0).has_shape_of(shape):
+            return parse_size(request.draw_size)
     return architecture.reference_size(request, shape)
 
 
@@ -69,6 +85,8 @@ def _plain_size(architecture: Architecture, request: Request, shapes: Sequence[S
     width, height = asked_size(request)
     references = [architecture.reference_size(request, shape) for shape in shapes]
     default, field = architecture.default_size(request, references, limits)
+    if shapes and request.init_image is not None:
+        default, field = within(shapes[-1], limits), "init_image"
     size = Size(default.width if width is None else width, default.height if height is None else height)
     if not request.exact_size:
         size = size.floored(architecture.size_multiple)
@@ -87,11 +105,11 @@ def _exact_edit_size(architecture: Architecture, request: Request, shape: Size, 
     if height is not None:
         return shape.scaled(height / shape.height)
     size = within(shape, limits)
-    if request.mask is None and not size.has_shape_of(shape):
+    if not request.is_masked and not size.has_shape_of(shape):
         raise InputError(
             f"The reference is {shape}, which is too thin for an output with sides from {LEAST_SIDE} to "
             f"{limits.max_side}. Give a size.",
-            param=f"input.images[{architecture.shaping_reference(request)}]",
+            param=picture_param(request, shaping_picture(architecture, request)),
         )
     return size
 
@@ -103,7 +121,7 @@ def _shared_grid(
     multiple = architecture.size_multiple
     least_pixels = architecture.least_reference_pixels
     keeps_shape = size.has_shape_of(shape)
-    if not keeps_shape and request.mask is None:
+    if not keeps_shape and not request.is_masked:
         return None
     if request.draw_size:
         return _given_grid(architecture, request, limits)

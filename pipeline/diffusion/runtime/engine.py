@@ -97,6 +97,10 @@ class DiffusionEngine(Engine):
                 sample.wait_for_noise()
                 sample.latents = upload(sample.latents, self.denoiser.device)
                 sample.noise = sample.latents if task.recipe.canvas else None
+            if task.recipe.init_image:
+                picture = self.denoiser.latents(task.recipe.owner, task.recipe.init_image)
+                for sample in task.samples:
+                    sample.latents = picture.float().lerp(sample.latents, task.recipe.sigmas[0])
             if not task.writing and not task.recipe.branches:
                 self._condition(task)
 

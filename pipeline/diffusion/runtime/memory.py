@@ -44,7 +44,7 @@ class Footprint:
             denoiser.pass_bytes(recipe.rows),
             denoiser.condition_bytes(recipe),
             vae.decoding_bytes(recipe.size, value_bytes),
-            vae.encoding_bytes(recipe.size, value_bytes) if recipe.canvas else 0,
+            vae.encoding_bytes(recipe.size, value_bytes) if recipe.canvas or recipe.init_image else 0,
             *(vae.encoding_bytes(reference.size, value_bytes) for reference in recipe.references),
         )
         return kept + max(0, largest - self.workspace_bytes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,11 +16,12 @@ from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.diffusion.architecture import Architecture
 from inkmill.pipeline.diffusion.denoiser import Denoiser
 from inkmill.pipeline.diffusion.fields import Request
-from inkmill.pipeline.diffusion.request.sizing import drawn_size, reference_size
+from inkmill.pipeline.diffusion.request.sizing import drawn_size, picture_param, reference_size
 from inkmill.pipeline.diffusion.task import Canvas, ImageSample, ImageTask, Recipe, Reference
 from inkmill.pipeline.lora.adapters import Adapters
 from inkmill.pipeline.networks.language.writer import Writing
-from inkmill.pipeline.pictures.masks import Inpainting, read_mask
+from inkmill.pipeline.pictures.extending import extended
+from inkmill.pipeline.pictures.masks import Inpainting, cutout_mask, read_mask
 from inkmill.pipeline.pictures.read import reread_picture
 from inkmill.pipeline.pictures.seeds import noise_seed
 from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
@@ -45,7 +46,8 @@ class Preparer:
             raise ValueError("This input is not a plan's: it leaves its seed open.")
         architecture = self.architecture
         size = drawn_size(architecture, request)
-        references, inpainting = self._references(request, files)
+        inpainting = _inpainting(request, files)
+        references = self._references(request, files, inpainting)
         sizes = [reference.size for reference in references]
         writing = None
         if request.writes:
@@ -57,7 +59,9 @@ class Preparer:
         recipe = Recipe(
             request, owner, size, sigmas, timesteps, references, adapter, costs, inpainting, writing
         )
-        if inpainting and not architecture.takes_mask_hint:
+        if request.init_image is not None:
+            recipe.init_image = self._init_image(recipe, files[len(request.images)])
+        if inpainting and not (references and architecture.takes_mask_hint):
             recipe.canvas = self._canvas(inpainting, size)
         self._tokenize(recipe, request.prompt)
         samples = [self._sample(recipe, index, request.seed + index, files) for index in indexes]
@@ -92,7 +96,7 @@ class Preparer:
         return self._schedule(request, Size(defaults.resolution, defaults.resolution))[1]
 
     def _schedule(self, request: Request, size: Size) -> tuple[list[float], Tensor]:
-        sigmas = self.architecture.schedule(request, size)
+        sigmas = self.architecture.schedule(request, size)[request.first_step :]
         return sigmas, torch.tensor(sigmas[:-1]) * self.architecture.scheduler.num_train_timesteps
 
     def _tokenize(self, recipe: Recipe, prompt: str) -> None:
@@ -114,27 +118,35 @@ class Preparer:
         return ImageSample(recipe=recipe, index=index, seed=seed, noise_seed=source, steps=steps, drawn=drawn)
 
     def _references(
-        self, request: Request, files: Sequence[bytes]
-    ) -> tuple[list[Reference], Inpainting | None]:
-        """Decode and scale the references, and read the mask, which is the last file."""
+        self, request: Request, files: Sequence[bytes], inpainting: Inpainting | None
+    ) -> list[Reference]:
+        """Decode and scale the references."""
         references = []
-        inpainting = None
         for index, data in enumerate(files[: len(request.images)]):
-            image = reread_picture(data, f"input.images[{index}]")
+            if inpainting and index == 0:
+                image = inpainting.seen
+            else:
+                image = reread_picture(data, picture_param(request, index))
             size = reference_size(self.architecture, request, index, Size(*image.size))
             references.append(self._reference(image, size))
-            if request.mask is not None and index == 0:
-                mask = read_mask(reread_picture(files[-1], "input.mask"), image, request.mask_mode, [])
-                inpainting = Inpainting(image, mask)
-        if inpainting and self.architecture.takes_mask_hint:
+        if references and inpainting and self.architecture.takes_mask_hint:
             size = references[0].size
             references.append(self._reference(inpainting.hint(size), size))
-        return references, inpainting
+        return references
+
+    def _init_image(self, recipe: Recipe, data: bytes) -> Reference:
+        request = recipe.request
+        if recipe.inpainting and not request.images:
+            return self._reference(recipe.inpainting.seen, recipe.size)
+        image = reread_picture(data, "input.init_image")
+        if request.exact_size and not request.draw_size:  # The output has another shape.
+            image = ImageOps.fit(image, recipe.size, Image.Resampling.LANCZOS)
+        return self._reference(image, recipe.size)
 
     def _canvas(self, inpainting: Inpainting, size: Size) -> Canvas:
         marked = torch.from_numpy(np.array(inpainting.hint(size).getchannel(0)))
         changes = functional.max_pool2d(marked[None].float(), TOKEN_PIXELS).view(-1, 1) > 0
-        return Canvas(self._reference(inpainting.original, size), changes)
+        return Canvas(self._reference(inpainting.seen, size), changes)
 
     def _reference(self, image: Image.Image, size: Size) -> Reference:
         pixels, view = self.denoiser.look(image, size)
@@ -142,3 +154,19 @@ class Preparer:
         for tensor in (pixels, view):
             digest.update(tensor.numpy().data)
         return Reference(size, digest.digest(), pixels, view, Size(*image.size))
+
+
+def _inpainting(request: Request, files: Sequence[bytes]) -> Inpainting | None:
+    """The first picture, and the part of it to draw. A mask is the last file."""
+    if not request.is_masked:
+        return None
+    picture = reread_picture(files[0], picture_param(request, 0))
+    mask = None
+    if request.mask_mode == "cutout":
+        mask = cutout_mask(picture)
+    elif request.mask is not None:
+        mask = read_mask(reread_picture(files[-1], "input.mask"), picture, request.mask_mode, [])
+    if request.extend is not None:
+        return extended(picture, mask, request.extend)
+    assert mask
+    return Inpainting(picture, mask)

@@ -16,7 +16,7 @@ from inkmill.pipeline.diffusion.config import Defaults
 from inkmill.pipeline.diffusion.cost import Costs
 from inkmill.pipeline.diffusion.fields import Request
 from inkmill.pipeline.diffusion.model import UNAVAILABLE, PictureModel
-from inkmill.pipeline.diffusion.request.sizing import asked_size, within
+from inkmill.pipeline.diffusion.request.sizing import asked_size, shaping_picture, within
 from inkmill.pipeline.diffusion.schedule import SchedulerConfig
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
@@ -245,11 +245,12 @@ class HunyuanImage(PictureModel):
 
     def sized(self, request: Request, shapes: Sequence[Size]) -> Request:
         request = request.model_copy(update={"draw_size": None})
-        if request.mask is None and asked_size(request) == (None, None):
+        if not request.is_masked and request.init_image is None and asked_size(request) == (None, None):
             return request
         sized = super().sized(request, shapes)
         if sized.draw_size:  # The edit keeps its reference's shape, so the two are on one grid.
-            return sized.model_copy(update={"draw_size": str(self.architecture.config.nearest(shapes[0]))})
+            shape = shapes[shaping_picture(self.architecture, request)]
+            return sized.model_copy(update={"draw_size": str(self.architecture.config.nearest(shape))})
         return sized
 
     def plan(self, parsed: Request, attachments: Sequence[Attachment]) -> Plan:

@@ -105,7 +105,7 @@ class QwenImage21Architecture(Architecture):
 
     def shaping_reference(self, request: Request) -> int:
         """The last, as in diffusers, but the first if there is a mask."""
-        return len(request.images) - 1 if request.mask is None else 0
+        return 0 if request.is_masked else len(request.images) - 1
 
     def published_steps(self, request: Request, size: Size, count: int) -> Sequence[int] | None:
         is_base = (

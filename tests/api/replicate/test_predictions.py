@@ -11,7 +11,6 @@ from replicate.exceptions import ModelError, ReplicateError
 
 from harness.cluster import QUICK
 from harness.waiting import until
-from tests.api.openai.test_images import data_url
 from tests.pipeline.pictures.forms import SCENE, saved
 
 MODEL = "someone/Sandbox"
@@ -70,8 +69,6 @@ def test_the_usual_field_names_of_replicate_and_fal_are_taken(client, given, mea
     ("given", "name"),
     [
         ({"lora_weights": "someone/ink", "lora_scale": 0.8}, "lora_weights"),
-        ({"prompt_strength": 0.3, "image": data_url(saved(SCENE))}, "prompt_strength"),
-        ({"strength": 0.3, "image": data_url(saved(SCENE))}, "strength"),
         ({"enhance_prompt": True}, "enhance_prompt"),
         ({"megapixels": "0.25"}, "megapixels"),
         ({"speaker": "eric"}, "speaker"),
