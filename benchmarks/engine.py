@@ -55,8 +55,8 @@ PLAN: list[tuple[dict[str, Any] | None, list[Part]]] = [
     ({"offload": True, "memory_gib": 22}, [one.offloaded]),
     ({"kernels": "fused"}, [one.portable, one.portable_int8]),
     (
-        {"family": "qwen-image", "loras": RandomLoras(_LIGHTNING_LAYERS, 64)},
-        [two.one_pass, two.lightning, two.two_stream_peer],
+        {"family": "qwen-image", "loras": RandomLoras(_LIGHTNING_LAYERS, 64, two.OTHER_ADAPTERS)},
+        [two.one_pass, two.lightning, two.other_adapters, two.two_stream_peer],
     ),
     ({"family": "qwen-image-edit"}, [two.one_pass, two.two_stream_peer]),
     (_SMALL_CARD | {"encoder_precision": "int8"}, [two.small_card]),

@@ -4,6 +4,7 @@ import io
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -16,6 +17,12 @@ from harness.random_checkpoint import RandomLoras
 from inkmill.cli.checks.parity import draw_with_diffusers
 
 _TEXT_ROWS = {"qwen-image": 32, "qwen-image-edit": 224}
+OTHER_ADAPTERS = {
+    "thin-lokr": "a LoKr of factor 8 and rank 8",
+    "lokr": "a full-rank LoKr of factor 8",
+    "loha": "a LoHa of rank 16",
+    "wide-loha": "a LoHa of rank 32",
+}
 
 
 def usual_job(bench: Bench) -> dict[str, Any]:
@@ -94,6 +101,49 @@ def lightning(report: Report, bench: Bench) -> None:
     report.add(f"{bench.model.family}, a pass with a LoRA, divided by one without", ratio, **times)
     for task in (plain, adapted):
         bench.engine.release(task)
+
+
+def other_adapters(report: Report, bench: Bench) -> None:
+    """LoKr and LoHa on the layers of `lightning`, and then a variation and an extension."""
+    family = bench.model.family
+    job = usual_job(bench)
+    photo = picture(0)
+    short = job | {"init_image": photo, "num_inference_steps": 8}
+    for name, fields in (("variation", {"strength": 0.5}), ("extension to 4:5", {"extend": "4:5"})):
+        drawn: list[bytes] = []
+        taken = seconds(lambda fields=fields, drawn=drawn: drawn.append(bench.draw(**short | fields)))
+        report.add(f"{family}, s for a first {name} of 8 steps", taken)
+    kept = _pixels(drawn[0])[128:-128] != _pixels(photo)
+    report.add(f"{family}, values that extending changed in the original", int(kept.sum()), at_most=0)
+
+    for name, kind in {RandomLoras.NAME: "a LoRA of rank 64", **OTHER_ADAPTERS}.items():
+        plain = bench.start(**job)
+        adapted = bench.start(**job, loras=[{"name": name}])
+        gib = adapted.recipe.adapter.nbytes / 2**30
+        times = race({"plain_ms": stepping(bench, plain), "adapted_ms": stepping(bench, adapted)}, 0.4)
+        ratio = times["adapted_ms"] / times["plain_ms"]
+        report.add(f"{family}, a pass with {kind}, divided by one with no adapter", ratio, gib=gib, **times)
+        for task in (plain, adapted):
+            bench.engine.release(task)
+
+    # A LoKr of low rank can take either path, so the two check each other on this device's kernels.
+    thin = [{"name": "thin-lokr", "scale": 10}]
+    full = [*thin, {"name": "lokr", "scale": 0}]
+    none, thin, full = (_first_velocity(bench, job | {"loras": loras}) for loras in ([], thin, full))
+    error = float((full - thin).norm() / (thin - none).norm())
+    report.add(f"{family}, a LoKr's two paths apart, divided by its effect", error, at_most=0.5)
+
+
+def _first_velocity(bench: Bench, job: dict[str, Any]) -> torch.Tensor:
+    task = bench.start(**job, num_inference_steps=2)
+    bench.engine.step(task.samples)
+    velocity = task.samples[0].velocity
+    bench.engine.release(task)
+    return velocity
+
+
+def _pixels(file: bytes) -> np.ndarray:
+    return np.asarray(Image.open(io.BytesIO(file)).convert("RGBA"))
 
 
 def small_card(report: Report, bench: Bench) -> None:

@@ -92,23 +92,34 @@ class RandomLoras:
 
     NAME = "random"
 
-    def __init__(self, layouts=None, rank=32):
+    def __init__(self, layouts=None, rank=32, others=()):
+        """`others` are among `lokr`, `thin-lokr`, `loha` and `wide-loha`, which are then names too."""
+        self._others = others
         self._layouts = layouts or matrix_layouts(TransformerConfig())
         self._rank = rank
 
     def versions(self) -> dict[str, float]:
-        return {self.NAME: 0}
+        return dict.fromkeys([self.NAME, *self._others], 0)
 
     def read(self, name: str) -> bytes:
         shapes = {}
         for layout in self._layouts.values():
             for layer, columns in layout.parts.items():
-                shapes |= {
-                    f"{layer}.lora_A.weight": (self._rank, layout.inner),
-                    f"{layer}.lora_B.weight": (columns, self._rank),
-                }
+                own = self._shapes(name, columns, layout.inner)
+                shapes |= {f"{layer}.{role}": shape for role, shape in own.items()}
         maker = "cuda" if torch.cuda.is_available() else "cpu"
         return save({key: (random_tensor(key, shape, maker) / 3).cpu() for key, shape in shapes.items()})
+
+    def _shapes(self, name, columns, inner):
+        if name.endswith("loha"):
+            rank = 16 if name == "loha" else 32
+            side = {"a": (columns, rank), "b": (rank, inner)}
+            return {f"hada_w{number}_{half}": side[half] for number in (1, 2) for half in side}
+        if name == "lokr":
+            return {"lokr_w1": (8, 8), "lokr_w2": (columns // 8, inner // 8)}
+        if name == "thin-lokr":
+            return {"lokr_w1": (8, 8), "lokr_w2_a": (columns // 8, 8), "lokr_w2_b": (8, inner // 8)}
+        return {"lora_A.weight": (self._rank, inner), "lora_B.weight": (columns, self._rank)}
 
 
 def write_configuration(folder: Path, shape: Shape) -> Path:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from inkmill.pipeline.kernels.experts import Experts
 from inkmill.pipeline.kernels.formats import Format
-from inkmill.pipeline.kernels.operands import Operand, Streams, Update
+from inkmill.pipeline.kernels.operands import FullUpdate, Operand, Streams, Update
 from inkmill.pipeline.kernels.pack import KvTensor, Lane, Pack, Places, lay_out
 
 
@@ -59,10 +59,14 @@ class Kernels(ABC):
             attended.append(functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True))
         return torch.stack(attended).flatten(1)
 
-    def adapt(self, y: Tensor, x: Operand, update: Update | None, rows: slice = slice(None)) -> Tensor:
+    def adapt(
+        self, y: Tensor, x: Operand, update: Update | FullUpdate | None, rows: slice = slice(None)
+    ) -> Tensor:
         """Add an adapter's part to `y`, the product of these rows, in place."""
         if update is None:
             return y
+        if isinstance(update, FullUpdate):
+            return y.addmm_(x.unrounded(rows, self.dtype), update.matrix().T)
         return y.addmm_(self.product(x, update.down, rows), update.up.T)
 
     @abstractmethod

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inkmill.pipeline.device.timeline import upload
-from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
+from inkmill.pipeline.kernels.operands import Adapter, FullUpdate, Operand, Update
 
 # On a GPU, each image is padded to a multiple of this. Below it, cuBLAS picks kernels that round differently.
 BLOCK_ROWS = 256
@@ -77,7 +77,7 @@ class Lane:
     stream: int = 0
     group: int | None = None
 
-    def update(self, matrix: Operand) -> Update | None:
+    def update(self, matrix: Operand) -> Update | FullUpdate | None:
         return self.adapter.updates.get(matrix.name) if self.adapter else None
 
     @property

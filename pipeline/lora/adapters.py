@@ -10,24 +10,18 @@ from typing import NamedTuple
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
-from torch import Tensor
 
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import LoraStore
-from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
+from inkmill.pipeline.kernels.operands import Adapter, FullUpdate, Operand, Term, Update
 from inkmill.pipeline.lora.fields import Lora
-from inkmill.pipeline.lora.format import Target, adapted_layers, layer_targets
+from inkmill.pipeline.lora.format import adapted_layers, layer_targets
 from inkmill.pipeline.lora.library import AnnotatedLoras, unusable
+from inkmill.pipeline.lora.thin import thin_factors
 from inkmill.pipeline.weights.headers import parse_header
 from inkmill.pipeline.weights.layouts import Layout
 
 RANK_STEP = 64  # what the tensor cores take at a time
-
-
-class _Piece(NamedTuple):
-    target: Target
-    down: Tensor
-    up: Tensor
 
 
 class Loaded(NamedTuple):
@@ -55,7 +49,7 @@ class Adapters:
     def _combine(self, chosen: tuple[tuple[Lora, float | None], ...]) -> Loaded:
         identity = hashlib.sha256()
         digests = {}
-        pieces = defaultdict(list)
+        terms = defaultdict(list)
         for index, (lora, _) in enumerate(chosen):
             param = f"input.loras[{index}].name"
             if not self._store or (data := self._store.read(lora.name)) is None:
@@ -66,14 +60,14 @@ class Adapters:
             digests[lora.name] = hashlib.sha256(data).hexdigest()
             identity.update(repr((digests[lora.name], peft_config, lora.scale)).encode())
             try:
-                for piece in self._pieces(data, peft_config, lora.scale):
-                    pieces[piece.target.matrix].append(piece)
+                for matrix, term in self._terms(data, peft_config, lora.scale):
+                    terms[matrix].append(term)
             except (ValueError, SafetensorError) as error:
                 raise unusable(param, lora.name, error) from None
-        updates = {matrix: self._stack(matrix, parts) for matrix, parts in pieces.items()}
+        updates = {matrix: self._stack(matrix, parts) for matrix, parts in terms.items()}
         return Loaded(Adapter(identity.digest(), updates), digests)
 
-    def _pieces(self, data: bytes, peft_config: bytes | None, scale: float) -> Iterator[_Piece]:
+    def _terms(self, data: bytes, peft_config: bytes | None, scale: float) -> Iterator[tuple[str, Term]]:
         header = parse_header(lambda count: data[:count])
         if len(data) < header.file_bytes:
             raise ValueError(f"it was cut short, and should have {header.file_bytes:,} bytes")
@@ -85,19 +79,28 @@ class Adapters:
         for layer in layers:
             alpha = float(tensors[layer.alpha].sum()) if layer.alpha else layer.usual_alpha
             strength = scale * (alpha / layer.divisor)
-            yield _Piece(layer.target, tensors[layer.down], tensors[layer.up] * strength)
+            first, second = ([tensors[key] for key in side] for side in (layer.first, layer.second))
+            first[0] = first[0] * strength
+            yield layer.target.matrix, Term(layer.target.columns, first, second, layer.is_kronecker)
 
-    def _stack(self, matrix: str, pieces: Sequence[_Piece]) -> Update:
-        """Put the pieces side by side along the rank, so that each reaches only its own columns."""
+    def _stack(self, matrix: str, terms: Sequence[Term]) -> Update | FullUpdate:
+        """Put the terms side by side along the rank, so that each reaches only its own columns."""
         layout = self._layouts[matrix]
-        rank = math.ceil(sum(len(piece.down) for piece in pieces) / RANK_STEP) * RANK_STEP
+        width = sum(layout.parts.values())
+        pairs = [pair for term in terms if (pair := thin_factors(term))]
+        if len(pairs) < len(terms):
+            return FullUpdate((width, layout.inner), [self._in_dtype(term) for term in terms])
+        rank = math.ceil(sum(len(own_down) for _, own_down in pairs) / RANK_STEP) * RANK_STEP
         down = torch.zeros(rank, layout.inner, dtype=self._dtype)
-        up = torch.zeros(sum(layout.parts.values()), rank, dtype=self._dtype)
+        up = torch.zeros(width, rank, dtype=self._dtype)
         start = 0
-        for piece in pieces:
-            stop = start + len(piece.down)
-            columns = piece.target.columns
-            down[start:stop] = piece.down
-            up[columns.start : columns.stop, start:stop] = piece.up
+        for term, (own_up, own_down) in zip(terms, pairs, strict=True):
+            stop = start + len(own_down)
+            down[start:stop] = own_down
+            up[term.columns.start : term.columns.stop, start:stop] = own_up
             start = stop
         return Update(Operand(down), up)
+
+    def _in_dtype(self, term: Term) -> Term:
+        first, second = ([factor.to(self._dtype) for factor in side] for side in (term.first, term.second))
+        return term._replace(first=first, second=second)

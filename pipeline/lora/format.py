@@ -7,8 +7,9 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
@@ -17,17 +18,17 @@ from inkmill.pipeline.weights.headers import Header
 from inkmill.pipeline.weights.layouts import Layout
 
 _KEY = re.compile(
-    r"(?P<layer>.+?)\.(?:lora(?:_linear_layer)?[_.](?P<factor>A|B|down|up)(?:\.[^.]+)?(?:\.weight)?|alpha)"
+    r"(?P<layer>.+?)\.(?:lora(?:_linear_layer)?[_.](?P<factor>A|B|down|up)(?:\.[^.]+)?(?:\.weight)?"
+    r"|(?P<role>alpha|lokr_w[12](?:_[ab])?|hada_w[12]_[ab]))"
 )
-_ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
+_ROLES = {"A": "down", "down": "down", "B": "up", "up": "up"}
 # Tools put these before a layer's name, with dots or with underscores.
 _PREFIX = re.compile(
     r"^(?:(?:base_model|diffusion_model|model|module|pipe.dit|lora|lycoris|unet|transformer(?!_blocks))[._])+"
 )
-# None of these is a product of two thin matrices on a layer of the transformer, as a LoRA is.
+# None of these only adds to the weights of the transformer's linear layers.
 _OTHER_KINDS = {
-    r"\.lokr_": "a LoKr adapter",
-    r"\.hada_": "a LoHa adapter",
+    r"\.(lokr|hada)_t[12]": "a Tucker-decomposed LoKr or LoHa adapter",
     r"\.dora_scale|\.lora_magnitude_vector|\.magnitude$": "a DoRA adapter",
     r"\.b?oft_": "an OFT adapter",
     r"\.lora_mid\.": "a Tucker-decomposed LoCon adapter",
@@ -58,8 +59,9 @@ class AdaptedLayer:
     """One layer's update, by the keys of its tensors."""
 
     target: Target
-    down: str
-    up: str
+    first: Sequence[str]  # These three are as in a `Term`.
+    second: Sequence[str]
+    is_kronecker: bool
     alpha: str | None  # It is None if the file has no tensor for this layer's alpha.
     usual_alpha: float  # The alpha to use when there is no such tensor.
     divisor: float  # Alpha is divided by the rank, or for rsLoRA by the rank's square root.
@@ -104,20 +106,26 @@ def adapted_layers(
     for pattern, kind in _OTHER_KINDS.items():
         if found := next(filter(re.compile(pattern).search, header.tensors), None):
             raise ValueError(
-                f"it is {kind} (it has {found}), and only plain LoRA on the transformer is applied"
+                f"it is {kind} (it has {found}), and only LoRA, LoKr and LoHa on the transformer are applied"
             )
     roles: dict[str, dict[str, str]] = defaultdict(dict)
     for key in sorted(header.tensors):
         match = _KEY.fullmatch(key)
         if not match or _flat(match["layer"]) not in targets:
             raise ValueError(f"its key {key} matches no layer of this model's transformer")
-        if roles[match["layer"]].setdefault(_ROLES[match["factor"]], key) != key:
+        if roles[match["layer"]].setdefault(match["role"] or _ROLES[match["factor"]], key) != key:
             raise ValueError(f"it holds several adapters for {match['layer']}")
     settings = _settings(header, peft_config)
     method = str(settings.init_lora_weights).lower().partition("_")[0]
     if method in _CHANGED_BASES:
         raise ValueError(f"it was trained with {_CHANGED_BASES[method]}, and not converted to a plain LoRA")
-    return [_layer(name, keys, header, settings, targets[_flat(name)]) for name, keys in roles.items()]
+    layers = []
+    for name, keys in roles.items():
+        if keys.keys() <= {"up", "down", "alpha"}:
+            layers.append(_layer(name, keys, header, settings, targets[_flat(name)]))
+        else:
+            layers.append(_two_sided_layer(name, keys, header, _peft_gain(peft_config), targets[_flat(name)]))
+    return layers
 
 
 def _layer(
@@ -137,7 +145,52 @@ def _layer(
         raise ValueError(f"its alpha_pattern is not a regular expression: {error}") from None
     divisor = math.sqrt(rank) if settings.use_rslora and "alpha" not in keys else rank
     usual_alpha = divisor if alpha is None else alpha
-    return AdaptedLayer(target, keys["down"], keys["up"], keys.get("alpha"), usual_alpha, divisor)
+    return AdaptedLayer(
+        target, [keys["up"], keys["down"]], [], False, keys.get("alpha"), usual_alpha, divisor
+    )
+
+
+def _two_sided_layer(
+    name: str, keys: Mapping[str, str], header: Header, gain: float, target: Target
+) -> AdaptedLayer:
+    """LoKr or LoHa. As in LyCORIS, alpha counts only where a side is the product of two matrices."""
+    is_kronecker = any(role.startswith("lokr") for role in keys)
+    sides = []
+    shapes = []
+    rank = 0
+    for side in ("lokr_w1", "lokr_w2") if is_kronecker else ("hada_w1", "hada_w2"):
+        roles = [side] if side in keys else [f"{side}_a", f"{side}_b"]
+        if not all(role in keys for role in roles):
+            raise ValueError(f"{name} lacks all or a part of its factor {side}")
+        sides.append([keys[role] for role in roles])
+        found = [header.tensors[key].shape for key in sides[-1]]
+        are_matrices = all(len(shape) == 2 and min(shape) for shape in found)
+        if not are_matrices or any(left[1] != right[0] for left, right in pairwise(found)):
+            raise ValueError(f"{name} has a {side} of shapes {found}, which make no matrix")
+        shapes.append((found[0][0], found[-1][1]))
+        if len(found) == 2:
+            rank = found[0][1]
+    first, second = sides
+    if len(first) + len(second) < len(keys.keys() - {"alpha"}):
+        raise ValueError(f"it holds several adapters for {name}")
+    made = {tuple(map(math.prod, zip(*shapes, strict=True)))} if is_kronecker else set(shapes)
+    if made != {wanted := (len(target.columns), target.inner)}:
+        raise ValueError(f"{name} has factors of shapes {shapes}, where this model's layer is {wanted}")
+    alpha = keys.get("alpha") if rank else None
+    return AdaptedLayer(target, first, second, is_kronecker, alpha, gain * (rank or 1), rank or 1)
+
+
+def _peft_gain(peft_config: bytes | None) -> float:
+    """PEFT keeps the alpha and the rank of a LoKr or LoHa in its configuration alone."""
+    try:
+        config = json.loads(peft_config or "{}")
+        if config.get("peft_type") not in ("LOKR", "LOHA"):
+            return 1
+        if config.get("alpha_pattern") or config.get("rank_pattern"):
+            raise ValueError("it is PEFT's LoKr or LoHa with an alpha_pattern or a rank_pattern")
+        return float(config["alpha"] / config["r"])
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError):
+        raise ValueError("the alpha in its adapter_config.json cannot be read") from None
 
 
 def _bare(layer: str) -> str:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.formats import Format, KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
-from inkmill.pipeline.kernels.operands import Adapter, Operand, Update
+from inkmill.pipeline.kernels.operands import Adapter, FullUpdate, Operand, Term, Update
 from inkmill.pipeline.weights.layouts import Layout
 from inkmill.pipeline.weights.stored import Weights
 
@@ -47,8 +47,11 @@ class MatrixLoader:
 
     def place(self, adapter: Adapter) -> Adapter:
         """Bring an adapter from the host, in the form that each of its products reads."""
-        updates = {}
+        updates: dict[str, Update | FullUpdate] = {}
         for name, update in adapter.updates.items():
+            if isinstance(update, FullUpdate):
+                updates[name] = FullUpdate(update.shape, [self._placed(term) for term in update.terms])
+                continue
             down = upload(update.down.data, self.device)
             up = upload(update.up, self.device)
             if name in self.in_blocks:
@@ -58,6 +61,12 @@ class MatrixLoader:
 
     def vector(self, name: str, length: int) -> Tensor:
         return self.reorder(name.rpartition(".")[0], self.weights.take(name, length).to(self.device))
+
+    def _placed(self, term: Term) -> Term:
+        first, second = (
+            [upload(factor, self.device) for factor in side] for side in (term.first, term.second)
+        )
+        return term._replace(first=first, second=second)
 
     def _stacked(self, name: str, layout: Layout, form: Format, biased: bool) -> Operand:
         parts = [self._layer(layer, columns, layout.inner, form) for layer, columns in layout.parts.items()]
@@ -85,6 +94,8 @@ def linear(x: Tensor, matrix: Operand, adapter: Adapter | None) -> Tensor:
     y = functional.linear(x, matrix.data, matrix.bias)
     if adapter and matrix.name in adapter.updates:
         update = adapter.updates[matrix.name]
+        if isinstance(update, FullUpdate):
+            return y.addmm_(x, update.matrix().T)
         y.addmm_(functional.linear(x, update.down.data), update.up.T)
     return y
 

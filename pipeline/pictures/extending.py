@@ -31,9 +31,7 @@ def canvas_size(shape: Size, extend: str, max_pixels: float = math.inf) -> Size:
             max(shape.width, round(shape.height * size)), max(shape.height, round(shape.width / size))
         )
     if size.width < shape.width or size.height < shape.height:
-        fault = (
-            f"the picture is {shape}, which does not fit. Give a larger size, or a ratio as in 4:5"
-        )
+        fault = f"the picture is {shape}, which does not fit. Give a larger size, or a ratio as in 4:5"
     elif size.pixels > max_pixels or max(size) > MAX_ASPECT * min(size):
         fault = (
             f"that makes a canvas of {size}. It may have {max_pixels / 1e6:g} megapixels, and be "

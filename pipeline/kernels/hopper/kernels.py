@@ -11,7 +11,7 @@ from inkmill.pipeline.kernels.cuda_driver import Module, tensor_map
 from inkmill.pipeline.kernels.formats import Format
 from inkmill.pipeline.kernels.hopper.experts import HopperExperts
 from inkmill.pipeline.kernels.hopper.modules import SHARED_BYTES, THREADS, fields, module, pointer
-from inkmill.pipeline.kernels.operands import Operand, Streams
+from inkmill.pipeline.kernels.operands import FullUpdate, Operand, Streams
 from inkmill.pipeline.kernels.pack import KvTensor, Pack, Run
 from inkmill.pipeline.kernels.triton.kernels import FusedKernels, empty_operand
 
@@ -161,9 +161,14 @@ class HopperKernels(FusedKernels):
         update = run.first.update(matrix)
         if update is None:
             return part, [matrix.data] * 3
-        narrow = [self.product(x, update.down, rows) for rows in run.spans]
-        part.rank = len(update.down.data)
-        return part, [matrix.data, narrow[0] if len(narrow) == 1 else torch.cat(narrow), update.up]
+        if isinstance(update, FullUpdate):  # To the kernel, it is an adapter whose first factor does nothing.
+            narrow = [x.unrounded(rows, self.dtype).contiguous() for rows in run.spans]
+            up = self.arrange(update.matrix())
+        else:
+            narrow = [self.product(x, update.down, rows) for rows in run.spans]
+            up = update.up
+        part.rank = up.shape[1]
+        return part, [matrix.data, narrow[0] if len(narrow) == 1 else torch.cat(narrow), up]
 
     def _works(self, pack: Pack, rows: slice, columns: int) -> _Works:
         """The launch's work items. Those of a short block take half the time, so they go in pairs."""

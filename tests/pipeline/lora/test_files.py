@@ -102,8 +102,7 @@ def test_pefts_config_applies_to_its_own_adapter_and_not_to_the_neighbours(tmp_p
 @pytest.mark.parametrize(
     ("key", "kind"),
     [
-        ("lokr_w1", "LoKr"),
-        ("hada_w1_a", "LoHa"),
+        ("lokr_t2", "Tucker"),
         ("dora_scale", "DoRA"),
         ("lora_magnitude_vector.weight", "DoRA"),
         ("oft_blocks", "OFT"),

@@ -152,7 +152,7 @@ def test_loras_as_people_have_them_draw_alike_or_are_refused_at_the_post(front, 
     save_file(factors | {f"{lycoris}.dora_scale": torch.ones(256, 1)}, loras / "dora.safetensors")
     (loras / "._right.safetensors").write_bytes(b"\0\5\x16\7")
     save_file({f"{LAYER}.lokr_w1": torch.ones(16, 16)}, loras / "lokr.safetensors")
-    refusal = until(lambda: "LoKr" in (reply := front.post(loras=[{"name": "lokr"}])).text and reply)
+    refusal = until(lambda: "lokr_w2" in (reply := front.post(loras=[{"name": "lokr"}])).text and reply)
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "invalid_lora")
     assert "it is a DoRA adapter" in front.post(loras=[{"name": "dora"}]).json()["error"]["message"]
     assert front.post(loras=[{"name": "._right"}]).json()["error"]["code"] == "unknown_lora"

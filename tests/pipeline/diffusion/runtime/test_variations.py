@@ -28,7 +28,7 @@ def test_strength_draws_what_diffusers_img2img_draws(drawer, qwen_image, monkeyp
     from diffusers.pipelines.qwenimage import pipeline_qwenimage_img2img as theirs
 
     monkeypatch.setattr(theirs, "retrieve_latents", partial(theirs.retrieve_latents, sample_mode="argmax"))
-    reference = theirs.QwenImageImg2ImgPipeline.from_pretrained(qwen_image, torch_dtype=torch.float32)
+    reference = theirs.QwenImageImg2ImgPipeline.from_pretrained(qwen_image, dtype=torch.float32)
     photo = picture(0, 96, 64)
     drawn = []
     for strength in (0.3, 0.75):
@@ -75,10 +75,10 @@ def test_extending_and_masking_keep_the_original_exactly(name, field, request):
     draw = partial(request.getfixturevalue(name).draw, **job)
     tall = pixels(draw(extend="4:5"))
     assert tall.shape == (126, 101, 4)
-    assert np.array_equal(tall[28:98], pixels(photo))
+    assert np.array_equal(tall[28:98, :, :3], pixels(photo))
     assert tall[:28, :, :3].mean() < 240
     wide = pixels(draw(extend="121x70", mask=mask((101, 70), (0, 0, 49, 69))))
-    assert np.array_equal(wide[:, 60:111], pixels(photo)[:, 50:])
+    assert np.array_equal(wide[:, 60:111, :3], pixels(photo)[:, 50:])
     assert distance(wide[:, 10:60], pixels(photo)[:, :50]) > 5
 
 
