@@ -126,3 +126,13 @@ def test_ranks_divide_the_experts_and_draw_the_same_picture(folders, alone, tmp_
             job = client.generate({"prompt": PROMPT, "seed": 7, **QUICK})
             assert job.run["gpus"] == 2
             assert np.abs(pixels(client.download(job.output[0])) - pixels(alone)).mean() < 0.02
+
+
+def test_a_variation_and_an_extension_take_their_size_from_the_picture(hunyuan):
+    quick = {"num_inference_steps": 4, "bot_task": "vanilla", "guidance_scale": 1}
+    photo = picture(0, 130, 90)
+    task = hunyuan.start(init_image=photo, strength=0.5, **quick)
+    assert task.samples[0].steps == 2
+    assert pixels(*hunyuan.finish(task)).shape[:2] == (90, 130)
+    square = pixels(hunyuan.draw([photo], extend="1:1", **quick))
+    assert np.array_equal(square[20:110, :, :3], pixels(photo)[..., :3])
