@@ -130,7 +130,7 @@ def test_ranks_divide_the_experts_and_draw_the_same_picture(folders, alone, tmp_
 
 def test_a_variation_and_an_extension_take_their_size_from_the_picture(hunyuan):
     quick = {"num_inference_steps": 4, "bot_task": "vanilla", "guidance_scale": 1}
-    photo = picture(0, 130, 90)
+    photo = picture(130, 90)
     task = hunyuan.start(init_image=photo, strength=0.5, **quick)
     assert task.samples[0].steps == 2
     assert pixels(*hunyuan.finish(task)).shape[:2] == (90, 130)
