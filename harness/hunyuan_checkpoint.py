@@ -160,7 +160,7 @@ def make_checkpoint(folder: Path, distilled: bool = False, changes: dict | None 
     shards = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(tensors)}
     for shard in set(shards.values()):
         save_file({name: tensors[name] for name in tensors if shards[name] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
     return folder
 
 
