@@ -1,6 +1,6 @@
 """The decode operations as Triton kernels. A layer is five launches, and each reads its weights once.
 
-No tile and no order of summing depends on the size of the batch, so a sequence's bits never do.
+No order of summing depends on the size of the batch, so a sequence's bits never do.
 """
 
 import torch
@@ -26,6 +26,7 @@ class FusedDecodeKernels(DecodeKernels):
 
     name = "fused"
     batches = True
+    largest_batch = 64
     overlap = False  # whether a kernel is launched while the one before it still runs, which needs Hopper
 
     @property
@@ -42,7 +43,7 @@ class FusedDecodeKernels(DecodeKernels):
             x = torch.rms_norm(x, [channels], eps=eps)
             eps = 0.0
         out = new_output(x, layer)
-        tile_rows, tile_columns, depth, stages = _tiling(length, outputs, channels)
+        tile_rows, tile_columns, depth, stages = _tiling(sequences, length, outputs, channels)
         _linear[triton.cdiv(outputs, tile_columns), triton.cdiv(sequences * length, tile_rows)](
             x.contiguous(),
             layer.weight,
@@ -96,11 +97,39 @@ class FusedDecodeKernels(DecodeKernels):
             )
         return out
 
-    def snake(self, x: Tensor, shape: Tensor) -> Tensor:
-        x = x.contiguous()
-        out = torch.empty_like(x)
-        _snake[(triton.cdiv(x.numel(), 512),)](x, shape, out, x.numel(), x.shape[-1], 512, **self._options)
+    def snake(self, x: Tensor, shape: Tensor, earlier: Tensor | None = None) -> Tensor:
+        sequences, length, channels = x.shape
+        reach = 0 if earlier is None else earlier.shape[1]
+        out = x.new_empty(sequences, reach + length, channels)
+        columns = min(128, max(16, channels & -channels))
+        rows = 1024 // columns
+        _snake[triton.cdiv(channels, columns), triton.cdiv(reach + length, rows), sequences](
+            x.contiguous(),
+            shape,
+            earlier,
+            out,
+            length,
+            reach,
+            0 if earlier is None else earlier.stride(0),
+            channels,
+            rows,
+            columns,
+            **self._options,
+        )
         return out
+
+    def load_rows(self, places: Places) -> Tensor:
+        rows = places.caches[0].new_empty(len(places.table), places.caches[0].shape[1])
+        self._copy_rows(places, rows, stores=False)
+        return rows
+
+    def store_rows(self, places: Places, rows: Tensor) -> None:
+        self._copy_rows(places, rows.contiguous(), stores=True)
+
+    def _copy_rows(self, places: Places, rows: Tensor, stores: bool) -> None:
+        sequences, width = rows.shape
+        grid = (triton.cdiv(width, 2048), sequences)
+        _copy_rows[grid](places.table, rows, width, 2048, stores, **self._options)
 
     def sample(self, logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
         sequences, codes = logits.shape
@@ -113,9 +142,12 @@ class FusedDecodeKernels(DecodeKernels):
         return out
 
 
-def _tiling(length: int, outputs: int, channels: int) -> tuple[int, int, int, int]:
+def _tiling(sequences: int, length: int, outputs: int, channels: int) -> tuple[int, int, int, int]:
     """A tile's rows, columns and depth, and the stages of its pipeline."""
     depth = max(16, channels & -channels)  # the largest power of 2 that divides it
+    if length > FEW_ROWS and sequences * length * outputs >= 2**21:
+        # Each output is still one running sum over the channels, so its bits stay the same.
+        return 128, min(128, max(32, triton.next_power_of_2(outputs))), min(depth, 64), 3
     if length > FEW_ROWS:
         return 64, 32, min(depth, 128), 3
     # Narrow tiles, so that every processor has some of the weights to fetch.
@@ -279,23 +311,56 @@ def _attend(
         tl.store(slot + width, value, first_of_group)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["length", "reach"])
 def _snake(
     x: tl.tensor,
     shape: tl.tensor,
+    earlier: tl.tensor,
     out: tl.tensor,
-    count: int,
+    length: int,
+    reach: int,
+    earlier_stride: int,
     channels: tl.constexpr,
-    block: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0) * block + tl.arange(0, block)
-    frequency = tl.load(shape + index % channels)
-    amplitude = tl.load(shape + channels + index % channels)
+    channel = tl.program_id(0) * columns + tl.arange(0, columns)[None, :]
+    row = tl.program_id(1) * rows + tl.arange(0, rows)[:, None]
+    sequence = tl.program_id(2)
+    frequency = tl.load(shape + channel, channel < channels)
+    amplitude = tl.load(shape + channels + channel, channel < channels)
+    inside = (row < reach + length) & (channel < channels)
     _follow(overlap)
-    values = tl.load(x + index, index < count, other=0).to(tl.float32)
+    source = x + (sequence * length + row - reach) * channels + channel
+    values = tl.load(source, inside & (row >= reach), other=0).to(tl.float32)
     wave = tl.sin(values * frequency)
-    tl.store(out + index, (values + amplitude * wave * wave).to(out.dtype.element_ty), index < count)
+    result = (values + amplitude * wave * wave).to(out.dtype.element_ty)
+    if earlier is not None:
+        kept = tl.load(earlier + sequence * earlier_stride + row * channels + channel, inside & (row < reach))
+        result = tl.where(row < reach, kept, result)
+    tl.store(out + (sequence * (reach + length) + row) * channels + channel, result, inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["table"])
+def _copy_rows(
+    table: tl.tensor,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    block: tl.constexpr,
+    stores: tl.constexpr,
+    overlap: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(1)
+    column = tl.program_id(0) * block + tl.arange(0, block)
+    _follow(overlap)
+    matrix = tl.multiple_of(tl.load(table + 2 * sequence).to(rows.dtype), 16)
+    own = matrix + tl.load(table + 2 * sequence + 1) * width + column
+    batched = rows + sequence * width + column
+    if stores:
+        tl.store(own, tl.load(batched, column < width), column < width)
+    else:
+        tl.store(batched, tl.load(own, column < width), column < width)
 
 
 @triton.jit(do_not_specialize=["temperatures", "top_ks", "uniforms", "stride"])

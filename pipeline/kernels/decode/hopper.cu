@@ -1,4 +1,4 @@
-// The two hottest decode kernels, for a few rows at a time. Each takes a few microseconds, so each is launched
+// The two hottest decode kernels, as a lone stream needs them. Each takes a few microseconds, so each is launched
 // while the one before it still runs, and fetches whatever does not depend on that one before it waits.
 //
 // No order of summing depends on the number of rows, so a sequence's bits never depend on its batch.
@@ -10,7 +10,8 @@ constexpr int WARPS = 8;   // that share the inner axis of a product
 constexpr int AHEAD = 8;   // the loads that a thread has in flight, for each of its rows or for keys
 constexpr int TILE = 16;   // a block's outputs, and its rows
 constexpr int STEP = 32;   // the channels in one load of a warp
-constexpr int MOST_WARPS = 16;  // of attention
+constexpr int CHUNK = 64;  // the neighbouring channels that go to one warp
+constexpr int MOST_SHARES = 16;  // into which attention deals the keys
 
 enum Activation { NONE, SILU, GELU, SWIGLU };
 
@@ -48,6 +49,26 @@ __device__ float high(unsigned pair) { return __uint_as_float(pair & 0xffff0000)
 
 __device__ float squares_of(unsigned pair) { return low(pair) * low(pair) + high(pair) * high(pair); }
 
+__device__ float squares_of(uint4 values) {
+  return (squares_of(values.x) + squares_of(values.y)) + (squares_of(values.z) + squares_of(values.w));
+}
+
+__device__ float quad_sum(float value) {
+  value += __shfl_xor_sync(ALL_LANES, value, 1);
+  return value + __shfl_xor_sync(ALL_LANES, value, 2);
+}
+
+// Every product ends with these two. Their roundings are spelt out, so that no kernel fuses them differently.
+__device__ float norm_scale(float squares, int channels, float eps) {
+  return eps > 0 ? rsqrtf(__fadd_rn(__fdiv_rn(squares, channels), eps)) : 1;
+}
+
+__device__ float activated(float value, int activation) {
+  if (activation == SILU || activation == SWIGLU) return __fdividef(value, __fadd_rn(1, __expf(-value)));
+  if (activation == GELU) return __fmul_rn(value, fmaf(0.5f, erff(__fmul_rn(value, 0.70710678f)), 0.5f));
+  return value;
+}
+
 __device__ float warp_sum(float value) {
   for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;
@@ -55,6 +76,7 @@ __device__ float warp_sum(float value) {
 
 // `Linear` in plain.py. A block makes 16 outputs of 16 rows. A sum does not care in which order its channels
 // come, so each thread loads eight neighbouring channels straight into the tensor cores' operands.
+// The warps take chunks in turn, and their sums are then added in order. crowd.cu keeps to this order.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     linear(const bf16* x, const bf16* weight, const bf16* bias, const bf16* residual, void* out, int rows,
            int length, int channels, int outputs, int taps, int dilation, int activation, int fp32, float eps) {
@@ -68,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   const int first_row = blockIdx.x % row_tiles * TILE;
   const int first_output = blockIdx.x / row_tiles * TILE;
   const int inner = taps * channels;
-  const int own_start = warp * STEP + within * 8;
+  auto own_start = [&](int i) { return (i / 2 * WARPS + warp) * CHUNK + i % 2 * STEP + within * 8; };
   const bf16* own_weights = weight + size_t(first_output + quad) * inner;
   const uint4 zeros = {0, 0, 0, 0};
 
@@ -76,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   auto fetch_weights = [&](int start) {
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) {
-      const int at = start + own_start + i * WARPS * STEP;
+      const int at = start + own_start(i);
       weights[i][0] = weights[i][1] = zeros;
       if (at < inner) {
         weights[i][0] = load_weights(own_weights + at);
@@ -105,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       uint4 values[AHEAD];
 #pragma unroll
       for (int i = 0; i < AHEAD; ++i) {
-        const int at = start + own_start + i * WARPS * STEP;
+        const int at = start + own_start(i);
         const int skipped = dilation > 1 ? at / channels * (dilation - 1) * channels : 0;
         values[i] = zeros;
         if (at < inner && x_row < rows) values[i] = __ldcg((const uint4*)(own_x + at + skipped));
@@ -115,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
         const uint4 upper = weights[i][0], lower = weights[i][1], value = values[i];
         mma(sums[half], upper.x, lower.x, upper.y, lower.y, value.x, value.y);
         mma(sums[half], upper.z, lower.z, upper.w, lower.w, value.z, value.w);
-        squares[half] += (squares_of(value.x) + squares_of(value.y)) + (squares_of(value.z) + squares_of(value.w));
+        squares[half] += squares_of(value);
       }
     }
   }
@@ -123,8 +145,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) partial_sums[warp][8 * half + 2 * within + i % 2][quad + i / 2 * 8] = sums[half][i];
-    squares[half] += __shfl_xor_sync(ALL_LANES, squares[half], 1);
-    squares[half] += __shfl_xor_sync(ALL_LANES, squares[half], 2);
+    squares[half] = quad_sum(squares[half]);
     if (within == 0) partial_squares[warp][8 * half + quad] = squares[half];
   }
   __syncthreads();
@@ -136,12 +157,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     total += partial_sums[other][threadIdx.x / TILE][threadIdx.x % TILE];
     total_squares += partial_squares[other][threadIdx.x / TILE];
   }
-  if (eps > 0) total *= rsqrtf(total_squares / channels + eps);
-  total += own_bias;
+  total = fmaf(total, norm_scale(total_squares, channels, eps), own_bias);
   const float neighbour = __shfl_xor_sync(ALL_LANES, total, 1);
-  if (activation == SILU || activation == SWIGLU) total /= 1 + __expf(-total);
-  if (activation == GELU) total *= 0.5f + 0.5f * erff(total * 0.70710678f);
-  total += widen(own_residual);
+  total = __fadd_rn(activated(total, activation), widen(own_residual));
   if (row >= rows) return;
   const int place = row * outputs + output;
   if (activation == SWIGLU) {
@@ -167,13 +185,14 @@ struct alignas(2 * EACH) Slice {
   __device__ float operator[](int i) const { return i % 2 ? high(pairs[i / 2]) : low(pairs[i / 2]); }
 };
 
-// `DecodeKernels.attend`. A block takes one head of one row, and its warps take the earlier keys in turn.
+// `DecodeKernels.attend`. A block takes one head of one row. The earlier keys are dealt into `shares`, which
+// are summed apart. A lone stream has a warp for each share, and in a crowd each warp takes many.
 template <int EACH>
 __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequencies, const long long* table,
                        bf16* out, int layer, int offset, int length, int layers, int heads, int key_heads,
-                       int window, int ring, int stores, int reads, float eps) {
+                       int window, int ring, int shares, int stores, int reads, float eps) {
   constexpr int HEAD = 32 * EACH;
-  __shared__ float partial_totals[MOST_WARPS][HEAD], peaks[MOST_WARPS], masses[MOST_WARPS];
+  __shared__ float partial_totals[MOST_SHARES][HEAD], peaks[MOST_SHARES], masses[MOST_SHARES];
   let_next_launch();
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
   const int row = blockIdx.x / heads, head = blockIdx.x % heads;
@@ -197,16 +216,20 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
   raw[1].load(own + (heads + key_head) * HEAD);
   value.load(own + (heads + key_head) * HEAD + width);
   auto fetch_keys = [&](int start) {
+    int slot = start % ring;
 #pragma unroll
     for (int j = 0; j < AHEAD; ++j) {
-      const int earlier = start + j * warps;
-      if (earlier >= position) continue;
-      keys[j].load(cache + earlier % ring * stride);
-      values[j].load(cache + earlier % ring * stride + width);
+      keys[j] = values[j] = {};
+      if (start + j * shares < position) {
+        keys[j].load(cache + slot * stride);
+        values[j].load(cache + slot * stride + width);
+      }
+      slot += shares;
+      if (slot >= ring) slot -= ring;
     }
   };
-  const int first = max(position + 1 - window, 0) + warp;
-  if (reads) fetch_keys(first);
+  const int oldest = max(position + 1 - window, 0);
+  if (reads) fetch_keys(oldest + warp);
 
   float rotated[2][EACH];  // the query and the key, normed and with their rotary position
 #pragma unroll
@@ -235,60 +258,66 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
   }
   if (!reads) return;
 
-  // Every warp starts from the row's own score, and the first warp counts its value.
-  float peak = warp_sum(own_score);
-  float mass = warp == 0;
-  float total[EACH];
-  for (int i = 0; i < EACH; ++i) total[i] = mass * value[i];
-  for (int start = first; start < position; start += AHEAD * warps) {
-    if (start > first) fetch_keys(start);
-    float scores[AHEAD];
-    float higher = peak;
+  // Every share starts from the row's own score, and the first counts its value.
+  own_score = warp_sum(own_score);
+#pragma unroll 1
+  for (int share = warp; share < shares; share += warps) {
+    float peak = own_score;
+    float mass = share == 0;
+    float total[EACH];
+    for (int i = 0; i < EACH; ++i) total[i] = mass * value[i];
+#pragma unroll 1
+    for (int start = oldest + share; start < position; start += AHEAD * shares) {
+      if (start > oldest + warp) fetch_keys(start);
+      float scores[AHEAD];
+      float higher = peak;
 #pragma unroll
-    for (int j = 0; j < AHEAD; ++j) {
-      float score = 0;
-      for (int i = 0; i < EACH; ++i) score += rotated[0][i] * keys[j][i];
-      score = warp_sum(score);
-      scores[j] = start + j * warps < position ? score : -3e38f;
-      higher = fmaxf(higher, scores[j]);
-    }
-    const float decay = __expf(peak - higher);
-    peak = higher;
-    mass *= decay;
-    for (int i = 0; i < EACH; ++i) total[i] *= decay;
+      for (int j = 0; j < AHEAD; ++j) {
+        float score = 0;
+        for (int i = 0; i < EACH; ++i) score = fmaf(rotated[0][i], keys[j][i], score);
+        score = warp_sum(score);
+        scores[j] = start + j * shares < position ? score : -3e38f;
+        higher = fmaxf(higher, scores[j]);
+      }
+      const float decay = __expf(peak - higher);
+      peak = higher;
+      mass = __fmul_rn(mass, decay);
+      for (int i = 0; i < EACH; ++i) total[i] = __fmul_rn(total[i], decay);
 #pragma unroll
-    for (int j = 0; j < AHEAD; ++j) {
-      const float share = __expf(scores[j] - peak);
-      mass += share;
-      for (int i = 0; i < EACH; ++i) total[i] += share * values[j][i];
+      for (int j = 0; j < AHEAD; ++j) {
+        const float weight = __expf(scores[j] - peak);
+        mass = __fadd_rn(mass, weight);
+        for (int i = 0; i < EACH; ++i) total[i] = fmaf(weight, values[j][i], total[i]);
+      }
     }
-  }
-  for (int i = 0; i < EACH; ++i) partial_totals[warp][lane * EACH + i] = total[i];
-  if (lane == 0) {
-    peaks[warp] = peak;
-    masses[warp] = mass;
+    for (int i = 0; i < EACH; ++i) partial_totals[share][lane * EACH + i] = total[i];
+    if (lane == 0) {
+      peaks[share] = peak;
+      masses[share] = mass;
+    }
   }
   __syncthreads();
 
-  if (threadIdx.x >= HEAD) return;
-  for (int other = 0; other < warps; ++other) peak = fmaxf(peak, peaks[other]);
-  float sum = 0;
-  mass = 0;
-  for (int other = 0; other < warps; ++other) {
-    const float share = __expf(peaks[other] - peak);
-    sum += share * partial_totals[other][threadIdx.x];
-    mass += share * masses[other];
+#pragma unroll 1
+  for (int channel = threadIdx.x; channel < HEAD; channel += blockDim.x) {
+    float peak = own_score, sum = 0, mass = 0;
+    for (int share = 0; share < shares; ++share) peak = fmaxf(peak, peaks[share]);
+    for (int share = 0; share < shares; ++share) {
+      const float weight = __expf(peaks[share] - peak);
+      sum = fmaf(weight, partial_totals[share][channel], sum);
+      mass = fmaf(weight, masses[share], mass);
+    }
+    out[blockIdx.x * HEAD + channel] = narrow(sum / mass);
   }
-  out[blockIdx.x * HEAD + threadIdx.x] = narrow(sum / mass);
 }
 
 #define ATTEND(HEAD)                                                                                        \
-  extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS) attend_##HEAD(                              \
+  extern "C" __global__ void __launch_bounds__(32 * MOST_SHARES) attend_##HEAD(                             \
       const bf16* qkv, const bf16* gains, const float* frequencies, const long long* table, bf16* out,      \
       int layer, int offset, int length, int layers, int heads, int key_heads, int window, int ring,        \
-      int stores, int reads, float eps) {                                                                   \
+      int shares, int stores, int reads, float eps) {                                                       \
     attend<HEAD / 32>(qkv, gains, frequencies, table, out, layer, offset, length, layers, heads, key_heads, \
-                      window, ring, stores, reads, eps);                                                    \
+                      window, ring, shares, stores, reads, eps);                                            \
   }
 
 ATTEND(64)

@@ -2,7 +2,7 @@
 
 import ctypes
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -20,11 +20,52 @@ from inkmill.pipeline.kernels.pack import Places
 
 OPTIONS = ("--gpu-architecture=sm_90", "--std=c++17")
 _TILE = 16
-_STEP = 32
+_CHUNK = 64
+_PROCESSORS = 132
+
+
+class _Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+
+
+class Tiling(NamedTuple):
+    """A block of the product in crowd.cu. Every tiling gives the same bits."""
+
+    rows: int
+    outputs: int
+    tall: int  # a warp's rows, in sixteens
+    stages: int
+
+    def blocks(self, rows: int, outputs: int) -> int:
+        return -(-rows // self.rows) * (outputs // self.outputs)
+
+
+TILINGS = (Tiling(128, 128, 4, 4), Tiling(64, 128, 2, 4), Tiling(64, 64, 2, 6), Tiling(32, 64, 1, 8))
 
 
 def source() -> str:
-    return Path(__file__).with_suffix(".cu").read_text()
+    files = [Path(__file__).with_name(name).read_text() for name in ("hopper.cu", "crowd.cu")]
+    return "\n".join([*files, *(f"CROWD{tuple(tiling)}" for tiling in TILINGS)])
+
+
+def _tiling(rows: int, outputs: int) -> Tiling | None:
+    """The largest tiles that give most processors a block. A few rows have none, and use hopper.cu."""
+    for tiling in TILINGS:
+        fits = outputs % tiling.outputs == 0 and 4 * rows >= 3 * tiling.rows
+        if fits and tiling.blocks(rows, outputs) >= 0.7 * _PROCESSORS:
+            return tiling
+    return None
+
+
+def _warps(blocks: int, shares: int) -> int:
+    """Of a block of attention: as many as leave room for all blocks at once. They do not change its bits."""
+    warps = shares
+    while warps > 1 and blocks * warps > 16 * _PROCESSORS:
+        warps //= 2
+    return warps
 
 
 class HopperDecodeKernels(FusedDecodeKernels):
@@ -32,6 +73,7 @@ class HopperDecodeKernels(FusedDecodeKernels):
 
     name = "hopper"
     overlap = True
+    largest_batch = 512
 
     def __init__(self) -> None:
         self._module = cuda_driver.Module(cuda_driver.cached_binary(source(), OPTIONS))
@@ -40,14 +82,20 @@ class HopperDecodeKernels(FusedDecodeKernels):
         sequences, given, channels = x.shape
         length = given - layer.reach
         outputs = len(layer.weight)
-        if length > FEW_ROWS or channels % _STEP or outputs % _TILE:
+        if length > FEW_ROWS or channels % _CHUNK or outputs % _TILE:
             return super().linear(x, layer, residual)
         out = new_output(x, layer)
         rows = sequences * length
+        launch = _Launch("linear", outputs // _TILE * -(-rows // _TILE), threads=256)
+        if tiling := _tiling(rows, outputs):
+            launch = _Launch(
+                "_".join(["crowd", *map(str, tiling)]),
+                tiling.blocks(rows, outputs),
+                threads=tiling.rows * tiling.outputs // (16 * tiling.tall),
+                shared_bytes=tiling.stages * (tiling.rows + tiling.outputs) * 2 * _CHUNK,
+            )
         self._launch(
-            "linear",
-            outputs // _TILE * -(-rows // _TILE),
-            256,
+            launch,
             [
                 x.contiguous(),
                 layer.weight,
@@ -76,28 +124,19 @@ class HopperDecodeKernels(FusedDecodeKernels):
             return super().attend(qkv, shape, gains, places, layer, offset)
         sequences, length, _ = qkv.shape
         out = torch.empty(sequences, length, shape.heads * shape.head_dim, dtype=qkv.dtype, device=qkv.device)
-        warps = 16 if shape.window > 32 and length <= FEW_ROWS else 4
-        sizes = [places.caches[0].shape[1], shape.heads, shape.key_heads, shape.window, shape.ring]
+        blocks = sequences * length * shape.heads
+        shares = 16 if shape.window > 32 and length == 1 else min(4, shape.ring)
+        sizes = [places.caches[0].shape[1], shape.heads, shape.key_heads, shape.window, shape.ring, shares]
         for stores, reads in attention_passes(length):
             self._launch(
-                f"attend_{shape.head_dim}",
-                sequences * length * shape.heads,
-                32 * warps,
+                _Launch(f"attend_{shape.head_dim}", blocks, 32 * _warps(blocks, shares if reads else 1)),
                 [qkv, gains, shape.frequencies, places.table, out],
                 [layer, offset, length, *sizes, stores, reads],
                 shape.eps,
             )
         return out
 
-    def _launch(
-        self,
-        name: str,
-        blocks: int,
-        threads: int,
-        tensors: list[Tensor | None],
-        numbers: list[int],
-        eps: float,
-    ) -> None:
+    def _launch(self, launch: _Launch, tensors: list[Tensor | None], numbers: list[int], eps: float) -> None:
         pointers = [ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors]
         arguments = [*pointers, *map(ctypes.c_int, numbers), ctypes.c_float(eps)]
-        self._module.launch(name, blocks, threads, 0, *arguments, overlap=self.overlap)
+        self._module.launch(*launch, *arguments, overlap=self.overlap)

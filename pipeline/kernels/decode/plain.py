@@ -1,4 +1,4 @@
-"""The four decode operations, in plain torch. `fused` has a fast twin of each.
+"""The decode operations, in plain torch. `fused` has a fast twin of each.
 
 Activations are [sequences, time, channels] throughout.
 """
@@ -51,6 +51,7 @@ class DecodeKernels:
 
     name = "plain"
     batches = False
+    largest_batch = 4  # A larger one would only slow each of its sequences.
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         """The result has `layer.reach` fewer rows than `x`."""
@@ -98,10 +99,22 @@ class DecodeKernels:
             attended.append(mixed.transpose(0, 1).flatten(1))
         return torch.stack(attended)
 
-    def snake(self, x: Tensor, shape: Tensor) -> Tensor:
-        """The periodic activation of vocoders. `shape` has each channel's frequency and amplitude."""
+    def snake(self, x: Tensor, shape: Tensor, earlier: Tensor | None = None) -> Tensor:
+        """The periodic activation of vocoders. `shape` has each channel's frequency and amplitude.
+
+        The rows `earlier` are put before the result as they are.
+        """
         frequency, amplitude = shape
-        return torch.add(x, amplitude * torch.sin(x * frequency).square()).to(x.dtype)
+        waved = torch.add(x, amplitude * torch.sin(x * frequency).square()).to(x.dtype)
+        return waved if earlier is None else torch.cat([earlier, waved], dim=1)
+
+    def load_rows(self, places: Places) -> Tensor:
+        """One row of each sequence's own matrix, as [sequences, width]."""
+        return torch.stack([own[row] for own, row in zip(places.caches, places.positions, strict=True)])
+
+    def store_rows(self, places: Places, rows: Tensor) -> None:
+        for own, row, values in zip(places.caches, places.positions, rows, strict=True):
+            own[row] = values
 
     def sample(self, logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
         """A code for each row of `logits`: where its `uniform` falls among the `top_k` likeliest."""

@@ -27,7 +27,13 @@ class _History:
 
     def before(self, x: Tensor) -> Tensor:
         earlier = next(self.old).unflatten(1, (-1, x.shape[-1]))
-        joined = torch.cat([earlier, x], dim=1)
+        return self._kept(torch.cat([earlier, x], dim=1), earlier)
+
+    def before_snake(self, kernels: DecodeKernels, x: Tensor, shape: Tensor) -> Tensor:
+        earlier = next(self.old).unflatten(1, (-1, x.shape[-1]))
+        return self._kept(kernels.snake(x, shape, earlier), earlier)
+
+    def _kept(self, joined: Tensor, earlier: Tensor) -> Tensor:
         self.new.append(joined[:, -earlier.shape[1] :].flatten(1))
         return joined
 
@@ -106,10 +112,10 @@ class _SnakeStage:
         ]
 
     def __call__(self, kernels: DecodeKernels, x: Tensor, history: _History) -> Tensor:
-        x = kernels.linear(history.before(kernels.snake(x, self._snake)), self._upsampler)
+        x = kernels.linear(history.before_snake(kernels, x, self._snake), self._upsampler)
         x = x.view(len(x), -1, self._width)
         for first_snake, conv, second_snake, mix in self._units:
-            y = kernels.linear(history.before(kernels.snake(x, first_snake)), conv)
+            y = kernels.linear(history.before_snake(kernels, x, first_snake), conv)
             x = kernels.linear(kernels.snake(y, second_snake), mix, residual=x)
         return x
 
@@ -161,7 +167,7 @@ class Vocoder:
         x = kernels.linear(history.before(x), self._first_conv)
         for stage in self._stages:
             x = stage(kernels, x, history)
-        x = kernels.linear(history.before(kernels.snake(x, self._last_snake)), self._last_conv)
+        x = kernels.linear(history.before_snake(kernels, x, self._last_snake), self._last_conv)
         return x[..., 0], torch.cat(history.new, dim=1)
 
 
