@@ -1,29 +1,24 @@
 """Qwen3-TTS at the 1.7B size with random weights, on a GPU: one frame, and speech through the queue."""
 
 import argparse
-import asyncio
 import os
-import random
 import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
-import httpx
-import numpy as np
 import torch
 
+from benchmarks import listeners
+from benchmarks.listeners import JOB, SECONDS
 from benchmarks.report import Report
 from benchmarks.timing import gpu_and_torch
 from harness import speech_checkpoint
-from harness.speech_checkpoint import SENTENCE, random_engine, write_configuration, write_weights
-from inkmill.cli.up.private_service import private_service
+from harness.speech_checkpoint import random_engine, write_configuration, write_weights
 from inkmill.pipeline.kernels.pack import Places
-
-FRAMES = 125  # ten seconds
-BYTES_PER_SECOND = 48_000
-JOB = {"prompt": f"{SENTENCE} {SENTENCE} {SENTENCE}", "max_new_tokens": FRAMES + 1}
 
 
 def start(engine, seed):
@@ -32,16 +27,16 @@ def start(engine, seed):
     return task.speech
 
 
-def speak(engine, speeches, late=()):
-    """The median milliseconds of a step. One of the `late` seeds joins at each step."""
+def speak(engine, speeches, late=(), at_once=1):
+    """The median milliseconds of a step. `at_once` of the `late` seeds join at each step."""
     times = []
     late = list(late)
     while batch := [speech for speech in speeches if not speech.ended]:
         began = time.perf_counter()
         engine.step(batch)
         times.append(1000 * (time.perf_counter() - began))
-        if late:
-            speeches.append(start(engine, late.pop()))
+        speeches += [start(engine, seed) for seed in late[:at_once]]
+        del late[:at_once]
     return statistics.median(times)
 
 
@@ -88,68 +83,63 @@ def frames(report, engine, tensors, profile):
     alone = start(engine, 0)
     floor, facts = floor_ms(tensors, engine.config.talker.num_code_groups)
     report.add("a frame alone, ms", speak(engine, [alone]), floor_ms=floor, **facts)
-    for size in (8, 32):
-        report.add(
-            f"a frame of {size} streams, ms", speak(engine, [start(engine, seed) for seed in range(size)])
-        )
+    speeds = []
+    for size in (8, 32, 64, 128, 256, 512):
+        if size <= engine.token_budget:
+            began = time.perf_counter()
+            frame_ms = speak(engine, [start(engine, seed) for seed in range(size)])
+            speeds.append(size * SECONDS / (time.perf_counter() - began))
+            report.add(f"a frame of {size} streams, ms", frame_ms, seconds_a_second=speeds[-1])
+    report.add("the engine's seconds of speech a second", max(speeds), at_least=1000, streams=engine.streams)
     crowd = [start(engine, 0)]
-    speak(engine, crowd, late=range(1, 30))
-    report.add(
-        "the same bytes alone and in a changing batch", crowd[0].encode() == alone.encode(), at_least=1
-    )
-    report.add(
-        "reading a prompt, ms", statistics.median(1000 * start(engine, 0).gpu_seconds for _ in range(5))
-    )
-    if profile:
-        speech = start(engine, 0)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            engine.step([speech])
-        for row in sorted(profiler.key_averages(), key=lambda row: -row.device_time_total)[:8]:
-            print(f"{row.device_time_total:8.0f} us in {row.count:4} launches of {row.key[:70]}")
+    speak(engine, crowd, late=[*range(1, 499), 0], at_once=5)
+    same = crowd[0].encode() == alone.encode() == crowd[-1].encode()
+    report.add("the same bytes alone and in a batch that grows to 500", same, at_least=1)
+    for size in profile:
+        list_kernels(engine, size)
 
 
-async def listen(url, seed, delay=0.0):
-    """The ms to the first audio, how many times as fast as it plays it came, and its longest stall in ms."""
-    await asyncio.sleep(delay)
-    body = {"input": JOB["prompt"], "max_new_tokens": FRAMES + 1, "seed": seed, "response_format": "pcm"}
-    arrivals = []
-    received = 0
-    async with httpx.AsyncClient(timeout=60, verify=False, trust_env=False) as http:
-        began = time.perf_counter()
-        async with http.stream("POST", f"{url}/v1/audio/speech", json=body) as reply:
-            async for chunk in reply.raise_for_status().aiter_raw():
-                arrivals.append((time.perf_counter() - began, received / BYTES_PER_SECOND))
-                received += len(chunk)
-    assert received == FRAMES * 1920 * 2, received
-    first = arrivals[0][0]
-    stall = max(at - first - playable for at, playable in arrivals)
-    return 1000 * first, received / BYTES_PER_SECOND / arrivals[-1][0], 1000 * stall
+def list_kernels(engine, size):
+    """Of a step in the middle of the speech. Kernels overlap, so each counts from the end of the one before."""
+    speeches = [start(engine, seed) for seed in range(size)]
+    for _ in range(60):
+        engine.step(speeches)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        engine.step(speeches)
+        torch.cuda.synchronize()
+    kernels = [each for each in profiler.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+    times = defaultdict(list)
+    ended = 0
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
+        times[kernel.name].append(kernel.time_range.end - max(ended, kernel.time_range.start))
+        ended = kernel.time_range.end
+    print(f"A frame of {size} streams:")
+    for name in sorted(times, key=lambda name: -sum(times[name]))[:10]:
+        print(f"{sum(times[name]):8.0f} us in {len(times[name]):4} launches of {name[:70]}")
 
 
-async def served(report, url, requests):
-    await listen(url, 0)
-    first, speed, _ = np.median([await listen(url, seed) for seed in range(5)], axis=0)
-    report.add("POST to first audio alone, ms", first, at_most=60)
-    report.add("times as fast as it plays, alone", speed, at_least=15)
-    chance = random.Random(0)
-    delays = np.cumsum([chance.expovariate(10) for _ in range(requests)])
-    heard = await asyncio.gather(*(listen(url, seed, delay) for seed, delay in enumerate(delays)))
-    firsts, speeds, stalls = np.array(heard).T
-    details = {"median_ms": np.median(firsts), "slowest_speed": speeds.min(), "requests": requests}
-    report.add(
-        "first audio at 10 requests a second, p95 ms", np.percentile(firsts, 95), at_most=100, **details
-    )
-    report.add("streams that fell behind their playing", int((stalls > 0).sum()), at_most=0)
+def served(report, service, args):
+    heard_alone = listeners.alone(report, service)
+    listeners.steady(report, service, args.rate, args.seconds // 2)
+    digests = listeners.crowd(report, service, args.clients, args.seconds, heard_alone)
+    if "killed" in args.parts:
+        listeners.killed(report, service, args.clients, digests)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["frames", "served"], help="any of frames, accuracy and served"
+        "parts", nargs="*", default=["frames", "served"], help="any of frames, accuracy, served and killed"
     )
     parser.add_argument("--kernels", choices=["hopper", "fused"])
-    parser.add_argument("--profile", action="store_true", help="list the kernels of one frame")
-    parser.add_argument("--requests", type=int, default=80, help="which arrive at random, ten a second")
+    parser.add_argument(
+        "--profile", type=int, nargs="+", default=[], help="list the kernels of these batches"
+    )
+    parser.add_argument("--rate", type=int, default=50, help="requests a second, which arrive at random")
+    parser.add_argument("--clients", type=int, default=512)
+    parser.add_argument("--seconds", type=int, default=20, help="for which the clients keep asking")
+    parser.add_argument("--apis", type=int, default=5, help="processes, and as many of clients")
     parser.add_argument("--small", action="store_true", help="try `served` on a CPU, with a tiny checkpoint")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
@@ -164,12 +154,16 @@ def main():
         if "accuracy" in args.parts:
             exact, _ = random_engine(folder, endless=True, device=device, precision="fp32")
             accuracy(report, engine, exact)
-        if "served" in args.parts:
+        if {"served", "killed"} & set(args.parts):
             write_weights(folder, tensors)
+            del engine, tensors
+            torch.cuda.empty_cache()
             os.sync()  # Otherwise Redis's writes to the disk would wait behind these.
             flags = [f"--kernels={args.kernels}"] if args.kernels else []
-            with private_service("--family=qwen3-tts", f"--model={folder}", *flags) as client:
-                asyncio.run(served(report, client._flows.url, args.requests))
+            with ExitStack() as stack:
+                model = ["--family=qwen3-tts", f"--model={folder}"]
+                service = listeners.Service(stack, Path(scratch, "data"), args.apis, model, flags)
+                served(report, service, args)
     return report.finish(args.json)
 
 

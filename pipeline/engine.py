@@ -102,6 +102,11 @@ class Task:
         return 0.0
 
     @property
+    def lasts_seconds(self) -> float:
+        """If it is played as it is made, for how long what it has made so far plays."""
+        return 0.0
+
+    @property
     def text(self) -> str:
         """All that the model has written for it so far. It only ever grows, and any thread may ask."""
         return ""
@@ -116,6 +121,7 @@ class Engine(ABC):
 
     provenance: Provenance
     token_budget: int = 1  # The rows in a step past which this device stops gaining.
+    streams: int = 0  # If its jobs are played as they are made, how many it can keep supplied at once.
     memory_bytes: int = 0  # What all started tasks may hold together.
     pace: float = 1.0  # Seconds on this device for one unit of cost, as `warm_up` measured it.
 
@@ -138,7 +144,10 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self, samples: Sequence[Sample]) -> None:
-        """Advance each sample by one step, in one pass. If it fails, none has moved."""
+        """Advance each sample by one step, in one pass. If it fails, none has moved.
+
+        With `streams`, a sample that has just joined may take a second call to move.
+        """
 
     def preview(self, sample: Sample) -> Frame | None:
         """A small, cheap guess at the result, if the engine can make one. It changes nothing."""

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
@@ -159,10 +159,12 @@ class Attempt:
         if self._winding_up:
             raise _Abandoned
         self._work = work
-        async with (
-            aclosing(work.artifacts(self._previews_wanted)) as artifacts,
-            showing_text(self._leases, job, lambda: self._passed_text if self._moderator else work.text),
-        ):
+        showing: AbstractAsyncContextManager[None] = nullcontext()
+        if work.writes:
+            showing = showing_text(
+                self._leases, job, lambda: self._passed_text if self._moderator else work.text
+            )
+        async with aclosing(work.artifacts(self._previews_wanted)) as artifacts, showing:
             async for index, artifact in artifacts:
                 await self._deliver(index, artifact, work)
 

@@ -27,6 +27,10 @@ class Work(Protocol):
     def lora_digests(self) -> Mapping[str, str]: ...
 
     @property
+    def writes(self) -> bool:
+        """Whether it may come to have any `text`."""
+
+    @property
     def text(self) -> str: ...
 
     @property
@@ -52,7 +56,7 @@ class Work(Protocol):
 
 
 class Backend(Protocol):
-    """TimeSlicer claimed jobs into files, and tells the work loop how many more it has room for."""
+    """Turns claimed jobs into files, and tells the work loop how many more it has room for."""
 
     @property
     def provenance(self) -> Provenance: ...
@@ -68,6 +72,10 @@ class Backend(Protocol):
     @property
     def takes_guests(self) -> bool:
         """Whether a short job can take turns with those that it is running."""
+
+    @property
+    def streams(self) -> int:
+        """If its jobs are played as they are made, how many it runs side by side. Otherwise 0."""
 
     @property
     def hung(self) -> bool: ...

@@ -30,6 +30,7 @@ _LEAST_SHARE_LEFT = 0.05  # of a call that has outlasted its estimate
 class ForwardingBackend:
     """Sends jobs to an upstream server, and pauses while that is away or failing."""
 
+    streams = 0  # The upstream does its own batching.
     takes_guests = False  # It cannot interrupt a call.
     hung = False  # every call has a timeout
     fault = None  # it outlasts its upstream
@@ -130,6 +131,7 @@ class ForwardedWork:
         indexes: Sequence[int],
     ) -> None:
         self.begun = False
+        self.writes = True
         self.seconds = 0.0
         self.largest_batch = 0
         self._backend = backend

@@ -12,9 +12,10 @@ from inkmill.infra.queue.job import Job
 from inkmill.infra.queue.leases import Leases
 
 _TEXT_SECONDS = 0.1
-_FIRST_AUDIO_SECONDS = 0.02  # between the first two chunks; a listener who has more in hand can wait longer
-_AUDIO_SECONDS = 0.16
-_LISTENER_SECONDS = 0.1  # between looks for one who comes after the job was submitted
+_LISTENER_SECONDS = 0.1  # between the first looks for one who comes after the job was submitted
+_LEAST_PAUSE_SECONDS = 0.02  # between two chunks of audio
+_STALLED_PAUSE_SECONDS = 0.2
+_MOST_PAUSE_SECONDS = 2
 _MOST_CHARACTERS = 200_000
 _MOST_AUDIO_BYTES = 16_000_000  # five minutes of 24 kHz PCM
 _LEAST_CHUNK_BYTES = 256  # what a smaller chunk counts as, so that their number is bounded too
@@ -74,6 +75,11 @@ class GrowingAudio(Protocol):
 
     content_type: str
     on_more: Callable[[], None]  # the device's thread calls it
+    is_costly: bool  # whether `since` takes too long for the event loop
+
+    @property
+    def seconds(self) -> float:
+        """For how long it plays so far."""
 
     def since(self, start: int) -> bytes:
         """Any thread may ask."""
@@ -101,14 +107,24 @@ async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator
     async def follow() -> None:
         await _until_listened(leases, job)
         played = 0
-        pause = _FIRST_AUDIO_SECONDS
+        played_seconds = 0.0
+        runs_dry_at = 0.0
         while await grown.wait():
             grown.clear()
-            chunk = audio.since(played)
+            seconds = audio.seconds
+            chunk = await asyncio.to_thread(audio.since, played) if audio.is_costly else audio.since(played)
+            if not chunk:
+                continue
             played += len(chunk)
             await live.add(chunk)
-            await wait_for(whole, pause)
-            pause = min(2 * pause, _AUDIO_SECONDS)
+            now = loop.time()
+            has_stalled = 0 < runs_dry_at < now
+            runs_dry_at = max(runs_dry_at, now) + seconds - played_seconds
+            played_seconds = seconds
+            # A chunk costs much the same whatever its size, so the next waits for half of what the listener
+            # has in hand. One who has stalled is better served by a larger chunk than by more stalls.
+            least = _STALLED_PAUSE_SECONDS if has_stalled else _LEAST_PAUSE_SECONDS
+            await wait_for(whole, min(max((runs_dry_at - now) / 2, least), _MOST_PAUSE_SECONDS))
 
     audio.on_more = on_more
     following = asyncio.create_task(follow())
@@ -120,8 +136,10 @@ async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator
 
 async def _until_listened(leases: Leases, job: Job) -> None:
     """Audio that has not been taken from its task can still be made again, if the model runs away."""
+    pause = _LISTENER_SECONDS
     while True:
         with suppress(Unavailable):
             if await leases.has_listener(job):
                 return
-        await asyncio.sleep(_LISTENER_SECONDS)
+        await asyncio.sleep(pause)
+        pause = min(1.25 * pause, 1)  # Hundreds of jobs may be asking.

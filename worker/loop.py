@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _MOST_UPLOADING = 8  # With the store away, a worker stops at this many jobs, and leaves the rest to others.
 _MOST_WAITING = 2  # With more jobs that have not begun, a worker is short of memory, and takes no guest.
+_MOST_CLAIMS = 32  # in one trip to Redis
 _HAND_BACK_SECONDS = 1.5  # the end of the grace period, kept for giving jobs back and exiting
 
 
@@ -92,11 +93,13 @@ class WorkLoop:
 
     def _on_change(self) -> None:
         self._renew_now.set()
-        room, guest = self._room()
-        if not self._found_empty.issuperset(room) or (guest and not self._found_no_guest):
+        if len(self._found_empty) == len(Priority):
+            return
+        room, guest = self._room(for_guest=not self._found_no_guest)
+        if guest or not self._found_empty.issuperset(room):
             self._claim_now.set()
 
-    def _room(self) -> tuple[list[Priority], GuestRoom | None]:
+    def _room(self, for_guest: bool = True) -> tuple[list[Priority], GuestRoom | None]:
         """The priorities that this worker may claim now, and what it may claim beyond those as a guest."""
         held = [attempt for attempt in self._attempts if attempt.standing is not Standing.LOST]
         uploading = sum(attempt.computed for attempt in held)
@@ -105,29 +108,48 @@ class WorkLoop:
             or self._broken
             or self._cannot_renew
             or any(attempt.job.alone for attempt in held)
-            or uploading >= _MOST_UPLOADING
+            or uploading >= max(_MOST_UPLOADING, self.backend.streams // 2)
         ):
             return [], None
         waiting = [attempt.job.priority for attempt in held if not attempt.begun]
         room = self.backend.room(len(held) - uploading, waiting)
-        if len(room) == len(Priority) or not self.backend.takes_guests:
+        if len(room) == len(Priority) or not (for_guest and self.backend.takes_guests):
             return room, None
         return room, _guest_room([attempt for attempt in held if not attempt.computed])
 
     async def _claim(self) -> None:
         async with self._claiming:
+            count = 1
             while True:
                 room, guest = self._room()
                 if not (room or guest or self._leases.claim_in_doubt):
                     break
-                job = await self._leases.claim(room, empty=not self._attempts, guest=guest)
-                if job is None:
+                # Streams arrive faster than single trips could fetch them.
+                count = min(2 * count, _MOST_CLAIMS, self.backend.streams - self.jobs)
+                if count < 1 or len(room) < len(Priority) or not self._attempts:
+                    count = 1
+                if not await self._claim_some(count, room, guest):
                     break
-                attempt = Attempt(job, self._services)
-                self._attempts[attempt] = asyncio.create_task(self._see_through(attempt))
             self._found_empty = set(room)
             self._found_no_guest = guest is not None
         self._on_change()
+
+    async def _claim_some(self, count: int, room: Sequence[Priority], guest: GuestRoom | None) -> bool:
+        """Returns whether there were that many."""
+
+        async def claim() -> bool:
+            job = await self._leases.claim(room, empty=empty, guest=guest, crowded=self.backend.streams > 0)
+            if job:
+                attempt = Attempt(job, self._services)
+                self._attempts[attempt] = asyncio.create_task(self._see_through(attempt))
+            return job is not None
+
+        empty = not self._attempts
+        outcomes = await asyncio.gather(*(claim() for _ in range(count)), return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return all(outcomes)
 
     async def _see_through(self, attempt: Attempt) -> None:
         try:
@@ -151,7 +173,8 @@ class WorkLoop:
             raise
         # Every step asks for a renewal, and each renewal writes to Redis's disk, so limit their rate.
         watched = Standing.WATCHED in standings or Standing.PREVIEWED in standings
-        await asyncio.sleep(min(0.05 if watched else 0.2, self._settings.beat_seconds / 2))
+        pause = max(0.05 if watched else 0.2, min(len(attempts) / 1000, 0.4))
+        await asyncio.sleep(min(pause, self._settings.beat_seconds / 2))
 
     async def _drain(self) -> None:
         self._draining = True

@@ -1,6 +1,5 @@
 """The queue as the API sees it: add jobs, read them, unblock them, end them early, and remove them."""
 
-import base64
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -133,8 +132,10 @@ class JobQueue:
     async def chunks(self, job: Job, start: int) -> list[bytes]:
         """Some of its claim's audio, from chunk `start` on. It goes when the claim does."""
         last = start + _AT_ONCE - 1
-        stored = await self._database.command("LRANGE", Key.AUDIO(job.id, job.token), start, last)
-        return [base64.b64decode(chunk) for chunk in stored]
+        stored = await self._database.command(
+            "LRANGE", Key.AUDIO(job.id, job.token), start, last, binary=True
+        )
+        return list(stored)
 
     async def reap(self) -> None:
         """Deal with lapsed leases and deadlines. Every process does so, each `Settings.beat_seconds`."""

@@ -1,6 +1,5 @@
 """The queue as a worker sees it. Whatever it writes to a job is fenced by the token of its claim."""
 
-import base64
 import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -57,35 +56,47 @@ class Leases:
         self._model = model
         self._lease_seconds = lease_seconds
         self._native = native
-        self._unanswered_token: str | None = None
+        self._unanswered_tokens: list[str] = []
 
     @property
     def claim_in_doubt(self) -> bool:
-        """The last claim got no reply, so it may have taken a job. The next one finds out."""
-        return self._unanswered_token is not None
+        """A claim got no reply, so it may have taken a job. The next one finds out."""
+        return bool(self._unanswered_tokens)
 
     async def claim(
-        self, priorities: Sequence[Priority], *, empty: bool, guest: GuestRoom | None = None
+        self,
+        priorities: Sequence[Priority],
+        *,
+        empty: bool,
+        guest: GuestRoom | None = None,
+        crowded: bool = False,
     ) -> Job | None:
-        """Take the next job. One that must run alone goes only to a worker that is `empty`."""
-        self._unanswered_token = self._unanswered_token or secrets.token_hex(6)
-        job = await self._database.script(
-            "claim",
-            worker=self.worker,
-            model=self._model,
-            native=self._native,
-            priorities=list(priorities),
-            guest=asdict(guest) if guest else None,
-            empty=empty,
-            token=self._unanswered_token,
-            lease_seconds=self._lease_seconds,
-        )
-        self._unanswered_token = None
+        """Take the next job. One that must run alone goes only to a worker that is `empty`.
+
+        A `crowded` worker runs so many at once that one crash casts no suspicion on any of them.
+        """
+        token = self._unanswered_tokens.pop() if self._unanswered_tokens else secrets.token_hex(6)
+        try:
+            job = await self._database.script(
+                "claim",
+                worker=self.worker,
+                model=self._model,
+                native=self._native,
+                priorities=list(priorities),
+                guest=asdict(guest) if guest else None,
+                empty=empty,
+                crowded=crowded,
+                token=token,
+                lease_seconds=self._lease_seconds,
+            )
+        except BaseException:
+            self._unanswered_tokens.append(token)
+            raise
         return Job.model_validate_json(job) if job else None
 
     async def renew(self, jobs: Sequence[Progress]) -> list[Standing]:
         standings = await self._database.script(
-            "renew", jobs=[asdict(job) for job in jobs], lease_seconds=self._lease_seconds
+            "renew", jobs=[vars(job) for job in jobs], lease_seconds=self._lease_seconds
         )
         return [Standing(standing) for standing in standings]
 
@@ -109,8 +120,7 @@ class Leases:
 
     async def play(self, job: Job, content_type: str, index: int, chunk: bytes) -> None:
         if not self.is_moderated(job):
-            encoded = base64.b64encode(chunk).decode()
-            await self._fenced("play", job, content_type=content_type, index=index, chunk=encoded)
+            await self._fenced("play", job, content_type=content_type, index=index, chunk=chunk)
 
     async def keep(
         self, job: Job, output: Output, run: Run, gpu_seconds: float = 0, share: float = 1

@@ -87,15 +87,16 @@ class Database:
         """Whether the replicas have every change up to `moment`, which is a time on Redis's clock."""
         return not self.replicas.wanted or moment < self._writes.replicated_until
 
-    async def command(self, name: str, *words: str | float) -> Any:
-        """Run a command that only reads."""
+    async def command(self, name: str, *words: str | float, binary: bool = False) -> Any:
+        """Run a command that only reads. With `binary`, its reply stays bytes."""
         with _outages():
-            return await self._reads.ask(name, *words)
+            return await self._reads.ask(name, *words, binary=binary)
 
     async def script(self, name: str, replicated: bool = False, /, **arguments: object) -> Any:
         """Run `lua/NAME.lua`, which sees the arguments as the table `args`. A NAME with a / is a path.
 
-        `replicated` makes a script that only reads wait for the replicas too.
+        `replicated` makes a script that only reads wait for the replicas too. An argument that is bytes
+        comes as `ARGV[4]` instead.
         """
         source = _source(name)
         only_reads = source.startswith("#!lua flags=no-writes")
@@ -104,7 +105,15 @@ class Database:
         waits = self.replicas.wanted and (replicated or not only_reads)
         trips = self._writes if waits else self._reads
         given = {name: value for name, value in arguments.items() if value is not None}
-        words = (0, json.dumps(given), utcformat(datetime.now(UTC)), secrets.token_hex(8), *time_bounds())
+        binary = [given.pop(name) for name, value in arguments.items() if isinstance(value, bytes)]
+        words: tuple[Any, ...] = (
+            0,
+            json.dumps(given),
+            utcformat(datetime.now(UTC)),
+            secrets.token_hex(8),
+            *time_bounds(),
+            *binary,
+        )
         with _outages():
             if name in self._digests:
                 with suppress(exceptions.NoScriptError):  # Redis forgets its scripts when it restarts.

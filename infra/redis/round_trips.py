@@ -2,14 +2,19 @@
 
 import asyncio
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from redis.asyncio import Redis
+from redis.client import NEVER_DECODE
 from redis.exceptions import ReadOnlyError, RedisError
 
 from inkmill.infra.redis.keyspace import Key
 
-Command = tuple[str | bytes | memoryview | bytearray, ...]
+
+class Command(NamedTuple):
+    words: tuple[str | bytes | memoryview | bytearray, ...]
+    binary: bool  # Its reply stays bytes.
+
 
 _REPLICA_MILLISECONDS = 1000
 _WOKEN_AT_ONCE = 2
@@ -34,9 +39,9 @@ class RoundTrips:
         self._answered: deque[tuple[asyncio.Future[Any], Any]] = deque()
         self._traveller: asyncio.Task[None] | None = None
 
-    async def ask(self, name: str, *words: str | float) -> Any:
+    async def ask(self, name: str, *words: str | bytes | float, binary: bool = False) -> Any:
         """Return this command's reply, or raise its error. Another command's error does not affect it."""
-        command = (name, *map(self._encoder.encode, words))
+        command = Command((name, *map(self._encoder.encode, words)), binary)
         reply = asyncio.get_running_loop().create_future()
         self._waiting[reply] = command
         if self._traveller is None or self._traveller.done():
@@ -71,7 +76,8 @@ class RoundTrips:
     async def _send(self, commands: list[Command]) -> list[Any]:
         pipeline = self._redis.pipeline(transaction=False)
         for command in commands:
-            pipeline.pipeline_execute_command(*command)  # type: ignore[no-untyped-call]
+            options = {NEVER_DECODE: True} if command.binary else {}
+            pipeline.pipeline_execute_command(*command.words, **options)  # type: ignore[no-untyped-call]
         if self._replicas:
             pipeline.time()
             # WAIT covers only this connection's last write, and a command that was resent writes nothing.

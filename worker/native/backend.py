@@ -17,6 +17,7 @@ from inkmill.worker.native.ticket import Ticket
 
 _HANG_FACTOR = 20
 _PREVIEW_SECONDS = 0.2
+_MOST_WAITING_STREAMS = 64  # With more that have not begun, a worker is short of memory.
 
 
 class NativeBackend:
@@ -42,6 +43,10 @@ class NativeBackend:
         return self._engine.pace
 
     @property
+    def streams(self) -> int:
+        return self._engine.streams
+
+    @property
     def hung(self) -> bool:
         late = any(due < time.monotonic() for due in self._due.copy().values())
         return late or self.runner.overdue(_HANG_FACTOR, self._hang_seconds)
@@ -54,10 +59,19 @@ class NativeBackend:
         await self.runner.start(on_change)
 
     def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
-        """A worker holds one job in reserve, and one `high` job besides."""
+        """A worker holds one job in reserve, and one `high` job besides. Streams begin at once instead."""
+        if self.streams:
+            return self._room_for_streams(unfinished, waiting)
         if Priority.HIGH in waiting:
             return []
         return [Priority.HIGH] if waiting else list(Priority)
+
+    def _room_for_streams(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
+        if unfinished < self.streams and len(waiting) < _MOST_WAITING_STREAMS:
+            return list(Priority)
+        if unfinished < 2 * self.streams and Priority.HIGH not in waiting:
+            return [Priority.HIGH]
+        return []
 
     def prepare(self, job: Job, files: Sequence[bytes], indexes: Sequence[int]) -> "NativeWork":
         return NativeWork(
@@ -84,6 +98,7 @@ class NativeWork(Ticket):
         super().__init__(task, owner=job.owner, priority=job.priority, alone=job.alone)
         self._backend = backend
         self._job = job
+        self.writes = self.writing
 
     def may_deliver_within(self, seconds: float) -> bool:
         costs = ((sample.steps - sample.step) * sample.step_cost for sample in self.unfinished)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from inkmill.pipeline.engine import Engine, Sample
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.worker.native.scheduler import Batch, next_batch
+from inkmill.worker.native.scheduler import Batch, driest_first, next_batch
 from inkmill.worker.native.slicer import TimeSlicer
 from inkmill.worker.native.ticket import Ticket
 
@@ -79,16 +79,27 @@ class Runner:
         for ticket in self._tickets:
             if ticket.canceled:
                 self._remove(ticket)
-        tickets = self._slicer.order(self._tickets)
-        batch = next_batch(tickets, self._engine.token_budget, self._engine.memory_bytes)
-        self._slicer.charge(tickets, batch)
+        batch = self._next_batch()
         for ticket, _ in batch:
             if not ticket.begun:
-                ticket.begun = True
-                self._notify(self._on_change)
-                with self._failing(ticket), self._watched(ticket.task.cost):
-                    self._engine.start(ticket.task)
-        return [(ticket, sample) for ticket, sample in batch if ticket in self._tickets]
+                self._start(ticket)
+        return [entry for entry in batch if not entry[0].removed]
+
+    def _next_batch(self) -> Batch:
+        engine = self._engine
+        if engine.streams:
+            return next_batch(driest_first(self._tickets), engine.token_budget, engine.memory_bytes)
+        tickets = self._slicer.order(self._tickets)
+        batch = next_batch(tickets, engine.token_budget, engine.memory_bytes)
+        self._slicer.charge(tickets, batch)
+        return batch
+
+    def _start(self, ticket: Ticket) -> None:
+        ticket.begun = True
+        ticket.began_at = time.monotonic()
+        self._notify(self._on_change)
+        with self._failing(ticket), self._watched(ticket.task.cost):
+            self._engine.start(ticket.task)
 
     def _step(self, batch: Batch) -> None:
         if not batch:
@@ -101,7 +112,7 @@ class Runner:
                 self._remove(batch[0][0], error)
                 return
             for ticket, sample in batch:  # one at a time, so that only the culprit fails
-                if ticket in self._tickets:
+                if not ticket.removed:
                     self._step([(ticket, sample)])
             return
         for ticket, _ in batch:
@@ -109,7 +120,7 @@ class Runner:
 
     def _retire(self, batch: Batch) -> None:
         for ticket, sample in batch:
-            if ticket in self._tickets:
+            if (sample.step == sample.steps or ticket.watched) and not ticket.removed:
                 with self._failing(ticket):
                     self._deliver(ticket, sample)
         for ticket in self._tickets:
@@ -125,6 +136,7 @@ class Runner:
             ticket.preview = self._engine.preview(sample)
 
     def _remove(self, ticket: Ticket, error: Exception | None = None) -> None:
+        ticket.removed = True
         self._engine.release(ticket.task)
         with self._wake:
             self._tickets = tuple(other for other in self._tickets if other is not ticket)

@@ -1,11 +1,17 @@
 """Decides which samples share the next step. Plain Python: no device, no Redis, no clock."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from inkmill.pipeline.engine import Sample
 from inkmill.worker.native.ticket import Ticket
 
 Batch = list[tuple[Ticket, Sample]]
+
+
+def driest_first(tickets: Sequence[Ticket]) -> list[Ticket]:
+    """The order for streams: new ones, then those about to run dry, and last those that are far ahead."""
+    return sorted(tickets, key=attrgetter("runs_dry_at"))
 
 
 def next_batch(tickets: Sequence[Ticket], token_budget: int, memory_bytes: int) -> Batch:
@@ -21,7 +27,9 @@ def next_batch(tickets: Sequence[Ticket], token_budget: int, memory_bytes: int) 
     tokens = 0
     admitting = not any(ticket.alone for ticket in started)
     for ticket in sorted(tickets, key=lambda ticket: not ticket.urgent):
-        if ticket.writing and any(other.writing for other, _ in batch):
+        unfinished = ticket.unfinished
+        rows = [sample.tokens for sample in unfinished]
+        if 0 in rows and any(other.writing for other, _ in batch):
             admitting = False
             continue
         if not ticket.begun:
@@ -31,9 +39,9 @@ def next_batch(tickets: Sequence[Ticket], token_budget: int, memory_bytes: int) 
                 continue
             free_bytes -= ticket.task.memory_bytes
             admitting = not ticket.alone
-        for sample in ticket.unfinished:
-            if tokens and sample.tokens and tokens + sample.tokens > token_budget:
+        for sample, more in zip(unfinished, rows, strict=True):
+            if tokens and more and tokens + more > token_budget:
                 return batch
             batch.append((ticket, sample))
-            tokens += sample.tokens
+            tokens += more
     return batch

@@ -19,6 +19,8 @@ class Ticket:
     guest: bool = False  # It takes turns with the jobs that came before it: see guests.py.
     alone: bool = False  # It was in a crash, so it shares the device with nothing.
     begun: bool = False
+    began_at: float = 0.0  # on the monotonic clock
+    removed: bool = False  # The runner is done with it.
     watched: bool = False  # Someone wants previews.
     canceled: bool = False
     preview: Frame | None = None
@@ -41,6 +43,11 @@ class Ticket:
     @property
     def writing(self) -> bool:
         return any(not sample.tokens for sample in self.unfinished)
+
+    @property
+    def runs_dry_at(self) -> float:
+        """When a listener would have heard all of it so far. One that has not begun comes before any."""
+        return self.began_at + self.task.lasts_seconds
 
     @property
     def text(self) -> str:

@@ -140,7 +140,7 @@ local function start(job, claim)
   local due = due_on(claim.worker, job)
   become(job, 'started', {
     token = claim.token, worker_name = claim.worker, attempts = (job.attempts or 0) + 1,
-    begun = claim.begun and 1, left = job.cost, due = due,
+    begun = claim.begun and 1, crowded = claim.crowded and 1 or false, left = job.cost, due = due,
     claimed = now, started = job.started or now,
   })
   redis.call('ZADD', key.leases(), now + claim.lease_seconds, job.id)
@@ -208,6 +208,7 @@ local function give_back(job, charged)
 end
 
 -- The job's worker died or its upstream failed. Any job that it held may be the cause, so each now runs alone.
+-- Hundreds of listeners cannot wait for that, so a job of a crowd is spared once, unless its next attempt is its last.
 local function crash(job, failure)
   count(job, 'crashes')
   settle_claim(job, 'lost')
@@ -215,7 +216,8 @@ local function crash(job, failure)
     if failure then return end_job(job, 'failed', failure) end
     fail(job, 'worker_crashed', 'Its worker crashed or hung in each of ' .. job.attempts .. ' attempts.')
   else
-    save(job, { alone = 1 })
+    local is_spared = job.crowded and not job.spared and job.attempts + 1 < tonumber(job.max_attempts)
+    save(job, { [is_spared and 'spared' or 'alone'] = 1 })
     give_back(job, job.begun)
   end
 end

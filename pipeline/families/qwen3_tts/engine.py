@@ -15,7 +15,7 @@ from pydantic import JsonValue
 from inkmill.pipeline.device.cache import Cache
 from inkmill.pipeline.device.gpus import gib
 from inkmill.pipeline.device.operations import operation
-from inkmill.pipeline.device.timeline import Moment
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.engine import Engine, Frame, Provenance, Sample, Task
 from inkmill.pipeline.errors import GenerationError, InputError
 from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
@@ -28,7 +28,8 @@ from inkmill.pipeline.families.qwen3_tts.task import Speech, SpeechTask, positio
 from inkmill.pipeline.families.qwen3_tts.text import Template
 
 _VOCODER_BYTES = 2**23  # more than an utterance's share of the vocoder, at the published size
-_WARM_UP_ROWS = (8, 64)  # a prompt of each size has kernels of its own
+_WARM_UP_WORDS = (8, 64, 1024)  # a text of each size has kernels of its own
+_SUSTAINED = 0.5  # of the warm-up's speed, once there are long caches, prompts and the host's work
 
 
 @dataclass(eq=False)
@@ -44,27 +45,34 @@ class SpeechEngine(Engine):
     graphs: bool
     model_name: str
     token_budget: int = 1
+    streams: int = 1
     memory_bytes: int = 0
     pace: float = 1.0
 
     def warm_up(self) -> None:
         talker = self.frames.talker
-        sampling = Sampling(1, 50, 1, 50, 1)
         with operation(talker.device, "Try again."):
             if self.graphs:
-                self.frames.record_graphs()
-            if self.cloner and self.graphs:
-                for seconds in (1, 3):
-                    self.cloner.study(
-                        np.zeros(seconds * self.config.codec.input_sample_rate, np.float32), False
-                    )
-            for count in _WARM_UP_ROWS:
-                rows = talker.embed_text([0] * count)
-                utterance = self.frames.open(Prompt(rows, rows), None, sampling, 1, np.random.default_rng(0))
-                Moment(talker.device).wait()
-                began = time.perf_counter()
-                self.frames([utterance])
-                self.pace = (time.perf_counter() - began) / FRAME_COST
+                self._warm_up_graphs()
+            rows = talker.embed_text([0] * 8)
+            sampling = Sampling(1, 50, 1, 50, 1)
+            self.frames(
+                [self.frames.open(Prompt(rows, rows[:1]), None, sampling, 1, np.random.default_rng(0))]
+            )
+            self.pace = min(self.frames.seconds_for(1) for _ in range(2)) / FRAME_COST
+
+    def _warm_up_graphs(self) -> None:
+        """It also finds how many listeners this device can keep supplied."""
+        codec = self.config.codec
+        self.frames.record_graphs(self.token_budget)
+        for count in _WARM_UP_WORDS:
+            self.frames.talker.embed_text([0] * count)
+        if self.cloner:
+            for seconds in (1, 3):
+                self.cloner.study(np.zeros(seconds * codec.input_sample_rate, np.float32), False)
+        played_seconds = self.token_budget * codec.encode_downsample_rate / codec.input_sample_rate
+        seconds = min(self.frames.seconds_for(self.token_budget) for _ in range(2))
+        self.streams = math.ceil(_SUSTAINED * played_seconds / seconds)
 
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]
@@ -104,14 +112,15 @@ class SpeechEngine(Engine):
                     self._begin_part(speech)
         with self._charged(speeches):
             frames = self.frames([speech.utterance for speech in speeches if speech.utterance])
-        if not all(frame.finite for frame in frames):
+        if not all(frame.finite for frame in frames if frame):
             raise GenerationError(
                 "The model's output was not a number (NaN or infinity), so there is no sound. Try another "
                 "seed. If every job does this, the checkpoint is damaged.",
                 code="not_finite",
             )
         for speech, frame in zip(speeches, frames, strict=True):
-            self._advance(speech, frame)
+            if frame:
+                self._advance(speech, frame)
 
     def finish(self, sample: Sample) -> Frame:
         speech = cast(Speech, sample)
@@ -127,21 +136,19 @@ class SpeechEngine(Engine):
     def _begin_part(self, speech: Speech) -> None:
         talker = self.frames.talker
         if speech.lead_in:
-            codes = torch.tensor(speech.lead_in, device=talker.device)
+            codes = upload(torch.tensor(speech.lead_in), talker.device)
             speech.recorded = Recorded(None, talker.codebooks(codes))
         prompt = lay_out(self.config.model, talker, speech.scripts[0], speech.recorded)
         speech.utterance = self.frames.open(
             prompt, speech.recorded, speech.sampling, speech.tokens_left, speech.random
         )
-        Moment(self.frames.talker.device).wait()  # so that its time is not charged to the next frame's batch
 
     def _advance(self, speech: Speech, frame: Spoken) -> None:
         utterance = speech.utterance
         assert utterance
         said_all = frame.codes[0] == self.config.talker.codec_eos_token_id
-        if not said_all and utterance.frames + 1 < len(utterance.uniforms):
-            utterance.frames += 1
-            utterance.state = frame.state
+        if not (said_all or utterance.is_at_limit):
+            utterance.move_on()
             speech.codes.append(frame.codes)
             speech.step = min(len(speech.codes), speech.steps - 1)
             speech.file.add(frame.samples)
@@ -155,5 +162,6 @@ class SpeechEngine(Engine):
         began = time.perf_counter()
         with operation(self.frames.talker.device, "Use a shorter recording or a smaller max_new_tokens."):
             yield
+        share = (time.perf_counter() - began) / len(speeches)
         for speech in speeches:
-            speech.gpu_seconds += (time.perf_counter() - began) / len(speeches)
+            speech.gpu_seconds += share

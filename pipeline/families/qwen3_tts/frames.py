@@ -1,58 +1,79 @@
 """Makes the next frame of many utterances at once, in one CUDA graph where the kernels allow it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from inkmill.pipeline.device.timeline import Moment, download
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
-from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Sampling, Talker
+from inkmill.pipeline.families.qwen3_tts.talker import Sampling, Talker
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels
 from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.networks.audio.vocoder import Vocoder
 
-_GRAPH_SIZES = (MAX_BATCH, 24, 16, 12, 8, 4, 2, 1)  # the largest first, so that the others fit in its memory
-PROMPT_ROWS = 128  # that one replay reads
+_GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+PROMPT_ROWS = 128  # that are read at once where there are no graphs
+_PIECE_ROWS = 16  # Graphs read prompts in pieces of this length, of any mix of utterances.
+_GRAPH_PIECES = (2, 4, 6, 8, 12, 16, 24, 32)
 _LEAST_FRAMES = 2  # before which the end code is barred
-
-
-class _Queued(NamedTuple):
-    """A frame that the device has been asked for."""
-
-    row: Tensor  # its codes and samples, which are on the host once `arrival` has passed
-    state: Tensor
-    arrival: Moment
-
-
-@dataclass(eq=False)
-class Utterance:
-    """One part of a speech while it is being said. It owns all its past, so it can join any batch."""
-
-    talker_cache: Tensor
-    vocoder_cache: Tensor
-    talker_start: int  # the positions of its first frame in those caches
-    vocoder_start: int
-    state: Tensor  # the talker's next input, the first codes that it has said, and the vocoder's history
-    text: Tensor  # what is added to that input in each frame; the last row serves from then on
-    sampling: Sampling
-    uniforms: NDArray[np.float32]  # [frames, codes]
-    frames: int = 0
-    queued: dict[int, _Queued] = field(default_factory=dict)  # by their numbers
 
 
 class Spoken(NamedTuple):
     codes: list[int]
     samples: NDArray[np.float32]
     finite: bool
-    state: Tensor
+
+
+@dataclass
+class _Batch:
+    """Frames that the device has been asked for."""
+
+    rows: Tensor  # each frame's codes, health and samples, which are on the host once `arrival` has passed
+    groups: int
+    arrival: Moment
+
+    @cached_property
+    def frames(self) -> list[Spoken]:
+        self.arrival.wait()
+        rows = self.rows.numpy()
+        codes = rows[:, : self.groups].astype(int).tolist()
+        finite = np.isfinite(rows).all(axis=1).tolist()
+        return list(map(Spoken, codes, rows[:, self.groups + 1 :], finite))
+
+
+@dataclass(eq=False)
+class Utterance:
+    """One part of a speech while it is being said. It owns all its past, so it can join any batch.
+
+    What each frame needs from the host is worked out beforehand, so that a step costs it almost nothing.
+    """
+
+    unread: Tensor | None  # its prompt, until its first batch
+    # The talker's cache, the vocoder's, and a state of one row: the talker's next input, the text that is
+    # added to each later input, the first codes that it has said, and the vocoder's history.
+    past: tuple[Tensor, Tensor, Tensor]
+    tables: NDArray[np.int64]  # [frames, 3, 2]: the address of each of those, and the position in it
+    dials: NDArray[np.float32]  # for each frame, a `Sampling` and a uniform random number for each code
+    frames: int = 0  # that its caller has taken
+    queued: list[tuple[_Batch, int]] = field(default_factory=list)  # the next ones, with their rows
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether its next frame is the last that it may have."""
+        return self.frames + 1 == len(self.dials)
+
+    def move_on(self) -> None:
+        self.frames += 1
+        del self.queued[0]
 
 
 class FrameMaker:
@@ -62,12 +83,13 @@ class FrameMaker:
         self.talker = talker
         self.vocoder = vocoder
         self.runs_ahead = kernels.batches
-        self._batches = kernels.batches
+        self._kernels = kernels
+        self._at_once = kernels.largest_batch if kernels.batches else 1
         self._groups = config.talker.num_code_groups
         self._width = config.talker.hidden_size
         self._vocabulary = config.talker.vocab_size
-        self._graphs: dict[int, Graph[tuple[Tensor, Tensor]]] = {}
-        self._prefill: Graph[Tensor] | None = None
+        self._graphs: dict[int, Graph[Tensor]] = {}
+        self._prefills: dict[int, Graph[Tensor]] = {}
         blank = torch.zeros(1, self._width, dtype=talker.dtype, device=talker.device)
         # It fills a graph's spare rows, and never moves on.
         self._filler = self.open(
@@ -82,143 +104,134 @@ class FrameMaker:
         frames: int,
         random: np.random.Generator,
     ) -> Utterance:
-        """Read a prompt, all but its last row, which is the first frame's input."""
-        start = len(prompt.rows) - 1
-        talker_cache = self.talker.stack.new_cache(start + max(frames, PROMPT_ROWS))
-        self._read(prompt.rows[:-1], talker_cache)
-        last = prompt.rows[-1]
+        """The prompt's last row is the first frame's input. Nothing here waits for the device."""
+        unread, last = prompt.rows.split([len(prompt.rows) - 1, 1])
+        talker_cache = self.talker.stack.new_cache(len(unread) + max(frames, PROMPT_ROWS))
         vocoder_cache = self.vocoder.new_cache()
-        history = last.new_zeros(self.vocoder.history_size)
+        history_size = self.vocoder.history_size
+        state = functional.pad(
+            torch.cat([last, prompt.trailing], dim=1), (0, self._vocabulary + history_size)
+        )
         played = 0
         if recorded and recorded.vocoder_cache is not None:
             assert recorded.frames is not None
             assert recorded.vocoder_history is not None
             vocoder_cache.copy_(recorded.vocoder_cache)
-            history = recorded.vocoder_history
+            state[0, -history_size:] = recorded.vocoder_history
             played = len(recorded.frames)
-        return Utterance(
-            talker_cache,
-            vocoder_cache,
-            start,
-            played,
-            state=torch.cat([last, last.new_zeros(self._vocabulary), history]),
-            text=torch.cat([torch.zeros_like(last)[None], prompt.trailing]),
-            sampling=sampling,
-            uniforms=random.random((frames, self._groups), dtype=np.float32),
-        )
+        past = (talker_cache, vocoder_cache, state)
+        moves = np.arange(frames)[:, None, None] * [[0, 1], [0, 1], [0, 0]]
+        dials = np.empty((frames, len(sampling) + self._groups), dtype=np.float32)
+        dials[:, : len(sampling)] = sampling
+        dials[:_LEAST_FRAMES, : len(sampling)] = sampling._replace(end_bias=-np.inf)
+        dials[:, len(sampling) :] = random.random((frames, self._groups), dtype=np.float32)
+        return Utterance(unread, past, moves + Places.rows(past, [len(unread), played, 0]), dials)
 
-    def record_graphs(self) -> None:
+    def record_graphs(self, largest_batch: int) -> None:
+        """The largest come first, so that the others fit in their memory."""
         pool = torch.cuda.graph_pool_handle()
-        rows = self._filler.text.new_zeros(1, PROMPT_ROWS, self._width)
-        places = Places.of([self._filler.talker_cache], [0])
-        self._prefill = Graph(partial(self.talker.stack, rows, places), (places.table, rows), pool)
-        for size in _GRAPH_SIZES:
-            utterances = [self._filler] * size
-            states, dials, tables = self._upload(utterances)
-            forward = partial(self._forward, utterances, states, dials, tables)
-            self._graphs[size] = Graph(forward, (dials, tables, states), pool)
+        device = self.talker.device
+        self._at_once = largest_batch
+        for size in [largest_batch, *(size for size in reversed(_GRAPH_SIZES) if size < largest_batch)]:
+            fillers = [self._filler] * size
+            dials, tables = (each.to(device) for each in _inputs(fillers))
+            self._graphs[size] = Graph(partial(self._forward, fillers, dials, tables), (dials, tables), pool)
+        cache = self._filler.past[0]
+        for pieces in reversed(_GRAPH_PIECES):
+            rows = cache.new_zeros(pieces, _PIECE_ROWS, self._width)
+            places = Places.of([cache] * pieces, [0] * pieces)
+            self._prefills[pieces] = Graph(
+                partial(self.talker.stack, rows, places), (places.table, rows), pool
+            )
 
-    def __call__(self, utterances: Sequence[Utterance]) -> list[Spoken]:
-        """Each utterance's next frame. No utterance moves on until its caller gives it the new state.
+    def seconds_for(self, size: int) -> float:
+        """How long a frame of so many utterances takes."""
+        began = Moment(self.talker.device)
+        ended = self._make([self._filler] * size).arrival
+        ended.wait()
+        return ended.seconds_since(began)
+
+    def __call__(self, utterances: Sequence[Utterance]) -> list[Spoken | None]:
+        """Each utterance's next frame, which stays its next until its caller has it move on.
 
         A frame needs nothing from the host that depends on the one before. So with `runs_ahead`, the frame
-        after it is queued before the wait, and the GPU stays busy while the host deals with this one.
+        after it is queued before the wait, and the GPU stays busy while the host deals with this one. A
+        newcomer joins that later batch, which is far cheaper than one of its own, and has no frame yet.
         """
-        self._queue(utterances)
+        if not (self.runs_ahead and any(each.queued for each in utterances)):
+            self._queue([each for each in utterances if not each.queued])
+        due = [each.queued[0] if each.queued else None for each in utterances]
         if self.runs_ahead:
-            self._queue([_moved_on(each) for each in utterances if each.frames + 1 < len(each.uniforms)])
-        return [self._collect(utterance) for utterance in utterances]
+            self._queue([each for each in utterances if len(each.queued) < (1 if each.is_at_limit else 2)])
+        return [place[0].frames[place[1]] if place else None for place in due]
 
     def _queue(self, utterances: Sequence[Utterance]) -> None:
-        waiting = [utterance for utterance in utterances if utterance.frames not in utterance.queued]
-        size = MAX_BATCH if self._batches else 1
-        for start in range(0, len(waiting), size):
-            self._run(waiting[start : start + size])
+        self._read_prompts([each for each in utterances if each.unread is not None])
+        for start in range(0, len(utterances), self._at_once):
+            members = utterances[start : start + self._at_once]
+            batch = self._make(members)
+            for row, utterance in enumerate(members):
+                utterance.queued.append((batch, row))
 
-    def _collect(self, utterance: Utterance) -> Spoken:
-        utterance.queued.pop(utterance.frames - 1, None)
-        queued = utterance.queued[utterance.frames]
-        queued.arrival.wait()
-        row = queued.row.numpy()
-        codes = row[: self._groups].astype(int).tolist()
-        return Spoken(codes, row[self._groups + 1 :], bool(np.isfinite(row).all()), queued.state)
-
-    def _read(self, rows: Tensor, cache: Tensor) -> None:
-        """Put the keys and values of a prompt's rows into a new cache."""
-        for start in range(0, len(rows), PROMPT_ROWS):
-            piece = rows[None, start : start + PROMPT_ROWS]
-            if not self._prefill:
-                self.talker.stack(piece, Places.of([cache], [start]))
+    def _read_prompts(self, utterances: Sequence[Utterance]) -> None:
+        """Put the keys and values of their prompts into their caches."""
+        pieces = []
+        table = []
+        for utterance in utterances:
+            rows = utterance.unread
+            cache = utterance.past[0]
+            assert rows is not None
+            if self._prefills:
+                # No row attends to the zeros past the end, and frames overwrite their keys.
+                pieces.append(functional.pad(rows, (0, 0, 0, -len(rows) % _PIECE_ROWS)))
+                table += [[cache.data_ptr(), start] for start in range(0, len(rows), _PIECE_ROWS)]
                 continue
-            # The rows past the end are zeros. No row attends to them, and frames overwrite their keys.
-            self._prefill.inputs[-1].zero_()[:, : piece.shape[1]] = piece
-            self._prefill(torch.tensor(Places.rows([cache], [start])))
+            for start in range(0, len(rows), PROMPT_ROWS):
+                self.talker.stack(rows[None, start : start + PROMPT_ROWS], Places.of([cache], [start]))
+        if table:
+            self._read_pieces(torch.cat(pieces).view(-1, _PIECE_ROWS, self._width), table)
+        for utterance in utterances:
+            utterance.unread = None
 
-    def _run(self, utterances: Sequence[Utterance]) -> None:
+    def _read_pieces(self, pieces: Tensor, table: list[list[int]]) -> None:
+        most = _GRAPH_PIECES[-1]
+        for start in range(0, len(table), most):
+            entries = table[start : start + most]
+            size = min(size for size in _GRAPH_PIECES if size >= len(entries))
+            spare = Places.rows(self._filler.past[:1], [0]) * (size - len(entries))
+            graph = self._prefills[size]
+            graph.inputs[-1][: len(entries)] = pieces[start : start + most]
+            graph(torch.tensor(entries + spare).pin_memory())
+
+    def _make(self, utterances: Sequence[Utterance]) -> _Batch:
         count = len(utterances)
+        device = self.talker.device
         if self._graphs:
             size = min(size for size in self._graphs if size >= count)
-            graph = self._graphs[size]
-            pieces, dials, tables = self._gather([*utterances, *[self._filler] * (size - count)])
-            torch.cat(pieces, out=graph.inputs[-1])
-            results, new_states = graph(dials.pin_memory(), tables.pin_memory())
+            inputs = _inputs([*utterances, *[self._filler] * (size - count)])
+            rows = self._graphs[size](*(each.pin_memory() for each in inputs))
         else:
-            results, new_states = self._forward(utterances, *self._upload(utterances))
-        kept = new_states[:count].clone().unbind()
-        rows = download(results[:count]).unbind()
-        arrival = Moment(self.talker.device)
-        for utterance, row, state in zip(utterances, rows, kept, strict=True):
-            utterance.queued[utterance.frames] = _Queued(row, state, arrival)
+            rows = self._forward(utterances, *(each.to(device) for each in _inputs(utterances)))
+        return _Batch(download(rows[:count]), self._groups, Moment(device))
 
-    def _gather(self, utterances: Sequence[Utterance]) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The utterances' states in pieces, their sampling settings (dials), and their caches' addresses."""
-        pieces = []
-        dials = np.empty((len(utterances), len(Sampling._fields) + self._groups), dtype=np.float32)
-        for row, utterance in zip(dials, utterances, strict=True):
-            pieces += [utterance.text[min(utterance.frames, len(utterance.text) - 1)], utterance.state]
-            sampling = utterance.sampling
-            if utterance.frames < _LEAST_FRAMES:
-                sampling = sampling._replace(end_bias=-np.inf)
-            row[: len(sampling)] = sampling
-            row[len(sampling) :] = utterance.uniforms[utterance.frames]
-        tables = [Places.rows(caches, positions) for caches, positions in _places(utterances)]
-        return pieces, torch.from_numpy(dials), torch.tensor(tables)
-
-    def _upload(self, utterances: Sequence[Utterance]) -> tuple[Tensor, Tensor, Tensor]:
-        pieces, dials, tables = self._gather(utterances)
-        return torch.cat(pieces), dials.to(self.talker.device), tables.to(self.talker.device)
-
-    def _forward(
-        self, utterances: Sequence[Utterance], states: Tensor, dials: Tensor, tables: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """One row of codes and samples for each utterance, and its new state."""
-        talker_places, vocoder_places = (
-            Places(caches, positions, table)
-            for (caches, positions), table in zip(_places(utterances), tables, strict=True)
-        )
+    def _forward(self, utterances: Sequence[Utterance], dials: Tensor, tables: Tensor) -> Tensor:
+        """One row of codes and samples for each utterance, whose past moves on by that frame."""
+        pasts = zip(*(each.past for each in utterances), strict=True)
+        positions = _inputs(utterances)[1][..., 1].tolist()
+        talker_places, vocoder_places, states = map(Places, pasts, positions, tables)
         sizes = [self._width, self._width, self._vocabulary, self.vocoder.history_size]
-        text, sound, said, history = states.view(len(utterances), -1).split(sizes, dim=1)
-        codes, health = self.talker.next_codes((text + sound)[:, None], talker_places, said, dials)
+        x, text, said, history = self._kernels.load_rows(states).split(sizes, dim=1)
+        codes, health = self.talker.next_codes(x.contiguous()[:, None], talker_places, said, dials)
         samples, history = self.vocoder(codes[:, None], vocoder_places, history)
         said = said.scatter(1, codes[:, :1], 1)
-        results = torch.cat([codes.float(), health, samples], dim=1)
-        return results, torch.cat([self.talker.codebooks(codes), said, history], dim=1)
+        x = text + self.talker.codebooks(codes)
+        self._kernels.store_rows(states, torch.cat([x, text, said, history], dim=1))
+        return torch.cat([codes.float(), health, samples], dim=1)
 
 
-def _moved_on(utterance: Utterance) -> Utterance:
-    """The utterance as it will be after its next frame. Both share their caches and their queued frames."""
-    return replace(utterance, frames=utterance.frames + 1, state=utterance.queued[utterance.frames].state)
-
-
-def _places(utterances: Sequence[Utterance]) -> list[tuple[list[Tensor], list[int]]]:
-    """The caches and the positions in them, first for the talker and then for the vocoder."""
-    return [
-        (
-            [each.talker_cache for each in utterances],
-            [each.talker_start + each.frames for each in utterances],
-        ),
-        (
-            [each.vocoder_cache for each in utterances],
-            [each.vocoder_start + each.frames for each in utterances],
-        ),
-    ]
+def _inputs(utterances: Sequence[Utterance]) -> tuple[Tensor, Tensor]:
+    """The dials and the three tables for the first frame of each that is not yet queued."""
+    frames = [(each, each.frames + len(each.queued)) for each in utterances]
+    dials = np.array([each.dials[frame] for each, frame in frames])
+    tables = np.array([each.tables[frame] for each, frame in frames])
+    return torch.from_numpy(dials), torch.from_numpy(tables.swapaxes(0, 1).copy())

@@ -16,7 +16,7 @@ from inkmill.pipeline.families.qwen3_tts.cloning import Cloner
 from inkmill.pipeline.families.qwen3_tts.config import Config, StackConfig
 from inkmill.pipeline.families.qwen3_tts.engine import SpeechEngine
 from inkmill.pipeline.families.qwen3_tts.frames import FrameMaker
-from inkmill.pipeline.families.qwen3_tts.talker import MAX_BATCH, Talker
+from inkmill.pipeline.families.qwen3_tts.talker import Talker
 from inkmill.pipeline.families.qwen3_tts.text import Template
 from inkmill.pipeline.kernels.decode.select import decode_kernels
 from inkmill.pipeline.kernels.graphs import Graph
@@ -39,8 +39,8 @@ _TRIAL_STACK = StackConfig(
     hidden_size=2048, intermediate_size=6144, num_hidden_layers=8, num_key_value_heads=8
 )
 _CODEC = "speech_tokenizer"
-_PLAIN_BATCH = 4  # the plain kernels take sequences in turn, so a larger batch would only slow each of them
-_WORKSPACE_BYTES = 2**30  # for the graphs, and for studying a recording
+_WORKSPACE_BYTES = 2**30  # for reading prompts, and for studying a recording
+_STREAM_BYTES = 6 * 2**20  # of the graphs' memory, for each stream of the largest batch
 
 
 def load_engine(checkpoint: Checkpoint, template: Template, options: EngineOptions) -> SpeechEngine:
@@ -93,7 +93,8 @@ def assemble(
         )
 
     room = free_bytes(device, options.memory_gib)
-    room = max(room - _WORKSPACE_BYTES, room // 2)
+    batch = max(1, min(kernels.largest_batch, room // 8 // _STREAM_BYTES))
+    room = max(room - _WORKSPACE_BYTES - batch * _STREAM_BYTES, room // 2)
     cache_bytes = min(int(options.cache_gib * 2**30), room // 8) if cloner else 0
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     return SpeechEngine(
@@ -103,7 +104,8 @@ def assemble(
         cloner,
         Cache(cache_bytes),
         Provenance(checkpoint.commit, name, precision, precision),
-        token_budget=MAX_BATCH if kernels.batches else _PLAIN_BATCH,
+        token_budget=batch,
+        streams=batch,
         memory_bytes=room - cache_bytes,
         graphs=kernels.batches,
         model_name=options.model_name,

@@ -46,7 +46,7 @@ class Script:
 @dataclass(frozen=True)
 class Prompt:
     rows: Tensor  # read before the first frame
-    trailing: Tensor  # a text vector for each later frame; the last one serves from then on
+    trailing: Tensor  # one row, which is added to the input of each later frame
 
 
 def lay_out(config: ModelConfig, talker: Talker, script: Script, recorded: Recorded | None) -> Prompt:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear
 from inkmill.pipeline.kernels.pack import Places
@@ -14,7 +15,6 @@ from inkmill.pipeline.networks.audio.codebooks import Codebooks, take_linear
 from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.stored import Weights
 
-MAX_BATCH = 32
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary, of which it may only ever say the end code
 
 
@@ -72,22 +72,21 @@ class Talker:
             functional.linear(table, narrow.weight, narrow.bias) for table in tables[:-1]
         ]
         # The predictor forgets everything between frames, so all sequences share these.
-        self._scratch = Places.of(
-            [self._predictor.new_cache(groups) for _ in range(MAX_BATCH)], [0] * MAX_BATCH
-        )
+        caches = [self._predictor.new_cache(groups) for _ in range(kernels.largest_batch)]
+        self._scratch = Places.of(caches, [0] * len(caches))
 
         self._barred = torch.zeros(config.vocab_size, device=self.device)
         self._barred[-_CONTROL_CODES:] = -torch.inf
         self._barred[config.codec_eos_token_id] = 0
 
     def embed_text(self, ids: list[int]) -> Tensor:
-        x = self._words[torch.tensor([ids], device=self.device)]
+        x = self._words[upload(torch.tensor([ids]), self.device)]
         for layer in self._text_layers:
             x = self._kernels.linear(x, layer)
         return x[0]
 
     def embed_controls(self, ids: list[int]) -> Tensor:
-        return self.codebooks.first[torch.tensor(ids, device=self.device)]
+        return self.codebooks.first[upload(torch.tensor(ids), self.device)]
 
     def next_codes(self, x: Tensor, places: Places, said: Tensor, dials: Tensor) -> tuple[Tensor, Tensor]:
         """One frame's codes for each sequence, and a number that is finite unless the model has failed.

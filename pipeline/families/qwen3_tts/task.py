@@ -135,6 +135,10 @@ class SpeechTask(Task):
     def gpu_seconds(self) -> float:
         return self.speech.gpu_seconds
 
+    @property
+    def lasts_seconds(self) -> float:
+        return self.speech.file.seconds
+
 
 def prepare(
     config: Config,

@@ -74,8 +74,16 @@ __device__ float warp_sum(float value) {
   return value;
 }
 
-// `Linear` in plain.py. A block makes 16 outputs of 16 rows. A sum does not care in which order its channels
-// come, so each thread loads eight neighbouring channels straight into the tensor cores' operands.
+// Four threads hold 32 channels, eight each. This leaves the first 16 in their x and y, and the rest in z and w.
+__device__ uint4 in_sixteens(uint4 own) {
+  const bool is_late = threadIdx.x & 2;
+  const unsigned first = __shfl_xor_sync(ALL_LANES, is_late ? own.x : own.z, 2);
+  const unsigned second = __shfl_xor_sync(ALL_LANES, is_late ? own.y : own.w, 2);
+  return is_late ? uint4{first, second, own.z, own.w} : uint4{own.x, own.y, first, second};
+}
+
+// `Linear` in plain.py. A block makes 16 outputs of 16 rows, and loads straight into the tensor cores' operands.
+// Those add 16 channels at a time with one rounding, so only which 16 go together matters, and not their order.
 // The warps take chunks in turn, and their sums are then added in order. crowd.cu keeps to this order.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     linear(const bf16* x, const bf16* weight, const bf16* bias, const bf16* residual, void* out, int rows,
@@ -134,10 +142,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       }
 #pragma unroll
       for (int i = 0; i < AHEAD; ++i) {
-        const uint4 upper = weights[i][0], lower = weights[i][1], value = values[i];
+        if (half || start + i / 2 * WARPS * CHUNK >= inner) break;
+        weights[i][0] = in_sixteens(weights[i][0]);
+        weights[i][1] = in_sixteens(weights[i][1]);
+      }
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) {
+        if (start + i / 2 * WARPS * CHUNK >= inner) break;
+        const uint4 upper = weights[i][0], lower = weights[i][1], value = in_sixteens(values[i]);
         mma(sums[half], upper.x, lower.x, upper.y, lower.y, value.x, value.y);
         mma(sums[half], upper.z, lower.z, upper.w, lower.w, value.z, value.w);
-        squares[half] += squares_of(value);
+        squares[half] += squares_of(values[i]);
       }
     }
   }
@@ -178,15 +193,18 @@ struct alignas(2 * EACH) Slice {
 
   __device__ void load(const bf16* head) {
     const unsigned* from = (const unsigned*)head + threadIdx.x % 32 * (EACH / 2);
-#pragma unroll
-    for (int i = 0; i < EACH / 2; ++i) pairs[i] = __ldcg(from + i);
+    if constexpr (EACH == 4) {
+      *(uint2*)pairs = __ldcg((const uint2*)from);
+    } else {
+      pairs[0] = __ldcg(from);
+    }
   }
 
   __device__ float operator[](int i) const { return i % 2 ? high(pairs[i / 2]) : low(pairs[i / 2]); }
 };
 
-// `DecodeKernels.attend`. A block takes one head of one row. The earlier keys are dealt into `shares`, which
-// are summed apart. A lone stream has a warp for each share, and in a crowd each warp takes many.
+// `DecodeKernels.attend`. A block takes one head of one row. Runs of earlier keys are dealt into `shares`,
+// which are summed apart. A lone stream has a warp for each share, and in a crowd each warp takes many.
 template <int EACH>
 __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequencies, const long long* table,
                        bf16* out, int layer, int offset, int length, int layers, int heads, int key_heads,
@@ -208,28 +226,29 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
     sincosf(position * frequencies[lane * EACH + i], sines + i, cosines + i);
     for (int side = 0; side < 2; ++side) own_gains[side][i] = gains ? widen(gains[side * HEAD + lane * EACH + i]) : 1;
   }
-  wait_for_previous();
-
-  const bf16* own = qkv + size_t(row) * (heads * HEAD + 2 * width);
   Slice<EACH> raw[2], value, keys[AHEAD] = {}, values[AHEAD] = {};
-  raw[0].load(own + head * HEAD);
-  raw[1].load(own + (heads + key_head) * HEAD);
-  value.load(own + (heads + key_head) * HEAD + width);
   auto fetch_keys = [&](int start) {
     int slot = start % ring;
 #pragma unroll
     for (int j = 0; j < AHEAD; ++j) {
       keys[j] = values[j] = {};
-      if (start + j * shares < position) {
+      if (start + j < position) {
         keys[j].load(cache + slot * stride);
         values[j].load(cache + slot * stride + width);
       }
-      slot += shares;
-      if (slot >= ring) slot -= ring;
+      if (++slot == ring) slot = 0;
     }
   };
   const int oldest = max(position + 1 - window, 0);
-  if (reads) fetch_keys(oldest + warp);
+  // A lone row's earlier keys were stored before the last Triton kernel, which lets none start until it has waited.
+  if (reads && stores) fetch_keys(oldest + AHEAD * warp);
+  wait_for_previous();
+
+  const bf16* own = qkv + size_t(row) * (heads * HEAD + 2 * width);
+  raw[0].load(own + head * HEAD);
+  raw[1].load(own + (heads + key_head) * HEAD);
+  value.load(own + (heads + key_head) * HEAD + width);
+  if (reads && !stores) fetch_keys(oldest + AHEAD * warp);
 
   float rotated[2][EACH];  // the query and the key, normed and with their rotary position
 #pragma unroll
@@ -267,8 +286,8 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
     float total[EACH];
     for (int i = 0; i < EACH; ++i) total[i] = mass * value[i];
 #pragma unroll 1
-    for (int start = oldest + share; start < position; start += AHEAD * shares) {
-      if (start > oldest + warp) fetch_keys(start);
+    for (int start = oldest + AHEAD * share; start < position; start += AHEAD * shares) {
+      if (start > oldest + AHEAD * warp) fetch_keys(start);
       float scores[AHEAD];
       float higher = peak;
 #pragma unroll
@@ -276,7 +295,7 @@ __device__ void attend(const bf16* qkv, const bf16* gains, const float* frequenc
         float score = 0;
         for (int i = 0; i < EACH; ++i) score = fmaf(rotated[0][i], keys[j][i], score);
         score = warp_sum(score);
-        scores[j] = start + j * shares < position ? score : -3e38f;
+        scores[j] = start + j < position ? score : -3e38f;
         higher = fmaxf(higher, scores[j]);
       }
       const float decay = __expf(peak - higher);

@@ -1,6 +1,7 @@
 """The decode kernels on Hopper: short products and attention in CUDA, and the rest in Triton."""
 
 import ctypes
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -18,7 +19,7 @@ from inkmill.pipeline.kernels.decode.plain import (
 )
 from inkmill.pipeline.kernels.pack import Places
 
-OPTIONS = ("--gpu-architecture=sm_90", "--std=c++17")
+OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
 _TILE = 16
 _CHUNK = 64
 _PROCESSORS = 132
@@ -36,14 +37,13 @@ class Tiling(NamedTuple):
 
     rows: int
     outputs: int
-    tall: int  # a warp's rows, in sixteens
     stages: int
 
     def blocks(self, rows: int, outputs: int) -> int:
         return -(-rows // self.rows) * (outputs // self.outputs)
 
 
-TILINGS = (Tiling(128, 128, 4, 4), Tiling(64, 128, 2, 4), Tiling(64, 64, 2, 6), Tiling(32, 64, 1, 8))
+TILINGS = (Tiling(64, 32, 8), Tiling(64, 64, 6), Tiling(128, 64, 4), Tiling(64, 128, 4), Tiling(128, 128, 5))
 
 
 def source() -> str:
@@ -51,13 +51,16 @@ def source() -> str:
     return "\n".join([*files, *(f"CROWD{tuple(tiling)}" for tiling in TILINGS)])
 
 
+@cache
 def _tiling(rows: int, outputs: int) -> Tiling | None:
-    """The largest tiles that give most processors a block. A few rows have none, and use hopper.cu."""
-    for tiling in TILINGS:
-        fits = outputs % tiling.outputs == 0 and 4 * rows >= 3 * tiling.rows
-        if fits and tiling.blocks(rows, outputs) >= 0.7 * _PROCESSORS:
-            return tiling
-    return None
+    """The tiles with which the busiest processor fetches least. A small product needs none."""
+
+    def fetched(tiling: Tiling) -> int:
+        return -(-tiling.blocks(rows, outputs) // _PROCESSORS) * (tiling.rows + tiling.outputs)
+
+    if rows <= _TILE or -(-rows // _TILE) * outputs // _TILE <= 2 * _PROCESSORS:
+        return None
+    return min((tiling for tiling in TILINGS if outputs % tiling.outputs == 0), key=fetched, default=None)
 
 
 def _warps(blocks: int, shares: int) -> int:
@@ -91,7 +94,7 @@ class HopperDecodeKernels(FusedDecodeKernels):
             launch = _Launch(
                 "_".join(["crowd", *map(str, tiling)]),
                 tiling.blocks(rows, outputs),
-                threads=tiling.rows * tiling.outputs // (16 * tiling.tall),
+                threads=2 * tiling.rows,
                 shared_bytes=tiling.stages * (tiling.rows + tiling.outputs) * 2 * _CHUNK,
             )
         self._launch(
@@ -125,7 +128,7 @@ class HopperDecodeKernels(FusedDecodeKernels):
         sequences, length, _ = qkv.shape
         out = torch.empty(sequences, length, shape.heads * shape.head_dim, dtype=qkv.dtype, device=qkv.device)
         blocks = sequences * length * shape.heads
-        shares = 16 if shape.window > 32 and length == 1 else min(4, shape.ring)
+        shares = 16 if shape.window > 32 and length == 1 else 2
         sizes = [places.caches[0].shape[1], shape.heads, shape.key_heads, shape.window, shape.ring, shares]
         for stores, reads in attention_passes(length):
             self._launch(

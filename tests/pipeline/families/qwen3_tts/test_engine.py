@@ -53,14 +53,16 @@ def test_a_job_gives_the_same_bytes_alone_and_in_a_batch_that_others_join_and_le
     assert [speech.encode().data for speech in speeches] == alone
 
 
-def test_the_next_frame_is_queued_before_the_host_reads_this_one(engine, monkeypatch):
+def test_the_next_frame_is_queued_before_the_host_reads_this_one_and_a_newcomer_joins_it(engine, monkeypatch):
     monkeypatch.setattr(engine.frames, "runs_ahead", True)
-    speech = start(engine, max_new_tokens=4)
-    queued = []
-    for _ in range(3):
-        engine.step([speech])
-        queued.append(sorted(speech.utterance.queued))
-    assert queued == [[0, 1], [1, 2], [2, 3]]
+    first = start(engine, max_new_tokens=4)
+    engine.step([first])
+    assert (len(first.codes), len(first.utterance.queued)) == (1, 1)
+    second = start(engine, max_new_tokens=4)
+    engine.step([first, second])
+    assert (len(first.codes), len(second.codes)) == (2, 0)
+    engine.step([first, second])
+    assert (len(first.codes), len(second.codes)) == (3, 1)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="benchmarks.speech checks this on a GPU")
@@ -79,12 +81,21 @@ def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(tmp_pa
     engine.step(speeches[:1])
     utterances = [speech.utterance for speech in speeches]
     with torch.inference_mode():
-        copies = [replace(utterance, queued={}) for utterance in utterances]
+        engine.frames._read_prompts(utterances[1:])
+        copies = list(map(copied, utterances))
         pairs = list(zip(fused.frames(copies), engine.frames(utterances), strict=True))
     for fast, plain in pairs:
         assert fast.codes == plain.codes
         np.testing.assert_allclose(fast.samples, plain.samples, atol=1e-5)
-        torch.testing.assert_close(fast.state, plain.state, atol=1e-4, rtol=1e-4)
+    for copy, utterance in zip(copies, utterances, strict=True):
+        torch.testing.assert_close(copy.past[-1], utterance.past[-1], atol=1e-4, rtol=1e-4)
+
+
+def copied(utterance):
+    past = tuple(tensor.clone() for tensor in utterance.past)
+    tables = utterance.tables.copy()
+    tables[..., 0] = [tensor.data_ptr() for tensor in past]
+    return replace(utterance, past=past, tables=tables, queued=[])
 
 
 def test_a_temperature_of_0_and_a_top_k_of_1_are_greedy_in_both_stages(engine):
