@@ -1,4 +1,4 @@
-"""Speech through the queue, with one worker: for one listener, for a steady stream of them, and for a crowd."""
+"""Speech through the queue, with one worker: for one listener, a steady stream of them, and a crowd."""
 
 import asyncio
 import hashlib

@@ -100,7 +100,7 @@ def frames(report, engine, tensors, profile):
 
 
 def list_kernels(engine, size):
-    """Of a step in the middle of the speech. Kernels overlap, so each counts from the end of the one before."""
+    """Of a step halfway through. Kernels overlap, so each counts from the end of the one before."""
     speeches = [start(engine, seed) for seed in range(size)]
     for _ in range(60):
         engine.step(speeches)
@@ -130,7 +130,7 @@ def served(report, service, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["frames", "served"], help="any of frames, accuracy, served and killed"
+        "parts", nargs="*", default=["frames", "served"], help="frames, accuracy, served or killed"
     )
     parser.add_argument("--kernels", choices=["hopper", "fused"])
     parser.add_argument(

@@ -28,13 +28,15 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     kernels = FusedDecodeKernels()
     kernels.overlap = capability == 90
-    for length, outputs in [(1, 1024), (1, 4096), (99, 4096)]:
+    for length, outputs in [(1, 1024), (1, 4096), (99, 4096), (999, 4096)]:
         kernels.linear(
             empty(2, length, 2048), Linear(empty(outputs, 2048), norm_eps=1e-6, activation="swiglu")
         )
     shape = Attention(16, 8, 128, torch.empty(128), 1e-6, 32768, 32768)
     kernels.attend(empty(1, 1, 4096), shape, empty(2, 128), Places.of([empty(9, 28, 2, 8, 128)], [0]), 0, 0)
-    kernels.snake(empty(1, 9, 96), torch.empty(2, 96))
+    kernels.snake(empty(1, 9, 96), torch.empty(2, 96), empty(1, 6, 96))
+    states = Places.of([empty(1, 4096)], [0])
+    kernels.store_rows(states, kernels.load_rows(states))
     kernels.sample(torch.empty(2, 3072), *torch.empty(2, 3).unbind(dim=1))
     print(json.dumps(shared_bytes))
 
