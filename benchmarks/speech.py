@@ -22,7 +22,7 @@ from inkmill.pipeline.kernels.pack import Places
 
 
 def start(engine, seed):
-    task = engine.prepare(JOB | {"seed": seed}, [], owner="owner", indexes=[0])
+    task = engine.prepare(JOB | {"seed": seed, "output_format": "pcm"}, [], owner="owner", indexes=[0])
     engine.start(task)
     return task.speech
 
@@ -63,28 +63,33 @@ def floor_ms(tensors, groups):
 
 @torch.inference_mode()
 def accuracy(report, engine, exact):
-    """How far each stage is from fp32, given the same input. Plain torch in bf16 is about 0.025 away."""
-    codes = torch.randint(2048, (1, 32, 16), device="cuda")
-    rows = torch.randint(2048, (1, 128, 16), device="cuda")  # as many as a prompt is read in
-    results = []
-    for frames in (engine.frames, exact.frames):
-        talker, vocoder = frames.talker, frames.vocoder
-        hidden = talker.stack(talker.codebooks(rows) / 4, Places.of([talker.stack.new_cache(128)], [0]))
-        history = hidden.new_zeros(1, vocoder.history_size)
-        results.append((hidden.float(), vocoder(codes, Places.of([vocoder.new_cache()], [0]), history)[0]))
-    for stage, ours, theirs in zip(("talker", "vocoder"), *results, strict=True):
-        report.add(f"the {stage}'s error against fp32", float((ours - theirs).norm() / theirs.norm()))
+    """How far each stage is from fp32, given the same input: the last layer's keys and values, and the sound."""
+    speeches = [start(each, 0) for each in (engine, exact)]
+    rows = len(speeches[0].utterance.unread) + 1
+    caches = [speech.utterance.past[0][:rows] for speech in speeches]
+    exact.step(speeches[1:])
+    speak(engine, speeches[:1])
+    codes = torch.tensor([speeches[0].codes[:32]], device="cuda")
+    vocoder = exact.frames.vocoder
+    history = torch.zeros(1, vocoder.history_size, device="cuda")
+    sound = vocoder(codes, Places.of([vocoder.new_cache()], [0]), history)[0][0].clip(-1, 1)
+    heard = np.frombuffer(speeches[0].encode().data, "<i2")[: len(sound)] / 32767
+    pairs = {
+        "talker": [cache[:, -1].float() for cache in caches],
+        "vocoder": [torch.tensor(heard), sound.cpu()],
+    }
+    for stage, (ours, theirs) in pairs.items():
+        report.add(
+            f"the {stage}'s error against fp32", float((ours - theirs).norm() / theirs.norm()), at_most=0.05
+        )
 
 
 def frames(report, engine, tensors, profile):
-    began = time.perf_counter()
-    engine.warm_up()
-    report.add("seconds to warm up", time.perf_counter() - began)
     alone = start(engine, 0)
     floor, facts = floor_ms(tensors, engine.config.talker.num_code_groups)
     report.add("a frame alone, ms", speak(engine, [alone]), floor_ms=floor, **facts)
     speeds = []
-    for size in (8, 32, 64, 128, 256, 512):
+    for size in (8, 64, 512):
         if size <= engine.token_budget:
             began = time.perf_counter()
             frame_ms = speak(engine, [start(engine, seed) for seed in range(size)])
@@ -149,11 +154,16 @@ def main():
         size = speech_checkpoint.SMALL | {"codes": 2048} if args.small else speech_checkpoint.PUBLISHED
         folder = write_configuration(Path(scratch, "speech"), "custom_voice", size)
         engine, tensors = random_engine(folder, endless=True, device=device, kernels=args.kernels)
+        if {"frames", "accuracy"} & set(args.parts):
+            began = time.perf_counter()
+            engine.warm_up()
+            report.add("seconds to warm up", time.perf_counter() - began)
         if "frames" in args.parts:
             frames(report, engine, tensors, args.profile)
         if "accuracy" in args.parts:
             exact, _ = random_engine(folder, endless=True, device=device, precision="fp32")
             accuracy(report, engine, exact)
+            del exact
         if {"served", "killed"} & set(args.parts):
             write_weights(folder, tensors)
             del engine, tensors
