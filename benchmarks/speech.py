@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from benchmarks import listeners
@@ -63,7 +64,7 @@ def floor_ms(tensors, groups):
 
 @torch.inference_mode()
 def accuracy(report, engine, exact):
-    """How far each stage is from fp32, given the same input: the last layer's keys and values, and the sound."""
+    """How far each stage is from fp32, given the same input: in the last keys and values, and in the sound."""
     speeches = [start(each, 0) for each in (engine, exact)]
     rows = len(speeches[0].utterance.unread) + 1
     caches = [speech.utterance.past[0][:rows] for speech in speeches]

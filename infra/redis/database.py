@@ -96,7 +96,7 @@ class Database:
         """Run `lua/NAME.lua`, which sees the arguments as the table `args`. A NAME with a / is a path.
 
         `replicated` makes a script that only reads wait for the replicas too. An argument that is bytes
-        comes as `ARGV[4]` instead.
+        comes as the last of `ARGV` instead.
         """
         source = _source(name)
         only_reads = source.startswith("#!lua flags=no-writes")

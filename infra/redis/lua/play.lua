@@ -6,7 +6,7 @@ if not job then return 0 end
 redis.set_repl(redis.REPL_REPLICA)
 local chunks = key.audio(job.id, job.token)
 if redis.call('LLEN', chunks) ~= args.index then return 1 end
-redis.call('RPUSH', chunks, ARGV[4])
+redis.call('RPUSH', chunks, ARGV[#ARGV])
 if args.index == 0 then save(job, { playing = args.content_type }) end
 redis.call('PUBLISH', key.changes(), job.id)
 return 1
