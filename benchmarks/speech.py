@@ -64,7 +64,7 @@ def floor_ms(tensors, groups):
 
 @torch.inference_mode()
 def accuracy(report, engine, exact):
-    """How far each stage is from fp32, given the same input: in the last keys and values, and in the sound."""
+    """How far each stage is from fp32, in the prompt's last keys and values, and in the sound."""
     speeches = [start(each, 0) for each in (engine, exact)]
     rows = len(speeches[0].utterance.unread) + 1
     caches = [speech.utterance.past[0][:rows] for speech in speeches]

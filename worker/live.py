@@ -16,6 +16,7 @@ _LISTENER_SECONDS = 0.1  # between the first looks for one who comes after the j
 _LEAST_PAUSE_SECONDS = 0.02  # between two chunks of audio
 _STALLED_PAUSE_SECONDS = 0.2
 _MOST_PAUSE_SECONDS = 2
+_MARGIN_SECONDS = 0.1  # for a chunk's way to its listener
 _MOST_CHARACTERS = 200_000
 _MOST_AUDIO_BYTES = 16_000_000  # five minutes of 24 kHz PCM
 _LEAST_CHUNK_BYTES = 256  # what a smaller chunk counts as, so that their number is bounded too
@@ -116,15 +117,16 @@ async def playing_audio(leases: Leases, job: Job, task: object) -> AsyncIterator
             if not chunk:
                 continue
             played += len(chunk)
-            await live.add(chunk)
             now = loop.time()
             has_stalled = 0 < runs_dry_at < now
             runs_dry_at = max(runs_dry_at, now) + seconds - played_seconds
             played_seconds = seconds
+            await live.add(chunk)
             # A chunk costs much the same whatever its size, so the next waits for half of what the listener
-            # has in hand. One who has stalled is better served by a larger chunk than by more stalls.
+            # can spare. One who has stalled is better served by a larger chunk than by more stalls.
+            spare = runs_dry_at - loop.time() - _MARGIN_SECONDS
             least = _STALLED_PAUSE_SECONDS if has_stalled else _LEAST_PAUSE_SECONDS
-            await wait_for(whole, min(max((runs_dry_at - now) / 2, least), _MOST_PAUSE_SECONDS))
+            await wait_for(whole, min(max(spare / 2, least), _MOST_PAUSE_SECONDS))
 
     audio.on_more = on_more
     following = asyncio.create_task(follow())

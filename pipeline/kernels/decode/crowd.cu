@@ -26,7 +26,6 @@ __device__ unsigned long long descriptor(unsigned address) {
                  ", 1, 1, 1, 0, 0;" : __VA_ARGS__ : "l"(x), "l"(weights) : "memory");                        \
   }
 
-WGMMA(32, TO_15, "%16, %17", SIXTEEN(0))
 WGMMA(64, TO_31, "%32, %33", SIXTEEN(0), SIXTEEN(16))
 WGMMA(128, TO_63, "%64, %65", SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48))
 

@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
         return -(-rows // self.rows) * (outputs // self.outputs)
 
 
-TILINGS = (Tiling(64, 32, 8), Tiling(64, 64, 6), Tiling(128, 64, 4), Tiling(64, 128, 4), Tiling(128, 128, 5))
+TILINGS = (Tiling(64, 64, 6), Tiling(128, 128, 5))  # On an H100, three other sizes gained nothing.
 
 
 def source() -> str:
