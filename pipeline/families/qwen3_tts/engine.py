@@ -71,8 +71,8 @@ class SpeechEngine(Engine):
             for seconds in (1, 3):
                 self.cloner.study(np.zeros(seconds * codec.input_sample_rate, np.float32), False)
         played_seconds = self.token_budget * codec.encode_downsample_rate / codec.input_sample_rate
-        seconds = min(self.frames.seconds_for(self.token_budget) for _ in range(2))
-        self.streams = math.ceil(_SUSTAINED * played_seconds / seconds)
+        frame_seconds = min(self.frames.seconds_for(self.token_budget) for _ in range(2))
+        self.streams = math.ceil(_SUSTAINED * played_seconds / frame_seconds)
 
     def prepare(
         self, request: Mapping[str, JsonValue], files: Sequence[bytes], *, owner: str, indexes: Sequence[int]

@@ -54,6 +54,14 @@ async def test_the_third_crash_fails_a_job(desk):
     assert (job.status, job.error.code, job.attempts) == (Status.FAILED, "worker_crashed", 3)
 
 
+async def test_a_job_of_a_crowd_runs_alone_only_after_its_second_crash(desk):
+    await desk.submit()
+    for attempt in (1, 2, 3):
+        claimed = await desk.leases.claim(list(Priority), empty=True, crowded=True)
+        assert (claimed.attempts, claimed.alone) == (attempt, attempt == 3)
+        await desk.lapse(claimed)
+
+
 async def test_a_crash_is_free_for_a_job_that_had_not_begun_and_keeps_the_order(desk):
     for _ in range(4):
         await desk.submit()

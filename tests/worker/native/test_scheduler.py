@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inkmill.infra.queue.job import Priority
-from inkmill.worker.native.scheduler import next_batch
+from inkmill.worker.native.scheduler import driest_first, next_batch
 from inkmill.worker.native.ticket import Ticket
 
 BUDGET, MEMORY = 100, 10
@@ -21,6 +21,7 @@ class Sample:
 class Task:
     samples: list
     memory_bytes: int
+    lasts_seconds: float = 0
 
 
 def entry(*tokens, memory=1, started=False, urgent=False, **marks):
@@ -42,6 +43,15 @@ def test_small_images_share_a_step_and_a_large_one_has_its_own():
 def test_a_small_job_does_not_overtake_one_that_waits_for_rows_or_memory():
     assert chosen(entry(60), entry(60), entry(10)) == [0]
     assert chosen(entry(10, memory=6), entry(10, memory=6), entry(10)) == [0]
+
+
+def test_new_listeners_and_those_about_to_run_dry_come_before_those_who_are_far_ahead():
+    ahead, nearly_dry = (entry(50, started=True, began_at=at) for at in (100, 103))
+    ahead.task.lasts_seconds = 9
+    nearly_dry.task.lasts_seconds = 1
+    new = entry(50)
+    batch = next_batch(driest_first([ahead, nearly_dry, new]), BUDGET, MEMORY)
+    assert [ticket for ticket, _ in batch] == [new, nearly_dry]
 
 
 def test_an_urgent_job_takes_over_only_if_memory_allows():

@@ -3,6 +3,8 @@
 import base64
 import io
 import signal
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -135,20 +137,25 @@ def test_the_first_chunk_comes_while_it_speaks_and_the_chunks_join_into_the_stor
     assert job["run"]["gpu_seconds"] > 0
 
 
-def test_a_listener_whose_worker_dies_hears_the_rest_with_no_gap_and_no_repeat(service, openai, folders):
-    with listen(openai, "wav") as response:
-        undisturbed = response.read()
-    with listen(openai, "wav") as response:
-        chunks = response.iter_bytes()
-        heard = next(chunks)
+def test_listeners_whose_worker_dies_go_on_together_with_no_gap_and_no_repeat(service, openai, folders):
+    requests = [partial(listen, openai, "wav", seed=seed, max_new_tokens=60) for seed in range(3)]
+    alone = []
+    for request in requests:
+        with request() as response:
+            alone.append(response.read())
+    assert len({sound[-1000:] for sound in alone}) == 3
+    with ExitStack() as stack:
+        responses = [
+            stack.enter_context(request()) for request in requests
+        ]  # Each waits for its first audio.
         service.workers["preset"].signal(signal.SIGKILL)
         assert service.fleet()["models"]["preset"]["desired_workers"] == 1
         service.workers["preset"] = service.start_worker(family="qwen3-tts", model=folders["preset"])
-        heard += b"".join(chunks)
-    job = service.finish(response.headers["x-job-id"])
-    assert job["attempts"] == 2
-    assert heard == undisturbed
-    assert without_lengths(heard) == without_lengths(service.download(job))
+        assert [response.read() for response in responses] == alone
+    jobs = [service.finish(response.headers["x-job-id"]) for response in responses]
+    assert jobs[0]["attempts"] == 2
+    assert jobs[0]["run"]["largest_batch"] > 1
+    assert without_lengths(alone[0]) == without_lengths(service.download(jobs[0]))
 
 
 def test_a_watched_job_is_not_disturbed_and_has_an_estimate(service):
