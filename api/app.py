@@ -9,7 +9,7 @@ from fastapi_offline import FastAPIOffline
 
 from inkmill.api import console, openai, replicate
 from inkmill.api.http.middleware import EXPECTED, RequestMiddleware, answer_error
-from inkmill.api.routes import captions, events, files, groups, health, jobs, keys, models, usage
+from inkmill.api.routes import captions, events, files, groups, health, jobs, keys, loras, models, usage
 from inkmill.api.routes.openapi import describer, webhooks
 from inkmill.api.service import Service
 from inkmill.api.views import ErrorView
@@ -46,6 +46,7 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(events.router)
     app.include_router(groups.router)
     app.include_router(keys.router)
+    app.include_router(loras.router)
     app.include_router(usage.router)
     app.include_router(openai.router)
     app.include_router(replicate.router)

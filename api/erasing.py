@@ -9,6 +9,7 @@ from itertools import islice
 from inkmill.api.submit.dependents import Dependents
 from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.accounts.journal import Journal
+from inkmill.infra.accounts.loras import KeptLoras
 from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.accounts.voices import Voice, Voices
 from inkmill.infra.queue.groups import Group, Groups
@@ -29,6 +30,7 @@ class Eraser:
     groups: Groups
     uploads: Uploads
     voices: Voices
+    loras: KeptLoras
     destinations: Destinations
     store: Store
     journal: Journal
@@ -66,6 +68,7 @@ class Eraser:
         await self.groups.erase_all(owner)
         await self.uploads.erase_all(owner)
         await self.voices.erase_all(owner)
+        await self.loras.erase_all(owner)
         notes = self.store.scan(f"{layout.OWNERS}{owner}/")
         while page := await asyncio.to_thread(list, islice(notes, _ERASED_AT_ONCE)):
             ids = [note.key.rpartition("/")[2] for note in page]
@@ -80,7 +83,7 @@ class Eraser:
 
     async def has_files(self, owner: str) -> bool:
         """Whether the store holds anything of an owner, which Redis need not know."""
-        folders = (layout.OWNERS, layout.UPLOADS, layout.VOICES, layout.DESTINATIONS)
+        folders = (layout.OWNERS, layout.UPLOADS, layout.VOICES, layout.LORAS, layout.DESTINATIONS)
         files = (file for folder in folders for file in self.store.scan(f"{folder}{owner}/"))
         return await asyncio.to_thread(any, files)
 

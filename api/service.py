@@ -21,6 +21,7 @@ from inkmill.api.submit.submission import Submissions
 from inkmill.api.views import JobView, OutputView, view_job
 from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.accounts.journal import Journal
+from inkmill.infra.accounts.loras import KeptLoras
 from inkmill.infra.accounts.storage import Storage
 from inkmill.infra.accounts.uploads import Uploads
 from inkmill.infra.accounts.voices import Voices
@@ -62,6 +63,7 @@ class Service:
         self.loras = open_loras(settings) if settings.loras else None
         self.groups = Groups(database)
         self.storage = Storage(database, store)
+        self.kept_loras = KeptLoras(store, self.storage)
         self.uploads = Uploads(database, store)
         self.voices = Voices(database, store)
         self.pairing = Pairing(database, store, self.queue, settings)
@@ -79,6 +81,7 @@ class Service:
             self.groups,
             self.uploads,
             self.voices,
+            self.kept_loras,
             destinations,
             store,
             self.journal,

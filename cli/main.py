@@ -19,6 +19,7 @@ COMMANDS = (
     "groups",
     "files",
     "voices",
+    "loras",
     "status",
     "usage",
     "me",

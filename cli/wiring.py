@@ -4,7 +4,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from inkmill.api.loras import open_loras
+from inkmill.api.loras import ServedLoras
 from inkmill.cli.up.embedded_redis import EmbeddedRedis
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.redis.database import Database
@@ -38,7 +38,7 @@ def model_name(settings: Settings) -> str:
 def open_family(settings: Settings, family: str | None, source: str, revision: str | None) -> Model:
     """With no `family`, the checkpoint's own configuration says which it is."""
     limits = Limits(**{field.name: getattr(settings, field.name) for field in fields(Limits)})
-    loras = open_loras(settings) if settings.loras else None
+    loras = ServedLoras(settings)
     opener = catalog.find_family(family) if family else catalog.open_model
     model = opener(source, revision, limits, loras)
     if isinstance(model, PictureModel):

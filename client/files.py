@@ -8,9 +8,11 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 from inkmill.client.errors import InkmillError
 from inkmill.client.records import File, Job, Output, Voice
@@ -102,6 +104,23 @@ def write_whole(path: Path, data: bytes) -> None:
 def _is_stream(path: Path) -> bool:
     """A pipe or a device, such as /dev/null, which must be neither replaced nor given an extension."""
     return path.exists() and not path.is_file()
+
+
+class FileStream(httpx.SyncByteStream, httpx.AsyncByteStream):
+    """A large file as a request's body. Each try reads it anew, a piece at a time."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self.size = self._path.stat().st_size
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                yield piece
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in self:
+            yield piece
 
 
 def named_content(file: object) -> tuple[str, bytes]:

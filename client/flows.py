@@ -20,6 +20,7 @@ from inkmill.client.records import (
     Group,
     Job,
     Json,
+    Lora,
     Model,
     Output,
     Page,
@@ -190,6 +191,22 @@ class Flows(AccountFlows):
     def delete_voice(self, voice: Voice | str) -> Flow[None]:
         """Erase a voice, which may be given by its name. Jobs that were submitted keep their own copies."""
         yield from self._send(self._request("DELETE", path_to("audio/voices", voice)))
+
+    def loras(self) -> Flow[list[Lora]]:
+        """List the adapters that this key keeps."""
+        listing = yield from self._json(self._request("GET", "/v1/loras"))
+        return [build(Lora, lora) for lora in listing["data"]]
+
+    def upload_lora(self, name: str, path: str | os.PathLike[str]) -> Flow[Lora]:
+        """Keep a safetensors file as an adapter of this key, in place of any of that name."""
+        stream = files.FileStream(path)
+        headers = {"content-type": "application/octet-stream", "content-length": str(stream.size)}
+        request = self._request("PUT", path_to("loras", name), headers=headers)
+        request.stream = stream
+        return build(Lora, (yield from self._json(request)))
+
+    def delete_lora(self, name: str) -> Flow[None]:
+        yield from self._send(self._request("DELETE", path_to("loras", name)))
 
     def captions(self, job: Job | str, format: Literal["vtt", "srt"] = "vtt") -> Flow[str]:
         """Return the sentences of a speech that was made with `timestamps`, as WebVTT or SRT."""

@@ -184,6 +184,15 @@ class File:
 
 
 @dataclass(frozen=True)
+class Lora:
+    """An adapter that this key keeps."""
+
+    name: str
+    bytes: int
+    raw: Json = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
 class Voice:
     """A preset, or a recording that this key keeps. Give it, or its name, as an input's `voice`."""
 

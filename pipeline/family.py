@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from pydantic import BaseModel, JsonValue
 
 from inkmill.pipeline.engine import Engine, EngineOptions
+
+if TYPE_CHECKING:
+    from inkmill.pipeline.weights.headers import Header
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,14 @@ class SpeakingModel(Protocol):
 
 def clones(model: Model) -> bool:
     return bool(getattr(model, "clones", False))
+
+
+@runtime_checkable
+class AdaptableModel(Protocol):
+    """A model for which a key may upload adapters."""
+
+    def check_lora(self, header: "Header") -> None:
+        """Raise ValueError, with the reason, if a file with this header does not fit."""
 
 
 @runtime_checkable

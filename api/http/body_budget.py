@@ -11,6 +11,7 @@ from inkmill.infra.errors import Stalled, TooLarge, TooMany
 
 _SMALL_BYTES = 1 << 18  # about what a connection buffers anyway
 _BODIES, _BODIES_PER_OWNER = 4, 2  # of the largest size, so that one owner's slow uploads leave room
+_STREAMS_PER_BODY = 4
 _PATIENCE_SECONDS = 60
 
 
@@ -48,6 +49,11 @@ class BodyBudget:
         self._freed.clear()
 
 
+def allow_streaming(scope: Scope, most_bytes: int) -> None:
+    """Give a route that holds only a little of its body at a time a limit of its own."""
+    scope["state"]["most_streamed_bytes"] = most_bytes
+
+
 class RequestBody:
     """One request's body. A large one stays in the network's buffers until there is room for all of it."""
 
@@ -82,6 +88,8 @@ class RequestBody:
         if not self._held:
             owner = self._scope["state"].get("owner", "")  # `authenticate` notes it
             wanted = owner, self._declared_bytes or self._room.max_body_bytes
+            if self._most_streamed_bytes:
+                wanted = owner, self._room.max_body_bytes // _STREAMS_PER_BODY
             await self._room.take(*wanted)
             self._held = wanted
         try:
@@ -90,9 +98,14 @@ class RequestBody:
         except TimeoutError:
             raise Stalled(f"Nothing more of the body came for {_PATIENCE_SECONDS} s.") from None
 
+    @property
+    def _most_streamed_bytes(self) -> int:
+        return int(self._scope.get("state", {}).get("most_streamed_bytes", 0))
+
     def _size_bytes(self) -> int:
         """The body's size, as far as it is known. Raises TooLarge."""
-        size_bytes, limit = max(self._declared_bytes, self._received_bytes), self._room.max_body_bytes
+        size_bytes = max(self._declared_bytes, self._received_bytes)
+        limit = self._most_streamed_bytes or self._room.max_body_bytes
         if size_bytes > limit:
             raise TooLarge(f"The body is over {limit:,} bytes, the most that one may have.")
         return size_bytes

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 Answers = Counter[tuple[str, str, int]]  # by method, route and status
 
 EXPECTED = (ServiceError, InputError, HTTPException, RequestValidationError)
-_METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 _HUNG_UP = 499  # in the metrics, as in nginx's logs
 
 

@@ -44,6 +44,8 @@ async def _view_model(service: Service, caller: Caller, name: str) -> ModelView:
         if service.loras and "loras" in features:
             names = await asyncio.to_thread(names_for, service.loras, caller.owner)
             features["loras"] = [*names]
+        if "loras" in features:
+            features["loras"] = sorted({*features["loras"], *await service.kept_loras.all(caller.owner)})
     return ModelView(
         id=name,
         created=_STARTED,

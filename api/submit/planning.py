@@ -26,7 +26,7 @@ class Planner:
         self._decoding = asyncio.Semaphore(_DECODES)
 
     async def plan(self, model: Model, parsed: BaseModel, attachments: Sequence[Attachment]) -> Plan:
-        blocks = attachments or self._reads_loras
+        blocks = attachments or self._reads_loras or getattr(parsed, "loras", None)
         if not blocks and len(parsed.model_dump_json()) <= _SMALL_INPUT_BYTES:
             return model.plan(parsed, attachments)
         async with self._decoding:

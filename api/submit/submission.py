@@ -19,6 +19,7 @@ from inkmill.api.submit.names import destination_for, with_format_of
 from inkmill.api.submit.planning import Planner, outline
 from inkmill.api.submit.request import JobRequest, check_priority, check_webhook, read_request
 from inkmill.api.views import PlanView
+from inkmill.infra.accounts.loras import kept_loras
 from inkmill.infra.errors import Conflict, KeyRevoked, NotFound, TooMany, Unavailable
 from inkmill.infra.queue.groups import Groups
 from inkmill.infra.queue.job import Job, Order, Priority, Source, Status, new_id
@@ -27,7 +28,7 @@ from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store, layout
 from inkmill.infra.store.owners import note_owner
 from inkmill.pipeline.family import Attachment, Link, Model, clones
-from inkmill.pipeline.lora.library import refuse_others_loras
+from inkmill.pipeline.lora.library import refuse_others_loras, with_whole_names
 
 log = logging.getLogger(__name__)
 
@@ -153,6 +154,9 @@ class Submissions:
             warnings = [*warnings, *await check_webhook(self.outbound, request.webhook)]
         if clones(model):
             request.input = await self.fetcher.with_kept_voice(caller, request.input)
+        if request.input.get("loras"):
+            own = await asyncio.to_thread(kept_loras, self.store, caller.owner)
+            request.input = with_whole_names(request.input, caller.owner, own)
         parsed = model.parse(request.input)
         if not caller.operator:
             refuse_others_loras(request.input, caller.owner)

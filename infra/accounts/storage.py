@@ -9,7 +9,7 @@ from inkmill.infra.store import Store
 
 
 class Storage:
-    """A name, such as `voice:ID`, stands for one of an owner's files. Both calls are safe to repeat."""
+    """A name, such as `voice:ID`, stands for one of an owner's files. Each call is safe to repeat."""
 
     def __init__(self, database: Database, store: Store) -> None:
         self._database = database
@@ -27,3 +27,8 @@ class Storage:
     async def release(self, owner: str, name: str) -> None:
         """Call it once the file is deleted, or could not be written."""
         await self._database.script("release_storage", owner=owner, name=name)
+
+    async def recount(self, owner: str, name: str, size: int) -> None:
+        """Count a file that is already stored, whatever the limit. Raises KeyRevoked."""
+        if await self._database.script("recount_storage", owner=owner, name=name, bytes=size) == "revoked":
+            raise KeyRevoked

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from inkmill.infra.errors import Misconfigured, Unavailable
 from inkmill.infra.settings import Settings
@@ -24,7 +24,13 @@ class Stored:
 class Store(Protocol):
     def put(self, key: str, data: bytes, content_type: str) -> None: ...
 
+    def put_stream(self, key: str, source: BinaryIO) -> None:
+        """Store a file that is too large to hold. If reading it fails, nothing is stored."""
+
     def get(self, key: str) -> bytes | None: ...
+
+    def get_start(self, key: str, count: int) -> bytes | None:
+        """At most the first `count` bytes."""
 
     def pieces(self, key: str) -> Generator[bytes, None, None]:
         """The file, at most PIECE_BYTES at a time. Nothing if it is missing."""

@@ -1,18 +1,21 @@
 """A folder as the store. The API signs its links, and serves them."""
 
 import errno
+import io
 import os
 import secrets
 import shutil
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.store import LINK_ROUTE, PIECE_BYTES, NameTaken, StoreAway, Stored, layout
 from inkmill.infra.store.links import LinkSigner
 
+_COPIED_BYTES = 4 << 20
 _RESERVED_SHARE = 0.1
 _MOST_RESERVED_BYTES = 2 * 10**9
 
@@ -33,6 +36,9 @@ class FolderStore:
         pass
 
     def put(self, key: str, data: bytes, content_type: str) -> None:
+        self.put_stream(key, io.BytesIO(data))
+
+    def put_stream(self, key: str, source: BinaryIO) -> None:
         path = self.root / key
         partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
         with _outages():
@@ -41,7 +47,7 @@ class FolderStore:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("wb") as file:
-                    file.write(data)
+                    shutil.copyfileobj(source, file, _COPIED_BYTES)
                     file.flush()
                     os.fsync(file.fileno())  # Redis is about to say that it exists.
                 partial.replace(path)
@@ -56,6 +62,13 @@ class FolderStore:
                 return (self.root / key).read_bytes()
             if key != layout.MARKER:
                 self._require_marker()
+        return None
+
+    def get_start(self, key: str, count: int) -> bytes | None:
+        with _outages():
+            with suppress(FileNotFoundError), (self.root / key).open("rb") as file:
+                return file.read(count)
+            self._require_marker()
         return None
 
     def pieces(self, key: str) -> Generator[bytes, None, None]:

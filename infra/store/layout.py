@@ -1,4 +1,4 @@
-"""The name of everything in the store. Only a destination's name holds a user's words."""
+"""The name of everything in the store. Only a destination's name and an adapter's hold a user's words."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ INPUTS = "inputs/"
 OUTPUTS = "outputs/"
 UPLOADS = "uploads/"
 VOICES = "voices/"
+LORAS = "loras/"
 DESTINATIONS = "destinations/"
 OWNERS = "owners/"
 HOLDERS = "holders/"
@@ -49,6 +50,14 @@ def new_upload_key(owner: str, upload_id: str) -> str:
 
 def new_voice_key(owner: str, voice_id: str) -> str:
     return f"{VOICES}{owner}/{voice_id}-{secrets.token_hex(16)}"
+
+
+def lora_folder(owner: str, name: str | None = None) -> str:
+    return f"{LORAS}{owner}/" if name is None else f"{LORAS}{owner}/{name}/"
+
+
+def new_lora_key(owner: str, name: str, version: int) -> str:
+    return f"{lora_folder(owner, name)}{version}-{secrets.token_hex(16)}"
 
 
 def destination_key(owner: str, destination: str, index: int, taken: int = 0) -> str:

@@ -7,10 +7,11 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import quote
 
 import boto3
+from boto3.s3.transfer import TransferConfig
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import ReadOnlyCredentials
@@ -41,6 +42,7 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
+_ONE_PART_AT_A_TIME = TransferConfig(use_threads=False)
 
 
 class S3Store:
@@ -85,6 +87,10 @@ class S3Store:
                 CacheControl="no-cache",  # A CDN may keep a copy, but must ask whether it still stands.
             )
 
+    def put_stream(self, key: str, source: BinaryIO) -> None:
+        with _outages():
+            self._client.upload_fileobj(source, self._bucket, self.full_key(key), Config=_ONE_PART_AT_A_TIME)
+
     def get(self, key: str) -> bytes | None:
         with _outages():
             try:
@@ -99,7 +105,6 @@ class S3Store:
                 yield from body.iter_chunks(PIECE_BYTES)
 
     def get_start(self, key: str, count: int) -> bytes | None:
-        """At most the first `count` bytes."""
         with _outages():
             try:
                 reply = self._client.get_object(

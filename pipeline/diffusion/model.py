@@ -33,6 +33,7 @@ from inkmill.pipeline.pictures.read import Picture, read_picture
 from inkmill.pipeline.pictures.seeds import with_reference_seeds
 from inkmill.pipeline.pictures.sizes import MAX_ASPECT, Size
 from inkmill.pipeline.weights.digests import file_digests
+from inkmill.pipeline.weights.headers import Header
 
 if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.parts import Opener
@@ -92,6 +93,9 @@ class PictureModel(DeclaredModel[Request]):
 
     def features(self) -> dict[str, JsonValue]:
         return {"writes": self._writes, "loras": [*self._library.names()]}
+
+    def check_lora(self, header: Header) -> None:
+        self._library.check_fit(header)
 
     def check(self, request: Request) -> None:
         checks.refuse_contradictions(request, self.architecture)

@@ -53,7 +53,8 @@ class Adapters:
         for index, (lora, _) in enumerate(chosen):
             param = f"input.loras[{index}].name"
             if not self._store or (data := self._store.read(lora.name)) is None:
-                raise InputError(f"{param} is {lora.name}, which this worker's --loras lacks.", param=param)
+                message = f"{param} is {lora.name}, which was deleted, or which this worker's --loras lacks."
+                raise InputError(message, param=param)
             peft_config = None
             if isinstance(self._store, AnnotatedLoras):
                 peft_config = self._store.peft_config(lora.name)

@@ -44,6 +44,8 @@ _HEADER_ALPHAS = ("lora_alpha", "alpha", "network_alpha")
 # alpha into its weights, and copy the header unchanged.
 _TRAINING_ALPHA = "ss_network_alpha"
 _PEFT_FACTOR = re.compile(r"\.lora_[AB]\.")
+_LAYER_NAME = re.compile(r"[\w.^]{1,200}")
+_MOST_PATTERNS = 256
 
 
 class Target(NamedTuple):
@@ -126,6 +128,13 @@ def adapted_layers(
         else:
             layers.append(_two_sided_layer(name, keys, header, _peft_gain(peft_config), targets[_flat(name)]))
     return layers
+
+
+def refuse_patterns(header: Header) -> None:
+    """A caller's file may name layers but not match them, since a regular expression can run for ever."""
+    patterns = _settings(header, None).alpha_pattern or {}
+    if len(patterns) > _MOST_PATTERNS or not all(_LAYER_NAME.fullmatch(pattern) for pattern in patterns):
+        raise ValueError(f"its alpha_pattern may hold only the plain names of up to {_MOST_PATTERNS} layers")
 
 
 def _layer(

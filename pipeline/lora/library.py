@@ -7,7 +7,7 @@ import difflib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import Protocol, runtime_checkable
@@ -18,7 +18,7 @@ from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import LoraStore
 from inkmill.pipeline.lora.format import adapted_layers, layer_targets
 from inkmill.pipeline.validation import OTHER_NAMES, shown, validate
-from inkmill.pipeline.weights.headers import parse_header
+from inkmill.pipeline.weights.headers import Header, parse_header
 from inkmill.pipeline.weights.layouts import Layout
 
 log = logging.getLogger(__name__)
@@ -63,15 +63,19 @@ class LoraLibrary:
         filled = dict(request)
         for param, name, scale in _named(request):
             versions = self._store.versions() if self._store else {}
-            if name not in versions:
+            if (version := versions.get(name)) is None:
                 raise _unknown(param, name, self.names())
             try:
-                defaults = self._inspect(name, versions[name])
+                defaults = self._inspect(name, version)
             except ValueError as error:
                 raise unusable(param, name, error) from None
             if _number(scale) != 0:
                 filled.update(_not_chosen(defaults, filled))
         return filled
+
+    def check_fit(self, header: Header) -> None:
+        """Raise ValueError, with the reason, if a file with this header cannot be applied."""
+        adapted_layers(header, None, self._targets)
 
     def _inspect_file(self, name: str, _version: float) -> Input:
         """Check a LoRA's header and return its default inputs. `_version` is there for the cache's key."""
@@ -104,6 +108,18 @@ class LoraLibrary:
 def names_for(store: LoraStore, owner: str | None) -> list[str]:
     """The public names, and those under `private/OWNER/`."""
     return sorted(name for name in store.versions() if _may_use(name, owner))
+
+
+def with_whole_names(request: Input, owner: str, own: Collection[str]) -> dict[str, JsonValue]:
+    """A key asks for an adapter that it uploaded by its short name, which comes before the operator's."""
+
+    def renamed(lora: JsonValue) -> JsonValue:
+        if isinstance(lora, dict) and isinstance(name := lora.get("name"), str) and name in own:
+            return lora | {"name": f"{_PRIVATE}{owner}/{name}"}
+        return lora
+
+    loras = request.get("loras")
+    return {**request, "loras": [renamed(lora) for lora in loras] if isinstance(loras, list) else loras}
 
 
 def refuse_others_loras(request: Input, owner: str) -> None:
@@ -144,7 +160,7 @@ def _unknown(param: str, name: str, offered: list[str] | None) -> InputError:
     if offered:
         message += f" There is {', '.join(difflib.get_close_matches(name, offered, n=10, cutoff=0))}."
     elif offered is not None:
-        message += " The operator offers none: see --loras."
+        message += " The operator offers none: see --loras, or upload your own to /v1/loras."
     return InputError(message, param=param, code="unknown_lora")
 
 
