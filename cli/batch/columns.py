@@ -24,9 +24,10 @@ AROUND = read_fields(
     {"properties": {name: {"type": kind} for name, kind in (_AROUND_INPUT | _ON_REQUEST).items()}}
 )
 _SAME_AS = {"output": FILE_NAME, "outputfile": FILE_NAME, "guidancescale": "true_cfg_scale"}
+PICTURE_SUFFIX = "a?png|jpe?g|jfif|webp|gif|bmp|tiff?|hei[cf]|avif"
 _MEDIA_FILE = re.compile(
     r"^(data:(image|audio)/|job:job_|file:file_)"
-    r"|\.(a?png|jpe?g|jfif|webp|gif|bmp|tiff?|hei[cf]|avif|wav|mp3|flac|ogg|opus|m4a|aac)"
+    rf"|\.({PICTURE_SUFFIX}|wav|mp3|flac|ogg|opus|m4a|aac)"
     r"""(["'\]\s]*$|[?#|;,\n])""",
     re.IGNORECASE,
 )

@@ -1,7 +1,7 @@
 """Decides what each of a sheet's columns is for, and refuses one that would be left unread by mistake."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from inkmill.cli.batch.columns import (
@@ -23,14 +23,18 @@ Meanings = dict[str, str | None]
 
 
 def read_headings(
-    records: Sequence[Record], declared: Mapping[str | None, Fields], columns: Sequence[str], folder: Path
+    records: Sequence[Record],
+    declared: Mapping[str | None, Fields],
+    columns: Sequence[str],
+    folder: Path,
+    notes: Collection[str] = (),
 ) -> dict[str | None, Meanings]:
     """Work out the headings for each model. One that only another of the models knows is left out.
 
-    `columns` are the values of --column. Raises Mistake.
+    `columns` are the values of --column, and `notes` are headings known to be the user's own. Raises Mistake.
     """
     headings = list(dict.fromkeys(heading for record in records for heading, _ in record.cells))
-    assigned = _assigned(columns, headings, declared)
+    assigned = dict.fromkeys(notes, NOTE) | _assigned(columns, headings, declared)
     known: dict[str | None, Meanings] = {}
     for model, fields in declared.items():
         names = {heading: assigned.get(heading) or recognise(heading, fields) for heading in headings}

@@ -14,9 +14,10 @@ from typing import NoReturn, cast
 from inkmill.cli.batch.columns import AROUND, FILE_NAME, recognise
 from inkmill.cli.batch.headings import Meanings, read_headings
 from inkmill.cli.batch.table import Record
+from inkmill.cli.batch.template import SPREADSHEET_ERROR, Template
 from inkmill.cli.inputs.flags import Fields, imply_from_suffix
 from inkmill.cli.inputs.values import parse_value
-from inkmill.cli.remote import Mistake
+from inkmill.cli.remote import Mistake, say
 from inkmill.client import APIError
 from inkmill.client.files import is_file
 from inkmill.client.flows import Options
@@ -24,7 +25,6 @@ from inkmill.client.records import Json
 from inkmill.client.schema import Field
 
 _FAULTS_SHOWN = 20
-_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!|NAME\?)")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ def read_rows(
     defaults: Json,
     options: Options,
     columns: Sequence[str] = (),
+    template: Template | None = None,
 ) -> list[Row]:
     """Turn records into rows. Raises Mistake.
 
@@ -63,10 +64,12 @@ def read_rows(
     the values of --column.
     """
     headings = {heading for record in records for heading, _ in record.cells}
-    naming = {heading for heading in headings if recognise(heading, {}) == "model"}
+    quoted = {heading for heading in headings if template and template.reads(heading)}
+    naming = {heading for heading in headings - quoted if recognise(heading, {}) == "model"}
     models = [_cell(record, naming) or options.get("model") for record in records]
     declared = _declared(records, models, fields_of)
-    meanings = read_headings(records, declared, columns, folder)
+    words = _read_as_words(template, headings, declared) if template else set()
+    meanings = read_headings(records, declared, columns, folder, words)
     rows: list[Row] = []
     faults: list[tuple[int, str]] = []
     repeats: Counter[str] = Counter()
@@ -75,7 +78,7 @@ def read_rows(
     for number, (record, model) in enumerate(zip(records, models, strict=True), 1):
         fields = declared[model]
         try:
-            values, notes = _values(record, meanings[model], fields | AROUND, folder)
+            values, notes = _values(record, meanings[model], fields | AROUND, folder, template)
             name = values.pop(FILE_NAME, None)
             stem = _chosen_stem(name, values, fields) if name else _usual_stem(number, values)
             if stems.setdefault(stem.lower(), record.line) != record.line:
@@ -110,6 +113,21 @@ def refuse(faults: Sequence[tuple[int, str]]) -> NoReturn:
     raise Mistake("\n".join([f"Nothing was submitted, because {count} correcting:", *lines]))
 
 
+def _read_as_words(template: Template, headings: set[str], declared: dict[str | None, Fields]) -> set[str]:
+    """A column that the prompt quotes is no field, even under a heading like Background. Files stay files."""
+    template.check(sorted(headings))
+    fields = {name: field for each in declared.values() for name, field in each.items()}
+    words = set()
+    for heading in headings:
+        name = recognise(heading, fields)
+        if name == "prompt" and not template.reads(heading):
+            say(f"--prompt takes the place of the column {heading!r}. Write {{{heading}}} in it to use both.")
+        names_a_file = name == FILE_NAME or (name in fields and fields[name].is_file)
+        if name == "prompt" or (template.reads(heading) and not names_a_file):
+            words.add(heading)
+    return words
+
+
 def _cell(record: Record, headings: set[str]) -> str | None:
     return next((str(cell).strip() for heading, cell in record.cells if heading in headings and cell), None)
 
@@ -129,10 +147,12 @@ def _declared(
     return declared
 
 
-def _values(record: Record, meanings: Meanings, fields: Fields, folder: Path) -> tuple[Json, Json]:
+def _values(
+    record: Record, meanings: Meanings, fields: Fields, folder: Path, template: Template | None
+) -> tuple[Json, Json]:
     if record.fault:
         raise ValueError(record.fault)
-    values: Json = {}
+    values: Json = {"prompt": template.fill(record.cells)} if template else {}
     notes: Json = {}
     for place, (heading, cell) in enumerate(record.cells, 1):
         if cell is None or cell == "":
@@ -168,7 +188,7 @@ def _has_file(values: Json, fields: Fields) -> bool:
 
 
 def _value(field: Field, cell: object, folder: Path) -> object:
-    if isinstance(cell, str) and _SPREADSHEET_ERROR.fullmatch(cell):
+    if isinstance(cell, str) and SPREADSHEET_ERROR.fullmatch(cell):
         raise ValueError("which is a formula's error")
     parse = partial(parse_value, field, folder=folder)
     if not field.is_list or (field.takes_numbers and isinstance(cell, str | list)):

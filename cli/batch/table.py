@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inkmill.cli.batch.columns import names_media, recognise
+from inkmill.cli.batch.template import Template
 from inkmill.cli.inputs.flags import Fields
 from inkmill.cli.remote import Mistake
 from inkmill.client.files import is_file
@@ -40,12 +41,14 @@ class Header:
     known: int  # How many of the headings name a field.
 
 
-def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
+def read_table(text: str, path: Path, fields: Fields, template: Template | None = None) -> list[Record]:
     """Read JSON, a sheet with a header, or else one prompt a line. Raises Mistake."""
     suffix = path.suffix.lower()
     text = _CODE_FENCE.sub("", text)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
         records = list(_from_json(text, fields))
+    elif template:
+        records = list(_from_sheet(text, _header_for(template, text, fields))) if text.strip() else []
     elif header := _find_header(text, fields, expected=suffix in (".csv", ".tsv")):
         records = list(_from_sheet(text, header))
         if header.separator == _NO_SEPARATOR:
@@ -54,7 +57,7 @@ def read_table(text: str, path: Path, fields: Fields) -> list[Record]:
         beginning = text.strip().splitlines()[0][:60]
         raise Mistake(
             f'{path.name} has no header with a "prompt" column; it begins {beginning!r}. '
-            "Add one, or name the file .txt if each line is a prompt."
+            "Add one, give --prompt, or name the file .txt if each line is a prompt."
         )
     else:
         lines = enumerate(text.split("\n"), 1)
@@ -133,6 +136,23 @@ def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:
                         Header(separator if len(cells) > 1 else _NO_SEPARATOR, line, cells, known)
                     )
     return max(candidates, key=lambda it: (it.known, it.separator != _NO_SEPARATOR, -it.line), default=None)
+
+
+def _header_for(template: Template, text: str, fields: Fields) -> Header:
+    """With no `prompt` to look for, it is the first record that names the most of what is wanted."""
+    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)
+    ranked = []
+    for separator in declared[1] if declared else _SEPARATORS:
+        with suppress(Mistake):
+            for line, cells in itertools.islice(_split(text, separator), bool(declared), _HEADER_WITHIN):
+                known = len({recognise(cell, fields) for cell in cells} - {None})
+                rank = (len(set(filter(template.reads, cells))), bool(known), -line, len(cells))
+                ranked.append(
+                    (rank, Header(separator if len(cells) > 1 else _NO_SEPARATOR, line, cells, known))
+                )
+    if not ranked:
+        raise Mistake("The sheet's header cannot be read. Look for a double quote that is not closed.")
+    return max(ranked, key=lambda pair: pair[0])[1]
 
 
 def _widths(text: str, separator: str) -> list[int]:

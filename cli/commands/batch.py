@@ -6,12 +6,14 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from inkmill.cli.batch.folder import read_folder
 from inkmill.cli.batch.group import cancel_batch, close_group, open_group
 from inkmill.cli.batch.ledger import Ledger
 from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
 from inkmill.cli.batch.table import read_table
+from inkmill.cli.batch.template import Template
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.inputs.decoding import add_encoding, decode
 from inkmill.cli.inputs.flags import Fields, add_command, job_options
@@ -30,7 +32,13 @@ def register(subparsers: Subparsers) -> None:
 
 def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, nargs="?", help="CSV, TSV, JSON Lines, or one prompt a line; `-` is stdin."
+        "file",
+        type=Path,
+        nargs="?",
+        help="CSV, TSV, JSON Lines, one prompt a line, or a folder of pictures; `-` is stdin.",
+    )
+    parser.add_argument(
+        "--prompt", type=Template, metavar="TEXT", help="For every row. {Heading} stands for that row's cell."
     )
     parser.add_argument("-o", "--output", type=_folder, metavar="DIR", help="Run again with it to resume.")
     parser.add_argument("--check", action="store_true", help="Print the checked rows, and submit nothing.")
@@ -67,14 +75,26 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         raise Mistake("Name the file that holds the rows.")
     if args.parallel < 1:
         raise Mistake(f"--parallel is {args.parallel}, but should be at least 1.")
-    table = read_table(decode(_read(args.file), args.file.name, args.encoding), args.file, fields)
+    if not args.file.is_dir():
+        text = decode(_read(args.file), args.file.name, args.encoding)
+        table = read_table(text, args.file, fields, args.prompt)
+    elif not args.prompt:
+        raise Mistake(f"{args.file} is a folder. Say what to do with its pictures with --prompt.")
+    elif args.output and args.output.resolve() == args.file.resolve():
+        raise Mistake(
+            "-o is the folder of the pictures, where results would be taken for more. Name another."
+        )
+    else:
+        table = read_folder(args.file, fields, args.input)
     with connect(args) as client:
 
         @cache
         def model_fields(model: str | None) -> Fields:
             return fields if model == args.model else fields_of(client.model(model))
 
-        rows = read_rows(table, model_fields, args.file.parent, args.input, job_options(args), args.column)
+        rows = read_rows(
+            table, model_fields, args.file.parent, args.input, job_options(args), args.column, args.prompt
+        )
     if args.check:
         asyncio.run(_check(args, rows))
         print_json([{"input": row.shown_input, **_given(row.options)} for row in rows])
