@@ -38,7 +38,8 @@ def imported(folders):
 
 
 def test_every_library_that_the_source_imports_is_declared():
-    declared = set(map(normal, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["compare"]))
+    extras = PROJECT["optional-dependencies"]
+    declared = set(map(normal, PROJECT["dependencies"] + extras["compare"] + extras["signing"]))
     providers = packages_distributions()
     names = imported(["api", "cli", "client", "infra", "pipeline", "worker"])
     assert {name for name in names if not declared & set(map(normal, providers.get(name, [name])))} == set()

@@ -25,6 +25,7 @@ from inkmill.worker.backend import Backend, Work
 from inkmill.worker.guests import Remainder
 from inkmill.worker.live import showing_text
 from inkmill.worker.moderation import Moderator
+from inkmill.worker.signing import Signer
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Services:
     destinations: Destinations
     moderator: Moderator
     settings: Settings
+    signer: Signer | None = None
 
 
 class Attempt:
@@ -57,6 +59,7 @@ class Attempt:
         self._backend = services.backend
         self._leases = services.leases
         self._store = services.store
+        self._signer = services.signer
         self._destinations = services.destinations
         self._moderator = services.moderator if services.leases.is_moderated(job) else None
         self._store_patience_seconds = services.settings.store_patience_seconds
@@ -180,6 +183,8 @@ class Attempt:
             written = work.text
             await self._moderate(partial(self._moderator.check_output, artifact, written))
             self._passed_text = written
+        if self._signer:
+            artifact = await asyncio.to_thread(self._signer.sign, artifact, self.job.model)
         store = self._store
         key = output_key(self.job.id, self.job.token, index, artifact.extension)
         digest = asyncio.get_running_loop().run_in_executor(None, hashlib.sha256, artifact.data)

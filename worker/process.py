@@ -37,6 +37,7 @@ from inkmill.worker.loop import WorkLoop
 from inkmill.worker.moderation import Moderator
 from inkmill.worker.native.backend import NativeBackend
 from inkmill.worker.native.host_memory import RETURN_SECONDS, bound_kernel_caches, return_freed_memory
+from inkmill.worker.signing import Signer, SigningLeases
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +99,8 @@ class Worker:
         is_paired = await persist(self._join_installation)  # before the load, which may take minutes
         log.info("Loading", extra={"worker": self._id, "model": self._name})
         settings = self._settings
-        leases = Leases(
+        signer = await asyncio.to_thread(Signer, settings) if settings.signing_certificate else None
+        leases = (SigningLeases if signer else Leases)(
             self._database,
             self._id,
             self._name,
@@ -113,6 +115,7 @@ class Worker:
             destinations=Destinations(self._database, self._store),
             moderator=Moderator(self._database, settings),
             settings=settings,
+            signer=signer,
         )
         work_loop = WorkLoop(services)
         await work_loop.start()

@@ -5,13 +5,15 @@ from functools import partial
 
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
 from inkmill.infra.settings.model import EngineSection
-from inkmill.infra.settings.service import UpSection, WorkerSection
+from inkmill.infra.settings.service import SigningSection, UpSection, WorkerSection
 from inkmill.infra.settings.upstream import UpstreamSection
 
 
 def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("api", help="run the API alone", description="Run the API alone.")
-    add_settings(parser, set(SECTIONS) - {EngineSection, UpstreamSection, WorkerSection, UpSection})
+    add_settings(
+        parser, set(SECTIONS) - {EngineSection, UpstreamSection, WorkerSection, SigningSection, UpSection}
+    )
     parser.set_defaults(run=run)
 
 

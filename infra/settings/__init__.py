@@ -12,6 +12,7 @@ from inkmill.infra.settings.service import (
     ModerationSection,
     ProcessSection,
     RedisSection,
+    SigningSection,
     StoreSection,
     UpSection,
     WorkerSection,
@@ -27,6 +28,7 @@ class Settings(
     ApiSection,
     LimitSection,
     ModerationSection,
+    SigningSection,
     ScalingSection,
     EngineSection,
     UpstreamSection,
@@ -40,6 +42,8 @@ class Settings(
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
+        if bool(self.signing_certificate) != bool(self.signing_key):
+            raise ValueError("--signing-certificate and --signing-key go together. Give both")
         if self.no_auth and self.api_key:
             raise ValueError("--no-auth and --api-key contradict each other. Give one")
         if self.no_moderation and self.moderation_url:

@@ -60,6 +60,17 @@ class ModerationSection(Section):
     """End the moderation that an API has set up for this installation."""
 
 
+class SigningSection(Section):
+    """Signing"""
+
+    signing_certificate: Path | None = None
+    """A PEM file of your certificate and then its chain, with which a worker signs outputs with C2PA."""
+    signing_key: Path | None = None
+    """The PEM file of that certificate's private key."""
+    signing_timestamp_url: WebAddress | None = None
+    """An RFC 3161 service, so that signatures outlast the certificate. Without it, no host is contacted."""
+
+
 class WorkerSection(Section):
     """Worker"""
 

@@ -20,9 +20,9 @@ _USUAL_QUALITY = 95
 _STRIP_ROWS = 128
 _SCALERS = ThreadPoolExecutor(16, "scale")
 # IPTC's term for media made by a generative model, which search engines and photo libraries read.
-_AI_GENERATED = "http://cv.iptc.org/newscodes/digitalsourcetype/trainedAlgorithmicMedia"
+AI_GENERATED = "http://cv.iptc.org/newscodes/digitalsourcetype/trainedAlgorithmicMedia"
 # And its term for a picture of which such a model changed only a part.
-_AI_EDITED = "http://cv.iptc.org/newscodes/digitalsourcetype/compositeWithTrainedAlgorithmicMedia"
+AI_EDITED = "http://cv.iptc.org/newscodes/digitalsourcetype/compositeWithTrainedAlgorithmicMedia"
 _XMP = (
     '<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>'
     '<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
@@ -50,7 +50,7 @@ def write_picture(
     """
     quality = quality or _USUAL_QUALITY
     xmp = _XMP.format(
-        source=_AI_EDITED if composite else _AI_GENERATED, model=escape(model), seed=seed
+        source=AI_EDITED if composite else AI_GENERATED, model=escape(model), seed=seed
     ).encode()
     if output_format == "png":
         text = {
