@@ -166,6 +166,11 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
         "run_seconds": (job.started, job.finished),
         "total_seconds": (job.created, job.finished),
     }
+    timings = {name: end - start for name, (start, end) in spans.items() if start and end}
+    run = None
+    if job.run:
+        timings |= job.run.timings
+        run = Run(**job.run.model_dump(exclude={"timings"}) | {"gpu_seconds": gpu_seconds})
     return JobView(
         id=job.id,
         status=job.status,
@@ -191,10 +196,10 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
         started_at=job.started,
         finished_at=job.finished,
         deadline_at=job.deadline,
-        timings={name: round(end - start, 4) for name, (start, end) in spans.items() if start and end},
+        timings={name: round(seconds, 4) for name, seconds in timings.items()},
         metadata=order.metadata,
         gpu_seconds=gpu_seconds,
-        run=job.run.model_copy(update={"gpu_seconds": gpu_seconds}) if job.run else None,
+        run=run,
         webhook=WebhookView(**dict(job.delivery or Delivery())) if order.webhook else None,
         events_url=events_url,
     )

@@ -65,6 +65,6 @@ def _aliased(name: str) -> bool:
 
 def calls_for_sandbox(settings: Settings) -> bool:
     """Whether no model is named and there is no GPU, so that the miniature stands in for the default."""
-    if settings.model or settings.family or settings.upstream:
+    if settings.model or settings.models or settings.family or settings.upstream:
         return False
     return settings.device == "cpu" or not has_gpu()

@@ -1,6 +1,7 @@
 """Makes, from the settings, the parts that `api`, `worker`, `up` and `keys` have in common."""
 
 import re
+from collections.abc import Container, Iterator
 from dataclasses import fields
 from pathlib import Path
 
@@ -71,17 +72,47 @@ def open_worker_model(settings: Settings) -> Model:
     return model
 
 
+def each_model(settings: Settings) -> list[Settings]:
+    """For each of `--models`, the settings of a worker with that model alone. With none, these settings."""
+    each: dict[str, Settings] = {}
+    for name, family, source in _declared("--models", settings.models, each):
+        own = {"model_name": name, "family": family, "model": source, "models": ""}
+        each[name] = settings.model_copy(update=own)
+    return list(each.values()) or [settings]
+
+
+def shared_options(model: Model, settings: Settings) -> EngineOptions:
+    """Among several models, the options that are for pictures leave the others alone."""
+    options = engine_options(settings)
+    if isinstance(model, PictureModel):
+        return options
+    return EngineOptions(
+        model_name=options.model_name,
+        device=options.device,
+        precision=options.precision if options.precision in ("bf16", "fp32") else None,
+        kernels=options.kernels,
+        cache_gib=options.cache_gib,
+        memory_gib=options.memory_gib,
+    )
+
+
 def open_models(settings: Settings) -> dict[str, Model]:
-    """All that the operator has declared, by name, with `--model` first."""
-    models = {model_name(settings): open_model(settings)}
-    for declaration in comma_separated(settings.more_models):
-        if not (parts := _DECLARATION.fullmatch(declaration)):
-            raise Misconfigured(f"--more-models has {declaration}, which is not [NAME=]FAMILY[:MODEL].")
-        source = parts["source"] or catalog.usual_model(parts["family"])
-        if (name := parts["name"] or _usual_name(source)) in models:
-            raise Misconfigured(f"Two models are called {name}. In --more-models, put NAME= before one.")
-        models[name] = open_family(settings, parts["family"], source, None)
+    """All that the operator has declared, by name, with `--model` or `--models` first."""
+    models = {model_name(own): open_model(own) for own in each_model(settings)}
+    for name, family, source in _declared("--more-models", settings.more_models, models):
+        models[name] = open_family(settings, family, source, None)
     return models
+
+
+def _declared(flag: str, declarations: str, taken: Container[str]) -> Iterator[tuple[str, str, str]]:
+    """Each model's name, family and source."""
+    for declaration in comma_separated(declarations):
+        if not (parts := _DECLARATION.fullmatch(declaration)):
+            raise Misconfigured(f"{flag} has {declaration}, which is not [NAME=]FAMILY[:MODEL].")
+        source = parts["source"] or catalog.usual_model(parts["family"])
+        if (name := parts["name"] or _usual_name(source)) in taken:
+            raise Misconfigured(f"Two models are called {name}. In {flag}, put NAME= before one.")
+        yield name, parts["family"], source
 
 
 def engine_options(settings: Settings) -> EngineOptions:

@@ -72,10 +72,13 @@ class RandomWeights:
 
     device: torch.device
     dtype: torch.dtype
+    salt: str = ""  # Another gives other tensors.
 
     def take(self, name: str, *shape: int) -> Tensor:
         maker = "cuda" if torch.cuda.is_available() else "cpu"
-        return random_tensor(name, shape, maker).to(self.device, self.dtype)
+        return random_tensor(f"{self.salt}.{name}" if self.salt else name, shape, maker).to(
+            self.device, self.dtype
+        )
 
     def take_rotated(self, name: str, rows: int, columns: int) -> None:
         return None

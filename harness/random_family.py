@@ -1,11 +1,13 @@
-"""A plug-in family that serves any picture checkpoint with random weights, made on the worker's device."""
+"""A plug-in family that serves any checkpoint with random weights, made on the worker's device."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from inkmill.pipeline import catalog
 
 NAME = "random-weights"
+OWN_TRANSFORMERS = "RANDOM_OWN_TRANSFORMERS"  # With this variable, each family's transformer is different.
 
 
 def open_family(source, revision, limits, loras):
@@ -13,11 +15,20 @@ def open_family(source, revision, limits, loras):
     load = model.load
 
     def load_random(options):
-        from harness import full_size, hunyuan_full_size  # The API must not import torch.
+        from harness import full_size, hunyuan_full_size, speech_checkpoint  # The API must not import torch.
 
         if model.family == "hunyuan-image-3.0":
             return load(options, hunyuan_full_size.evenly_routed_weights)
-        return load(options, full_size.random_weights)
+        if model.family == "qwen3-tts":
+            return speech_checkpoint.random_engine(source, endless=True, **vars(options))[0]
+
+        def open_weights(component, device, dtype):
+            weights = full_size.random_weights(component, device, dtype)
+            if component == "transformer" and os.environ.get(OWN_TRANSFORMERS):
+                return replace(weights, salt=model.family)
+            return weights
+
+        return load(options, open_weights)
 
     model.load = load_random
     return model

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from dataclasses import asdict, dataclass
@@ -12,7 +13,7 @@ from typing import TypeVar
 
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.outages import persist
-from inkmill.infra.queue.job import Failure, Job, Output, Priority, Run
+from inkmill.infra.queue.job import Failure, Job, Output, Priority, Run, TimedRun
 from inkmill.infra.queue.leases import Leases, Progress, Standing
 from inkmill.infra.settings import Settings
 from inkmill.infra.store import NameTaken, Store, StoreAway
@@ -63,6 +64,7 @@ class Attempt:
         self._destinations = services.destinations
         self._moderator = services.moderator if services.leases.is_moderated(job) else None
         self._store_patience_seconds = services.settings.store_patience_seconds
+        self._store_seconds = 0.0
         self._kept = list(job.outputs)
         self._passed_text = ""  # what the model has written, as far as moderation has seen it
         self._work: Work | None = None
@@ -153,7 +155,9 @@ class Attempt:
         if not self._missing:  # the last attempt ended between its last upload and its report
             return
         job = self.job
+        began = time.monotonic()
         files = await asyncio.gather(*map(self._fetch, job.order.files))
+        self._store_seconds = time.monotonic() - began
         if self._moderator:
             await self._moderate(partial(self._moderator.check_input, job, files))
         prepare = partial(self._backend.prepare, job, files, tuple(self._missing))
@@ -188,9 +192,11 @@ class Attempt:
         store = self._store
         key = output_key(self.job.id, self.job.token, index, artifact.extension)
         digest = asyncio.get_running_loop().run_in_executor(None, hashlib.sha256, artifact.data)
+        began = time.monotonic()
         if not self._kept and not self.job.order.files:  # With inputs, the API has done so.
             await self._use_store(partial(note_owner, store, self.job.owner, self.job.id))
         await self._use_store(partial(store.put, key, artifact.data, artifact.content_type))
+        self._store_seconds += time.monotonic() - began
         output = Output(
             index=index,
             key=key,
@@ -250,10 +256,11 @@ class Attempt:
         provenance = self._backend.provenance
         # A single file's digest may still be being worked out, and reading it waits for that.
         made_by = await asyncio.to_thread(asdict, provenance) if len(provenance.files) else asdict(provenance)
-        return Run(
+        return TimedRun(
             version=_VERSION,
             worker=self._leases.worker,
             **made_by,
+            timings={**work.timings, "store_seconds": self._store_seconds},
             loras=dict(work.lora_digests),
             gpu_seconds=round(work.gpu_seconds + (earlier.gpu_seconds if earlier else 0), 4),
             largest_batch=max(work.largest_batch, earlier.largest_batch if earlier else 0),

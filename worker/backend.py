@@ -44,6 +44,10 @@ class Work(Protocol):
     def gpu_seconds(self) -> float: ...
 
     @property
+    def timings(self) -> Mapping[str, float]:
+        """How its time with the backend has been spent, in seconds."""
+
+    @property
     def largest_batch(self) -> int: ...
 
     def may_deliver_within(self, seconds: float) -> bool:

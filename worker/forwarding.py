@@ -175,6 +175,10 @@ class ForwardedWork:
         self._backend.share_time()
         return self.seconds
 
+    @property
+    def timings(self) -> Mapping[str, float]:
+        return {}  # An upstream does not say.
+
     def may_deliver_within(self, seconds: float) -> bool:
         return True  # there is no telling how far the upstream has come
 

@@ -8,6 +8,7 @@ import secrets
 import signal
 import socket
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -44,6 +45,18 @@ log = logging.getLogger(__name__)
 _THREADS = 24  # uploads that wait on the store must leave room for preparing and encoding
 
 
+def set_up_process(settings: Settings, state: Callable[[], WorkerState]) -> tuple[asyncio.Event, Probes]:
+    """Gives the event that a signal sets, and the probes, which answer from now on."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    probes = Probes(state, settings.hang_seconds)
+    if settings.health_port:
+        probes.serve(settings.health_port)
+    return stop, probes
+
+
 class Worker:
     """One worker process, which serves one model."""
 
@@ -67,15 +80,12 @@ class Worker:
 
     async def run(self, ready_file: Path | None = None) -> bool:
         """Returns whether it ended because it was asked to. Raises Misconfigured and SetupError."""
-        loop, stop, settings = asyncio.get_running_loop(), asyncio.Event(), self._settings
-        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stop.set)
-        probes = Probes(lambda: self._state, settings.hang_seconds)
-        if settings.health_port:
-            probes.serve(settings.health_port)
+        stop, probes = set_up_process(self._settings, lambda: self.state)
         await self._database.open()
+        return await self.serve(stop, probes, ready_file)
 
+    async def serve(self, stop: asyncio.Event, probes: Probes, ready_file: Path | None) -> bool:
+        settings = self._settings
         channels = [Key.MODEL_NEWS(self._name), Key.WORKER_NEWS(self._id)]
         beats = (probes.beat, self._report, JobQueue(self._database, settings).reap)
         chores = [asyncio.create_task(repeat(chore, settings.beat_seconds)) for chore in beats]
@@ -154,12 +164,19 @@ class Worker:
             return ForwardingBackend(self._model.forwarded(), leases, self._settings)
         bound_kernel_caches()
         engine = await asyncio.to_thread(cast(NativeModel, self._model).load, self._options)
-        if isinstance(self._model, CalibratedModel):
-            await persist(partial(asyncio.to_thread, self._model.note_weights))
+        await self._note_weights()
         return NativeBackend(engine, leases, self._settings.hang_seconds)
 
+    async def _note_weights(self) -> None:
+        if isinstance(self._model, CalibratedModel):
+            await persist(partial(asyncio.to_thread, self._model.note_weights))
+
     @property
-    def _state(self) -> WorkerState:
+    def _switch_seconds(self) -> float | None:
+        return None
+
+    @property
+    def state(self) -> WorkerState:
         return self._work_loop.state if self._work_loop else WorkerState.LOADING
 
     def _hear(self, channel: str, news: str | None) -> None:
@@ -176,7 +193,8 @@ class Worker:
                 source=self._source,
                 revision=self._settings.revision,
                 native=not self._settings.upstream,
-                state=self._state,
+                state=self.state,
+                switch_seconds=self._switch_seconds,
                 jobs=self._work_loop.jobs if self._work_loop else 0,
                 device=made.device if made else None,
                 precision=made.precision if made else None,

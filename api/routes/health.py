@@ -1,6 +1,7 @@
 """The routes that say how the service is doing: its fleet, metrics and health."""
 
 from contextlib import suppress
+from functools import reduce
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -10,6 +11,8 @@ from inkmill.api.routes.metrics import Health, exposition
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import FleetView, LoadView, as_response
 from inkmill.infra.errors import Forbidden, Unavailable
+from inkmill.infra.queue.fleet import Load
+from inkmill.infra.settings.section import comma_separated
 
 router = APIRouter(tags=["Service"])
 
@@ -62,8 +65,10 @@ async def _health(service: Service) -> Health:
 async def _survey(service: Service) -> FleetView:
     workers, loads = await service.fleet.survey(list(service.models))
     targets = service.settings.target_utilization, service.settings.target_wait_seconds
-    models = {
-        name: LoadView(**dict(load), desired_workers=load.desired_workers(*targets))
-        for name, load in loads.items()
-    }
+    desired = {name: load.desired_workers(*targets) for name, load in loads.items()}
+    # --models come first. One worker serves them all, so only the first of them asks for any.
+    if sharing := list(loads)[: len(comma_separated(service.settings.models))]:
+        desired |= dict.fromkeys(sharing, 0)
+        desired[sharing[0]] = reduce(Load.plus, (loads[name] for name in sharing)).desired_workers(*targets)
+    models = {name: LoadView(**dict(load), desired_workers=desired[name]) for name, load in loads.items()}
     return FleetView(workers=workers, models=models)

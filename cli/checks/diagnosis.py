@@ -1,22 +1,25 @@
 """The checks that `inkmill doctor` makes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import httpx
 
 from inkmill.api.loras import open_loras
+from inkmill.cli.checks.sharing import describe_sharing, needed_bytes
 from inkmill.cli.up.embedded_redis import EmbeddedRedis
 from inkmill.cli.wiring import (
+    each_model,
     engine_options,
     model_name,
     model_source,
     open_database,
     open_models,
     open_worker_model,
+    shared_options,
 )
 from inkmill.infra.errors import Misconfigured, Unavailable
 from inkmill.infra.queue.jobs import JobQueue
@@ -27,7 +30,7 @@ from inkmill.infra.store import open_store
 from inkmill.infra.store.checks import check_link, check_rights
 from inkmill.infra.store.installation import Installation
 from inkmill.pipeline.declared import DeclaredModel
-from inkmill.pipeline.device.gpus import chosen_gpu, gib, gpus
+from inkmill.pipeline.device.gpus import chosen_gpu, gib, gpus, host_budget_bytes
 from inkmill.pipeline.device.preflight import TorchBuild, check_machine
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
@@ -46,8 +49,9 @@ class _NotChecked(Exception):
 class Doctor:
     """Runs the checks. Each is a method that returns what it found, or raises what is wrong."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, shares: bool = False) -> None:
         self._settings = settings
+        self._shares = shares
         self.faults: list[str] = []
 
     def examine(self, subject: str, check: Callable[[], str]) -> bool:
@@ -67,6 +71,28 @@ class Doctor:
             self.faults.append(subject)
         return verdict == "ok"
 
+    def examine_shared(self) -> None:
+        """Check each of `--models`, and then how they share the device."""
+        doctors = [Doctor(own, shares=True) for own in each_model(self._settings)]
+        usable = self.examine("machine", Doctor(doctors[0]._settings).machine)
+        sound = []
+        for doctor in doctors:
+            if self.examine("model", doctor.model_fits) and usable:
+                self.examine("kernels", doctor.kernels)
+                self.examine("job", doctor.job)
+                sound.append(doctor)
+        if len(sound) > 1:
+            self.examine("sharing", partial(self._sharing, sound))
+
+    def _sharing(self, doctors: Sequence["Doctor"]) -> str:
+        options = doctors[0]._options[0]
+        gpu = chosen_gpu(options.device)
+        budget_bytes = gpu.memory_bytes if gpu else host_budget_bytes()
+        if options.memory_gib:
+            budget_bytes = min(budget_bytes, int(options.memory_gib * 2**30))
+        needs = {model_name(each._settings): needed_bytes(each._model, each._options[0]) for each in doctors}
+        return describe_sharing(needs, budget_bytes)
+
     def machine(self) -> str:
         for options in self._options:
             check_machine(options)
@@ -85,7 +111,7 @@ class Doctor:
     def more_models(self) -> str:
         """An API counts a native model's tokens, wherever its workers are."""
         names = []
-        for name, model in list(open_models(self._settings).items())[1:]:
+        for name, model in list(open_models(self._settings).items())[len(each_model(self._settings)) :]:
             if isinstance(model, DeclaredModel) and not isinstance(model, Forwardable):
                 model.check_tokenizer()
             names.append(name)
@@ -167,6 +193,8 @@ class Doctor:
     def _options(self) -> list[EngineOptions]:
         """The engine's options for each device that `--device` lists."""
         options = engine_options(self._settings)
+        if self._shares:
+            options = shared_options(self._model, self._settings)
         return [replace(options, device=name) for name in comma_separated(options.device or "") or [None]]
 
     def _ask_redis(self, question: Callable[[Database], Awaitable[Answer]]) -> Answer:

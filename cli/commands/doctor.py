@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> int:
     doctor = Doctor(settings)
     if settings.upstream:
         doctor.examine("upstream", doctor.upstream)
+    elif settings.models:
+        doctor.examine_shared()
     else:
         usable = doctor.examine("machine", doctor.machine)
         if doctor.examine("model", doctor.model_fits) and usable:

@@ -45,20 +45,22 @@ def _supervise(args: argparse.Namespace) -> int:
     devices = [choices[index % len(choices)] if choices else None for index in range(settings.workers)]
 
     def check() -> Announcement:
-        name, description = _check_model(settings, devices)
-        return Announcement(name, [*notes, f"{name}: {description}"])
+        from inkmill.cli.wiring import each_model
+
+        found = dict(_check_model(own, devices, bool(settings.models)) for own in each_model(settings))
+        return Announcement(next(iter(found)), [*notes, *(f"{name}: {text}" for name, text in found.items())])
 
     return Supervisor(settings, devices).run(partial(migrate, settings), check)
 
 
-def _check_model(settings: Settings, devices: Sequence[str | None]) -> tuple[str, str]:
+def _check_model(settings: Settings, devices: Sequence[str | None], shares: bool) -> tuple[str, str]:
     """The model's name and description. Raises SetupError if it cannot be opened or cannot run there."""
     from inkmill.cli import wiring
     from inkmill.pipeline.family import NativeModel
 
     model = wiring.open_worker_model(settings) if settings.workers else wiring.open_model(settings)
     for device in () if settings.upstream else set(devices):
-        cast(NativeModel, model).check_device(
-            wiring.engine_options(settings.model_copy(update={"device": device}))
-        )
+        own = settings.model_copy(update={"device": device})
+        options = wiring.shared_options(model, own) if shares else wiring.engine_options(own)
+        cast(NativeModel, model).check_device(options)
     return wiring.model_name(settings), model.description

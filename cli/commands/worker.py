@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, read_settings
 from inkmill.cli.main import MISCONFIGURED, complain
@@ -15,6 +15,12 @@ from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings.api import ApiSection, LimitSection, ScalingSection
 from inkmill.infra.settings.service import UpSection
 from inkmill.pipeline.errors import SetupError
+
+if TYPE_CHECKING:
+    from inkmill.infra.redis.database import Database
+    from inkmill.infra.settings import Settings
+    from inkmill.pipeline.device.arena import Arena
+    from inkmill.worker.shared.process import SharedWorker
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +53,12 @@ def run(args: argparse.Namespace) -> NoReturn:
     try:
         with logging_as("worker", settings):
             database = wiring.open_database(settings)
-            model, source = wiring.open_worker_model(settings), wiring.model_source(settings)
-            worker = Worker(model, source, wiring.engine_options(settings), database, settings)
+            worker: Worker | SharedWorker
+            if settings.models:
+                worker = _shared_worker(settings, database)
+            else:
+                model, source = wiring.open_worker_model(settings), wiring.model_source(settings)
+                worker = Worker(model, source, wiring.engine_options(settings), database, settings)
             code = 0 if uvloop.new_event_loop().run_until_complete(worker.run(args.ready_file)) else 1
     except (Misconfigured, SetupError) as error:
         code = complain(error)
@@ -59,3 +69,22 @@ def run(args: argparse.Namespace) -> NoReturn:
     sys.stdout.flush()
     # A thread may be deep in a load, an upload or a hung kernel, and an orderly exit would wait for it.
     os._exit(code)
+
+
+def _shared_worker(settings: "Settings", database: "Database") -> "SharedWorker":
+    from inkmill.cli import wiring
+    from inkmill.pipeline.engine import EngineOptions
+    from inkmill.worker.shared.process import Served, SharedWorker
+
+    def open_arena() -> "Arena":
+        from inkmill.pipeline.device.arena import Arena
+        from inkmill.pipeline.kernels.select import choose_setup
+
+        device = choose_setup(EngineOptions(device=settings.device, precision="fp32")).device
+        return Arena(device, settings.memory_gib)
+
+    served = []
+    for own in wiring.each_model(settings):
+        model = wiring.open_worker_model(own)
+        served.append(Served(model, wiring.model_source(own), wiring.shared_options(model, own), own))
+    return SharedWorker(served, open_arena, database)

@@ -193,7 +193,8 @@ class Supervisor:
         host, port = self._address
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         key = ' -H "Authorization: Bearer $INKMILL_API_KEY"' if self._settings.api_key else ""
-        named = {"model": announcement.model_name} if self._settings.more_models else {}
+        has_several = self._settings.models or self._settings.more_models
+        named = {"model": announcement.model_name} if has_several else {}
         body = json.dumps({**named, "input": {"prompt": "a red circle on a white background"}})
         lines = [
             f"inkmill is up at {url}",

@@ -40,6 +40,7 @@ class WorkerReport(Record):
     source: str | None = None
     revision: str | None = None
     native: bool = True  # It runs the model itself, and has no upstream.
+    switch_seconds: float | None = None  # If its device is shared, how long a job would wait for the model.
 
 
 class ModelCard(Record):
@@ -58,6 +59,11 @@ class Load(Record):
     ready_workers: int
     backlog_seconds: float  # GPU-seconds in waiting jobs, and what running ones have left
     arriving_seconds_per_second: float
+
+    def plus(self, other: "Load") -> "Load":
+        """The load on workers that serve both models."""
+        summed = ("queued", "running", "backlog_seconds", "arriving_seconds_per_second")
+        return self.model_copy(update={name: getattr(self, name) + getattr(other, name) for name in summed})
 
     def desired_workers(self, target_utilization: float, target_wait_seconds: float) -> int:
         """Enough to keep up with arrivals, with some to spare, and to clear the waiting jobs in time."""
@@ -86,6 +92,7 @@ class Fleet:
             state=worker.state,
             ready=worker.state.ready,
             native=worker.native,
+            switch_seconds=worker.switch_seconds,
             host=worker.host,
             pid=worker.pid,
             lease_seconds=self._settings.lease_seconds,

@@ -108,6 +108,12 @@ class Run(Record, extra="allow"):
     loras: dict[str, str] = {}  # the SHA-256 of each LoRA, by its name
 
 
+class TimedRun(Run):
+    """A run as it is stored."""
+
+    timings: dict[str, float] = {}  # of the latest attempt
+
+
 class Delivery(Record):
     """How a job's webhook has fared."""
 
@@ -156,7 +162,7 @@ class Job(Record):
     displaced: Json[list[int]] = []  # the outputs whose destinations another job has won
     files_expired: bool = False
     error: Json[Failure] | None = None
-    run: Json[Run] | None = None
+    run: Json[TimedRun] | None = None
     delivery: Json[Delivery] | None = None
     resent: float | None = None  # when its owner last asked for the webhook again
     created: float

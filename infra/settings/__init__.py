@@ -48,6 +48,22 @@ class Settings(
             raise ValueError("--no-auth and --api-key contradict each other. Give one")
         if self.no_moderation and self.moderation_url:
             raise ValueError("--no-moderation and --moderation-url contradict each other. Give one")
+        for name in (
+            "model",
+            "family",
+            "model_name",
+            "revision",
+            "transformer",
+            "text_encoder",
+            "vae",
+            "upstream",
+        ):
+            if self.models and getattr(self, name):
+                raise ValueError(
+                    f"--{name.replace('_', '-')} is for one model, so it cannot go with --models"
+                )
+        if self.models and self.gpus > 1:
+            raise ValueError("--models share one device, so they cannot go with --gpus")
         return self
 
     @property

@@ -21,6 +21,8 @@ class ModelSection(Section):
     """A hub id, a folder, `sandbox`, or its name on --upstream. Default: the family's own."""
     family: str | None = None
     """A built-in family, such as qwen-image or qwen-image-edit, or a plug-in. Default: that of --model."""
+    models: str = ""
+    """In place of --model, several models that share one device: comma-separated [NAME=]FAMILY[:MODEL]."""
     more_models: str = ""
     """Other models to take jobs for, even with no worker: comma-separated [NAME=]FAMILY[:MODEL]."""
     revision: str | None = None

@@ -78,6 +78,8 @@ class WorkerSection(Section):
     """How long a worker may go on after SIGTERM."""
     hang_seconds: PositiveFloat = 60
     """A device operation is hung once it has taken this long, and 20 times its prediction."""
+    switch_wait_seconds: NonNegativeFloat = 30
+    """With --models, for how long the jobs of a model that is in place may pass another model's."""
     store_patience_seconds: PositiveFloat = 3600
     """How long a worker holds a job for a store that is away, before it fails the job."""
     health_port: Port | None = None

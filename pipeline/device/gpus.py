@@ -1,6 +1,7 @@
 """What GPUs this machine has, asked of the driver itself: importing torch takes seconds."""
 
 import ctypes
+import os
 import threading
 from dataclasses import dataclass
 
@@ -84,3 +85,8 @@ def chosen_gpu(device: str | None) -> Gpu | None:
 
 def gib(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB"
+
+
+def host_budget_bytes() -> int:
+    """What a worker on a CPU may use, unless it is told."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

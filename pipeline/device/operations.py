@@ -1,12 +1,13 @@
 """What every engine does around its work on a device: it measures the room, and sorts failures."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from inkmill.pipeline.device.arena import loading
+from inkmill.pipeline.device.gpus import host_budget_bytes
 from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.errors import DeviceFault, GenerationError
 
@@ -37,8 +38,9 @@ def operation(device: torch.device, remedy: str) -> Iterator[None]:
 def free_bytes(device: torch.device, cap_gib: float | None) -> int:
     """What is left for jobs, now that the weights are in place."""
     if device.type == "cpu":
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return int(cap_gib * 2**30) if cap_gib else total // 2
+        return int(cap_gib * 2**30) if cap_gib else host_budget_bytes()
+    if arena := loading.get():
+        return arena.room_bytes()
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
     if cap_gib:

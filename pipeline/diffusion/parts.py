@@ -49,7 +49,8 @@ class Parts:
     def transformer(self, head_dim: int, width: int, eps: float = 1e-6) -> MatrixLoader:
         """A loader for the transformer's matrices, with the fastest kernels that suit its shape."""
         kernels = self.setup.kernels(head_dim, width, eps)
-        return MatrixLoader(self.weights("transformer"), self.device, kernels, self.setup.format, self.kept)
+        weights = self.weights("transformer")
+        return MatrixLoader(weights, self.device, kernels, self.setup.format, self.kept, lodges=True)
 
     def blocks(self, blocks: Sequence[Block], kernels: Kernels) -> Blocks:
         """The transformer's stack, once the kernels have been proved on this device at its widths."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.arena import held_once, lodged
 from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.formats import Format, KeptLayers
 from inkmill.pipeline.kernels.interface import Kernels
@@ -31,6 +32,7 @@ class MatrixLoader:
     wanted: Format = Format.FULL
     kept: KeptLayers = field(default_factory=KeptLayers)
     reorder: Reorder = _as_stored
+    lodges: bool = False  # The blocks' matrices are final as `streams` gives them.
     in_blocks: dict[str, Format] = field(default_factory=dict)  # the matrices that `streams` has loaded
 
     def small(self, name: str, layout: Layout, biased: bool = False) -> Operand:
@@ -43,7 +45,8 @@ class MatrixLoader:
         form = self.kept.format_for(self.wanted, *layers)
         self.in_blocks.update(dict.fromkeys(layouts, form))
         stacked = (self._stacked(name, layout, form, biased) for name, layout in layouts.items())
-        return [matrix._replace(data=self.kernels.arrange(matrix.data)) for matrix in stacked]
+        arranged = [matrix._replace(data=self.kernels.arrange(matrix.data)) for matrix in stacked]
+        return list(map(on_device, arranged)) if self.lodges else arranged
 
     def place(self, adapter: Adapter) -> Adapter:
         """Bring an adapter from the host, in the form that each of its products reads."""
@@ -104,8 +107,15 @@ def on_host(matrix: Operand) -> Operand:
     """Move a matrix's values to pinned memory, from which a GPU can fetch them at the link's full speed."""
     if matrix.data.device.type == "cpu":
         return matrix
-    host = torch.empty_like(matrix.data, device="cpu", pin_memory=True)
-    return matrix._replace(data=host.copy_(matrix.data, non_blocking=True))
+    return matrix._replace(data=held_once(matrix.data, _pinned))
+
+
+def _pinned(values: Tensor) -> Tensor:
+    return torch.empty_like(values, device="cpu", pin_memory=True).copy_(values, non_blocking=True)
+
+
+def on_device(matrix: Operand) -> Operand:
+    return matrix._replace(data=lodged(matrix.data))
 
 
 def fetched(matrix: Operand, device: torch.device) -> Operand:

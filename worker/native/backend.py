@@ -97,7 +97,7 @@ class NativeWork(Ticket):
     def __init__(self, backend: NativeBackend, job: Job, task: Task) -> None:
         super().__init__(task, owner=job.owner, priority=job.priority, alone=job.alone)
         self._backend = backend
-        self._job = job
+        self.job = job
         self.writes = self.writing
 
     def may_deliver_within(self, seconds: float) -> bool:
@@ -107,7 +107,7 @@ class NativeWork(Ticket):
     async def artifacts(self, previews_wanted: asyncio.Event) -> AsyncGenerator[tuple[int, Artifact], None]:
         previews = asyncio.create_task(self._show_previews(previews_wanted))
         try:
-            async with playing_audio(self._backend.leases, self._job, self.task) as whole:
+            async with playing_audio(self._backend.leases, self.job, self.task) as whole:
                 self._backend.runner.submit(self)
                 async for index, frame in self.frames():
                     whole.set()
@@ -135,5 +135,5 @@ class NativeWork(Ticket):
             with suppress(Unavailable, GenerationError, DeviceFault):  # the job itself will say so
                 picture = await asyncio.to_thread(frame.encode)
                 preview = Preview.model_validate(vars(picture) | {"index": index, "step": step})
-                await self._backend.leases.show(self._job, preview)
+                await self._backend.leases.show(self.job, preview)
             await asyncio.sleep(_PREVIEW_SECONDS)

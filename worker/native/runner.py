@@ -131,6 +131,7 @@ class Runner:
         if sample.step == sample.steps:
             with self._watched(ticket.task.cost):
                 frame = self._engine.finish(sample)
+            ticket.delivered_at = time.monotonic()
             self._notify(lambda: ticket.results.put_nowait((sample.index, frame)))
         elif ticket.watched and sample.tokens and sample is ticket.unfinished[0]:
             ticket.preview = self._engine.preview(sample)

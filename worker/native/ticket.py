@@ -1,6 +1,7 @@
 """A job's place on the device, from its arrival at the runner to its last frame."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
@@ -25,6 +26,9 @@ class Ticket:
     canceled: bool = False
     preview: Frame | None = None
     largest_batch: int = 0
+    prepared_at: float = field(default_factory=time.monotonic)
+    delivered_at: float = 0.0  # when its latest output left the device
+    model_seconds: float = 0.0  # It waited so long for its model, on a shared device.
     results: asyncio.Queue[tuple[int, Frame] | Exception | None] = field(default_factory=asyncio.Queue)
 
     @property
@@ -77,6 +81,15 @@ class Ticket:
     @property
     def gpu_seconds(self) -> float:
         return self.task.gpu_seconds
+
+    @property
+    def timings(self) -> Mapping[str, float]:
+        others = self.delivered_at - self.prepared_at - self.model_seconds - self.gpu_seconds
+        return {
+            "model_seconds": self.model_seconds,
+            "steps_seconds": self.gpu_seconds,
+            "other_jobs_seconds": max(0, others),
+        }
 
     @property
     def lora_digests(self) -> Mapping[str, str]:

@@ -145,6 +145,11 @@ local function free_at(worker)
   return math.max(now, number(key.worker(worker), 'free_at'))
 end
 
+-- How long a job would wait for its model on this worker. It is nil unless the worker's device is shared.
+local function switch_seconds(worker)
+  return tonumber(redis.call('HGET', key.worker(worker), 'switch'))
+end
+
 local function set_free_at(worker, time)
   local entry = key.worker(worker)
   if redis.call('EXISTS', entry) == 1 then redis.call('HSET', entry, 'free_at', time) end

@@ -72,7 +72,7 @@ local function due_on(worker, job)
   local seconds = job.cost * pace(job.model)
   local wait = job.priority == 'high' and 0 or free_at(worker) - now
   if running_jobs(job.owner) == 0 then wait = math.min(wait, seconds) end
-  return now + wait + seconds
+  return now + wait + seconds + (switch_seconds(worker) or 0)
 end
 
 -- Wake the worker that can begin the job soonest. If none has room and the queue was empty, tell them all.

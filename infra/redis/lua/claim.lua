@@ -93,7 +93,8 @@ end
 
 local function lease(job, take)
   -- An empty worker begins at once, and the job may kill it before it can say so.
-  args.begun = args.empty
+  -- On a shared device, the job may first have to wait for its model.
+  args.begun = args.empty and not switch_seconds(args.worker)
   take(job, args)
   set_free_at(args.worker, free_at(args.worker) + job.cost * pace(job.model))
   redis.call('ZREM', key.willing(args.model), args.worker)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inkmill.pipeline.device.timeline import upload
+from inkmill.pipeline.device.arena import lodged
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear
 from inkmill.pipeline.kernels.pack import Places
@@ -42,7 +43,9 @@ class Talker:
         self._head = self.stack.head(
             weights.take("talker.codec_head.weight", config.vocab_size, width), fp32=True
         )
-        self._words = weights.take("talker.model.text_embedding.weight", config.text_vocab_size, text_width)
+        self._words = lodged(
+            weights.take("talker.model.text_embedding.weight", config.text_vocab_size, text_width)
+        )
         first = take_linear(weights, "talker.text_projection.linear_fc1", text_width, text_width)
         second = take_linear(weights, "talker.text_projection.linear_fc2", text_width, width)
         self._text_layers = (replace(first, activation="silu"), second)

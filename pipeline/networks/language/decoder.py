@@ -10,7 +10,7 @@ from torch import Tensor
 
 from inkmill.pipeline.kernels.operands import Operand
 from inkmill.pipeline.networks.language.config import DecoderConfig
-from inkmill.pipeline.networks.matrices import MatrixLoader, fetched, on_host
+from inkmill.pipeline.networks.matrices import MatrixLoader, fetched, on_device, on_host
 from inkmill.pipeline.weights.layouts import Layout
 
 Move = Callable[[Operand], Operand]  # It takes a matrix to another device.
@@ -162,7 +162,7 @@ class Decoder:
         self.layers: list[Layer] = []
         for index in range(config.num_hidden_layers):
             loaded = layer(LayerLoader(config, matrices, f"{at}.layers.{index}", folded))
-            self.layers.append(loaded.moved(on_host) if offload else loaded)
+            self.layers.append(loaded.moved(on_host if offload else on_device))
 
     def __call__(
         self, x: Tensor, run: Pass, additions: Sequence[tuple[slice, Sequence[Tensor]]] = ()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.arena import lodged
 from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.kernels.graphs import Graphs
 from inkmill.pipeline.kernels.interface import Kernels
@@ -73,10 +74,10 @@ class LanguageModel:
 
         table = (config.vocab_size, config.hidden_size)
         self._final_gain = loader.vector(f"{names.at}.{names.final_norm}.weight", config.hidden_size)
-        self.words = loader.weights.take(f"{names.at}.{names.words}.weight", *table).to(self.device)
+        self.words = lodged(loader.weights.take(f"{names.at}.{names.words}.weight", *table).to(self.device))
         self._head = self.words
         if names.head:
-            self._head = loader.weights.take(names.head, *table).to(self.device)
+            self._head = lodged(loader.weights.take(names.head, *table).to(self.device))
 
         exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
         self._frequencies = (1 / config.rope_theta**exponents).to(self.device)

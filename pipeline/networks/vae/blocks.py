@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.arena import lodged
 from inkmill.pipeline.kernels.interface import Kernels
 from inkmill.pipeline.weights.stored import Weights
 
@@ -22,7 +23,7 @@ class RowLocal(Protocol):
 
 class Conv:
     def __init__(self, weight: Tensor, bias: Tensor, stride: int = 1) -> None:
-        self.weight = weight.contiguous(memory_format=torch.channels_last)
+        self.weight = lodged(weight.contiguous(memory_format=torch.channels_last))
         self.bias = bias.float()
         self._stride = stride
         self._padding = weight.shape[-1] // 2 if stride == 1 else 0

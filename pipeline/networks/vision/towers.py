@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inkmill.pipeline.device.arena import lodged
 from inkmill.pipeline.networks.language.model import VisionFeatures
 from inkmill.pipeline.networks.vision.config import ImageProcessor, Qwen3Tower, Qwen25Tower
 from inkmill.pipeline.weights.stored import Weights
@@ -99,7 +100,7 @@ class VisionTower(ABC):
         )
 
     def _take(self, name: str, *shape: int) -> Tensor:
-        return self._weights.take(f"{self.prefix}.{name}", *shape).to(self._device)
+        return lodged(self._weights.take(f"{self.prefix}.{name}", *shape).to(self._device))
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Layer:
         weight = self._take(f"{name}.weight", outputs, inputs)

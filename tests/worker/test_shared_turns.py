@@ -1,0 +1,41 @@
+from inkmill.infra.queue.job import Priority
+from inkmill.pipeline.engine import Task
+from inkmill.worker.native.ticket import Ticket
+from inkmill.worker.shared.turns import Entry, Turns
+
+
+def job(model, since=0, **ticket):
+    return Entry(model, Ticket(Task(), **ticket), since)
+
+
+def turns():
+    """Speech fits beside either picture model, and those do not fit together."""
+    return Turns(10, lambda entries: not {"draw", "edit"} <= {entry.model for entry in entries})
+
+
+def test_the_model_in_place_goes_on_until_another_has_run_out_of_patience():
+    running, edit, draw, speech = [job("draw")], job("edit"), job("draw", 5), job("speech", 6)
+    assert turns().next_in([edit, draw], running, ["draw"], 9)[0] is draw
+    assert turns().next_in([edit, draw], running, ["draw"], 10) == (None, edit)
+    assert turns().next_in([edit, draw, speech], running, ["draw"], 10) == (speech, edit)
+    assert turns().next_in([edit, draw], [], ["draw"], 10)[0] is edit
+
+
+def test_priority_holds_across_models_but_never_switches_under_a_job():
+    urgent, draw = job("edit", 5, priority=Priority.HIGH), job("draw")
+    assert turns().next_in([draw, urgent], [job("draw")], ["draw"], 5) == (None, urgent)
+    assert turns().next_in([draw, urgent], [], ["draw"], 99)[0] is urgent
+
+
+def test_a_job_that_was_in_a_crash_shares_the_device_with_no_other_model():
+    speech = job("speech")
+    assert turns().next_in([speech], [job("draw", alone=True)], ["draw", "speech"], 0) == (None, speech)
+
+
+def test_keys_share_the_steps_equally_however_many_models_each_uses():
+    running = [job("a", 0, owner="many"), job("b", 1, owner="many"), job("c", 2, owner="one")]
+    owners, dealer, steps = {"a": "many", "b": "many", "c": "one"}, turns(), []
+    for _ in range(20):
+        steps.append(dealer.next_step(running))
+        dealer.charge([owners[steps[-1]]], 1, running)
+    assert (steps.count("a"), steps.count("c")) == (10, 10)

@@ -1,0 +1,1 @@
+"""A worker that serves several models on one device."""

@@ -1,0 +1,74 @@
+"""One model's backend on a shared device. Its runner has no thread, and takes a step when it is told to."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+
+from inkmill.infra.errors import Unavailable
+from inkmill.infra.queue.job import Job
+from inkmill.infra.queue.leases import Leases, Progress
+from inkmill.pipeline.errors import DeviceFault
+from inkmill.worker.native.backend import NativeBackend, NativeWork
+from inkmill.worker.native.runner import Runner
+from inkmill.worker.native.ticket import Ticket
+from inkmill.worker.shared.card import Card
+
+_REPORT_SECONDS = 2
+
+
+class SharedBackend(NativeBackend):
+    def __init__(self, card: Card, model: str, leases: Leases, hang_seconds: float) -> None:
+        seat = card.seats[model]
+        super().__init__(seat.engine, leases, hang_seconds)
+        self.runner = seat.runner = SeatedRunner(card, model, leases)
+
+
+class SeatedRunner(Runner):
+    """The event loop calls `start` and `submit`, and the card's thread calls the rest."""
+
+    def __init__(self, card: Card, model: str, leases: Leases) -> None:
+        super().__init__(card.seats[model].engine)
+        self._card = card
+        self._model = model
+        self._leases = leases
+
+    @property
+    def tickets(self) -> Sequence[Ticket]:
+        return self._tickets
+
+    async def start(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+
+    def submit(self, ticket: Ticket) -> None:
+        if self.fault:
+            raise self.fault
+        self._card.submit(self._model, ticket)
+
+    def take(self, ticket: Ticket) -> None:
+        if ticket.alone and isinstance(ticket, NativeWork):
+            self._report_begun(ticket.job)
+        self._tickets += (ticket,)
+
+    def advance(self) -> list[str]:
+        """Take one step, and give the owners of its samples."""
+        batch = self._admit()
+        self._step(batch)
+        self._retire(batch)
+        self._notify(self._on_change)
+        return [ticket.owner for ticket, _ in batch]
+
+    def switching(self, seconds: float) -> AbstractContextManager[None]:
+        return self._watched(seconds / self._engine.pace)
+
+    def dismiss(self, ticket: Ticket) -> None:
+        self._remove(ticket)
+
+    def abandon(self, fault: DeviceFault, waiting: Sequence[Ticket]) -> None:
+        self._tickets += tuple(waiting)
+        self._abandon(fault)
+
+    def _report_begun(self, job: Job) -> None:
+        """A job that was in a crash may kill the worker at once, and that must cost it an attempt."""
+        report = self._leases.renew([Progress(job.id, job.token, True, job.step, job.cost, 0)])
+        with suppress(Unavailable, TimeoutError):
+            asyncio.run_coroutine_threadsafe(report, self._loop).result(_REPORT_SECONDS)

@@ -1,0 +1,211 @@
+"""The one thread that owns a shared device: it loads the models, switches them, and deals out the steps."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from inkmill.pipeline.device.gpus import gib
+from inkmill.pipeline.engine import Engine, EngineOptions
+from inkmill.pipeline.errors import DeviceFault, SetupError
+from inkmill.pipeline.family import NativeModel
+from inkmill.worker.native.ticket import Ticket
+from inkmill.worker.shared.turns import Entry, Turns
+
+if TYPE_CHECKING:
+    from inkmill.pipeline.device.arena import Arena
+    from inkmill.worker.shared.backend import SeatedRunner
+
+log = logging.getLogger(__name__)
+
+_CACHES_SHARE = 1 / 24  # of a GPU, for all the models' caches together
+_USUAL_JOB_BYTES = 2**30
+_LINGER_SECONDS = 0.05  # The next job of the model that is in place may be on its way from the queue.
+_LEAST_LISTENING_SECONDS = 0.05
+
+
+@dataclass
+class Seat:
+    """A model that has been loaded."""
+
+    engine: Engine
+    workspace_bytes: int  # what its running operation needs, beside its jobs' own memory
+    runner: "SeatedRunner | None" = None
+
+
+class Card:
+    """`load` and `run` are called on `thread`. The event loop calls `submit` and `switch_seconds`."""
+
+    def __init__(self, open_arena: Callable[[], "Arena"], patience_seconds: float) -> None:
+        self.thread = ThreadPoolExecutor(1, "device")
+        self.seats: dict[str, Seat] = {}
+        self._open_arena = open_arena
+        self._turns = Turns(patience_seconds, self._fit)
+        self._wake = threading.Condition()
+        self._waiting: tuple[Entry, ...] = ()  # replaced under `_wake`
+        self._running: list[Entry] = []
+        self._caches_bytes = 0
+        self._listening_seconds = 0.0  # what speech may still take before the next picture's step
+        self._spoke_last = False
+
+    def load(self, models: Sequence[tuple[NativeModel, EngineOptions]]) -> dict[str, Exception]:
+        """Load and warm each model. Gives the errors of those that failed."""
+        self._arena = arena = self._open_arena()
+        if arena.on_gpu:
+            self._caches_bytes = int(_CACHES_SHARE * arena.budget_bytes)
+        failures: dict[str, Exception] = {}
+        for model, options in models:
+            if arena.on_gpu:
+                cache_gib = min(options.cache_gib, self._caches_bytes / len(models) / 2**30)
+                options = replace(options, cache_gib=cache_gib)
+            else:
+                options = replace(options, memory_gib=None)
+            try:
+                self._load(model, options)
+            except Exception as error:
+                failures[options.model_name] = error.with_traceback(None)
+        arena.measure()
+        for name, seat in list(self.seats.items()):
+            room = arena.budget_bytes - arena.weight_bytes([name]) - self._caches_bytes - seat.workspace_bytes
+            if room < 0:
+                failures[name] = SetupError(f"It lacks {gib(-room)} on this device. Raise --memory-gib.")
+                del self.seats[name]
+                arena.remove(name)
+            elif arena.on_gpu:
+                seat.engine.memory_bytes = room
+        needed = self._reserved_bytes({name: _USUAL_JOB_BYTES // len(self.seats) for name in self.seats})
+        weight_bytes = arena.weight_bytes(self.seats)
+        take_turns = weight_bytes + needed > arena.budget_bytes
+        if self.seats and take_turns:
+            arena.save_all()
+        sizes = {"weights": gib(weight_bytes), "jobs": gib(needed), "budget": gib(arena.budget_bytes)}
+        log.info("The models take turns" if take_turns else "The models stay resident", extra=sizes)
+        return failures
+
+    def _load(self, model: NativeModel, options: EngineOptions) -> None:
+        arena, name = self._arena, options.model_name
+        with arena.adding(name):
+            engine = model.load(options)
+            room_bytes = arena.room_bytes()
+            if room_bytes < 0:
+                raise SetupError(f"Its weights alone lack {gib(-room_bytes)}. Raise --memory-gib.")
+            workspace_bytes = max(0, room_bytes - engine.memory_bytes) if arena.on_gpu else 0
+            arena.bring(name, [], workspace_bytes + 3 * _USUAL_JOB_BYTES if arena.on_gpu else 0)
+            engine.warm_up()
+        arena.measure()
+        self.seats[name] = Seat(engine, workspace_bytes)
+
+    def submit(self, model: str, ticket: Ticket) -> None:
+        with self._wake:
+            self._waiting += (Entry(model, ticket, time.monotonic()),)
+            self._wake.notify()
+
+    def switch_seconds(self, model: str) -> float:
+        """How long a new job of this model would wait for the others' jobs, and for its weights."""
+        others = [entry for entry in self._running if entry.model != model]
+        seconds = sum(each.ticket.remainder.cost_left * self.seats[each.model].engine.pace for each in others)
+        return seconds + self._arena.missing_bytes(model) / self._arena.bytes_per_second
+
+    def run(self) -> None:
+        sys.setswitchinterval(0.0005)  # as a runner does
+        try:
+            while True:
+                if not self._running:
+                    self._wait_for_work()
+                self._admit()
+                if self._running:
+                    self._step()
+        except Exception as error:
+            log.exception("The device failed")
+            fault = error if isinstance(error, DeviceFault) else DeviceFault(type(error).__name__)
+            for name in self.seats:
+                self._runner(name).abandon(
+                    fault, [each.ticket for each in self._waiting if each.model == name]
+                )
+
+    def _wait_for_work(self) -> None:
+        def has_job_in_place() -> bool:
+            return any(not self._arena.missing_bytes(entry.model) for entry in self._waiting)
+
+        with self._wake:
+            self._wake.wait_for(has_job_in_place, _LINGER_SECONDS)
+            self._wake.wait_for(lambda: self._waiting)
+
+    def _admit(self) -> None:
+        for entry in self._waiting:
+            if entry.ticket.canceled:
+                self._stop_waiting(entry)
+                self._runner(entry.model).dismiss(entry.ticket)
+        while waiting := self._waiting:
+            in_place = [name for name in self.seats if not self._arena.missing_bytes(name)]
+            entry, stuck = self._turns.next_in(waiting, self._running, in_place, time.monotonic())
+            if entry:
+                self._let_in(entry)
+                continue
+            if stuck:
+                beside = {each.model for each in self._running}
+                self._arena.fetch(stuck.model, beside, self._job_bytes(self._running))
+            return
+
+    def _let_in(self, entry: Entry) -> None:
+        runner = self._runner(entry.model)
+        beside = {each.model for each in self._running}
+        began = time.monotonic()
+        with runner.switching(self._arena.missing_bytes(entry.model) / self._arena.bytes_per_second):
+            count = self._arena.bring(entry.model, beside, self._job_bytes([*self._running, entry]))
+        ended = time.monotonic()
+        if count:
+            log.info("Switched", extra={"model": entry.model, "bytes": count, "seconds": ended - began})
+        entry.ticket.model_seconds = ended - entry.since
+        self._stop_waiting(entry)
+        self._running = [*self._running, entry]
+        runner.take(entry.ticket)
+
+    def _step(self) -> None:
+        """Speech gets as long between two of a picture's steps as a step took, and so stays far ahead."""
+        speaking = [entry for entry in self._running if hasattr(entry.ticket.task, "audio")]
+        drawing = [entry for entry in self._running if not hasattr(entry.ticket.task, "audio")]
+        speaks = bool(speaking) and (not drawing or self._listening_seconds > 0)
+        runner = self._runner(self._turns.next_step(speaking if speaks else drawing))
+        began = time.monotonic()
+        owners = runner.advance()
+        seconds = time.monotonic() - began
+        if not speaks:
+            self._listening_seconds = max(seconds, _LEAST_LISTENING_SECONDS)
+        elif self._spoke_last and drawing:  # The first step has also waited for the end of the picture's.
+            self._listening_seconds -= seconds
+        self._spoke_last = speaks
+        self._turns.charge(owners, seconds, [*self._running, *self._waiting])
+        held = {ticket for name in self.seats for ticket in self._runner(name).tickets}
+        self._running = [entry for entry in self._running if entry.ticket in held]
+
+    def _stop_waiting(self, entry: Entry) -> None:
+        with self._wake:
+            self._waiting = tuple(other for other in self._waiting if other is not entry)
+
+    def _runner(self, model: str) -> "SeatedRunner":
+        runner = self.seats[model].runner
+        assert runner
+        return runner
+
+    def _fit(self, entries: Sequence[Entry]) -> bool:
+        weight_bytes = self._arena.weight_bytes({entry.model for entry in entries})
+        return weight_bytes + self._job_bytes(entries) <= self._arena.budget_bytes
+
+    def _job_bytes(self, entries: Sequence[Entry]) -> int:
+        held = dict.fromkeys((entry.model for entry in entries), 0)
+        for entry in entries:
+            held[entry.model] += entry.ticket.task.memory_bytes
+        return self._reserved_bytes(held)
+
+    def _reserved_bytes(self, held: dict[str, int]) -> int:
+        """What the device needs beside weights, when each model's jobs ask for so much."""
+        if not self._arena.on_gpu:
+            return 0
+        workspace = max((self.seats[name].workspace_bytes for name in held), default=0)
+        jobs = sum(min(count, self.seats[name].engine.memory_bytes) for name, count in held.items())
+        return self._caches_bytes + workspace + jobs

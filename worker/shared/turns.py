@@ -1,0 +1,81 @@
+"""Which jobs may go onto a shared device, and whose step is next. Plain Python: no device, Redis or clock."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from inkmill.infra.queue.job import Priority
+from inkmill.worker.native.ticket import Ticket
+
+_RANKS = {priority: rank for rank, priority in enumerate(Priority)}
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A job that is ready for the device."""
+
+    model: str
+    ticket: Ticket
+    since: float
+
+
+class Turns:
+    """Priority comes first. Within one, keys share the device's time equally, whichever models they use."""
+
+    def __init__(self, patience_seconds: float, fit: Callable[[Sequence[Entry]], bool]) -> None:
+        """`fit` says whether some jobs and their models can be on the device together."""
+        self._patience_seconds = patience_seconds
+        self._fit = fit
+        self._spent: dict[str, float] = {}  # the seconds that each key with a job here has had
+
+    def next_in(
+        self, waiting: Sequence[Entry], running: Sequence[Entry], in_place: Collection[str], now: float
+    ) -> tuple[Entry | None, Entry | None]:
+        """The job that may go in now, and the first that has to wait for room.
+
+        The jobs of a model that is in place pass the others, until one of those has run out of patience.
+        """
+
+        def is_overdue(entry: Entry) -> bool:
+            return now - entry.since >= self._patience_seconds
+
+        def place(entry: Entry) -> tuple[float, ...]:
+            rank, spent, since = self._place(entry)
+            if is_overdue(entry):
+                return rank, 0, since
+            return rank, 1, entry.model not in in_place, spent, since
+
+        stuck: Entry | None = None
+        for entry in sorted(waiting, key=place):
+            if not self._go_together([*running, entry]):
+                stuck = stuck or entry
+            elif not stuck:
+                return entry, None
+            else:  # It may pass, if it would not be in the way.
+                same_model = [other for other in running if other.model == entry.model]
+                if self._go_together([stuck, *same_model, entry]):
+                    return entry, stuck
+        return None, stuck
+
+    def next_step(self, running: Sequence[Entry]) -> str:
+        """The model that is due."""
+        return min(running, key=self._place).model
+
+    def charge(self, owners: Sequence[str], seconds: float, present: Iterable[Entry]) -> None:
+        """Count a step. A key that has just come starts level with the one that has had least."""
+        least = min(self._spent.values(), default=0)
+        self._spent = {each.ticket.owner: self._spent.get(each.ticket.owner, least) for each in present}
+        for owner in owners:
+            if owner in self._spent:
+                self._spent[owner] += seconds / len(owners)
+
+    def _go_together(self, entries: Sequence[Entry]) -> bool:
+        """One model's jobs are left to its own runner."""
+        if len({entry.model for entry in entries}) == 1:
+            return True
+        return not any(entry.ticket.alone for entry in entries) and self._fit(entries)
+
+    def _place(self, entry: Entry) -> tuple[int, float, float]:
+        spent = self._spent.get(entry.ticket.owner)
+        if spent is None:
+            spent = min(self._spent.values(), default=0)
+        return _RANKS[entry.ticket.priority], spent, entry.since
