@@ -142,9 +142,9 @@ class Card:
                 self._runner(entry.model).dismiss(entry.ticket)
         while waiting := self._waiting:
             in_place = [name for name in self.seats if not self._arena.missing_bytes(name)]
-            entry, stuck = self._turns.next_in(waiting, self._running, in_place, time.monotonic())
-            if entry:
-                self._let_in(entry)
+            due, stuck = self._turns.next_in(waiting, self._running, in_place, time.monotonic())
+            if due:
+                self._let_in(due)
                 continue
             if stuck:
                 beside = {each.model for each in self._running}

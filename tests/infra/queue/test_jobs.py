@@ -151,6 +151,13 @@ async def test_a_new_job_wakes_the_worker_that_can_begin_soonest_and_is_estimate
                 assert seconds_left + 2 - passed <= job.eta_seconds <= seconds_left + 2.01
 
 
+async def test_an_estimate_counts_the_wait_for_a_model_on_a_shared_device(desk):
+    worker = await desk.add_worker()
+    await desk.fleet.report(worker.model_copy(update={"switch_seconds": 5}))
+    job = await desk.submit(2)
+    assert (await desk.queue.get(job.id)).eta_seconds == pytest.approx(7)
+
+
 async def test_canceled_jobs_do_not_count_towards_an_estimate(desk):
     await desk.add_worker()
     jobs = [await desk.submit() for _ in range(100)]

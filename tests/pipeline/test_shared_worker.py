@@ -1,26 +1,25 @@
-"""Three models in one worker, under a budget that holds only one."""
+"""Three models in one worker, under a budget that the largest fills."""
 
 import shutil
 
 import pytest
 
-from harness import random_qwen_image, speech_checkpoint
+from harness import speech_checkpoint
 from harness.cluster import Cluster
 from harness.waiting import until
 
-BUDGET_MIB = 99
+BUDGET_MIB = 3.8
 NO_PICTURE = {"width": None, "height": None, "num_inference_steps": None}
 SPEECH = {"prompt": "The kite rose.", "max_new_tokens": 6, "voice": "eric", "seed": 1}
 PICTURE = {"prompt": "a kite", "width": 64, "height": 64, "num_inference_steps": 2, "seed": 1}
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
+def folders(qwen_image, checkpoint, tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    draw = random_qwen_image.make_checkpoint(root / "draw")
-    shutil.copytree(draw, root / "broken", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(qwen_image, root / "broken", ignore=shutil.ignore_patterns("*.safetensors"))
     speech = speech_checkpoint.make_checkpoint(root / "speech", "custom_voice")
-    return {"draw": draw, "broken": root / "broken", "both": "sandbox", "speech": speech}
+    return {"draw": qwen_image, "broken": root / "broken", "both": checkpoint, "speech": speech}
 
 
 @pytest.fixture(scope="module")
@@ -45,16 +44,18 @@ def one_of_each(studio):
 def test_each_job_has_the_bytes_that_a_worker_of_its_own_gives(studio, folders):
     rounds = [[studio.finish(job) for job in one_of_each(studio)] for _ in range(2)]
     assert {event["model"] for event in studio.worker.events("Switched")} == {"draw", "both", "speech"}
-    for name, jobs in zip(("draw", "both", "speech"), zip(*rounds, strict=True), strict=True):
-        own = studio.start_worker(models=None, memory_gib=None, model=folders[name], model_name=name)
-        studio.worker.pause()
-        fields = SPEECH | NO_PICTURE if name == "speech" else PICTURE
-        alone = studio.finish(studio.submit(model=name, **fields))
-        own.terminate()
-        own.wait()
-        studio.worker.resume()
-        assert alone["run"]["worker"] != jobs[0]["run"]["worker"]
-        assert {job["output"][0]["sha256"] for job in jobs} == {alone["output"][0]["sha256"]}
+    studio.worker.terminate()
+    assert studio.worker.wait() == 0
+    own = [
+        studio.run("worker", models=None, memory_gib=None, model=folders[name], model_name=name)
+        for name in ("draw", "both", "speech")
+    ]
+    rounds.append([studio.finish(job) for job in one_of_each(studio)])
+    for worker in own:
+        worker.terminate()
+    studio.worker = studio.start_worker()
+    for jobs in zip(*rounds, strict=True):
+        assert len({job["output"][0]["sha256"] for job in jobs}) == 1
 
 
 def test_a_model_that_cannot_load_is_reported(studio):
@@ -64,6 +65,7 @@ def test_a_model_that_cannot_load_is_reported(studio):
 
 def test_a_flood_for_one_model_does_not_starve_another_and_the_card_counts_once(studio):
     flood = [studio.submit(model="draw", num_inference_steps=30) for _ in range(30)]
+    studio.until_step(flood[0])
     other = studio.submit(model="both")
     desired = {name: load["desired_workers"] for name, load in studio.fleet()["models"].items()}
     other = studio.finish(other)
@@ -86,3 +88,11 @@ def test_a_kill_among_switches_loses_nothing(studio):
     studio.worker = studio.start_worker()
     for jobs in zip(*rounds, strict=True):
         assert len({studio.finish(job)["output"][0]["sha256"] for job in jobs}) == 1
+
+
+def test_doctor_checks_every_model_and_says_which_take_turns(studio):
+    doctor = studio.run("doctor", memory_gib=1)
+    assert doctor.wait() == 1
+    assert doctor.log.count("its tokenizer works") == 4
+    assert doctor.log.count("FAILED") == 1
+    assert "draw and both stay resident together. draw and speech take turns." in doctor.log
