@@ -79,8 +79,8 @@ class Doctor:
         for doctor in doctors:
             if self.examine("model", doctor.model_fits) and usable:
                 self.examine("kernels", doctor.kernels)
-                self.examine("job", doctor.job)
-                sound.append(doctor)
+                if self.examine("job", doctor.job):
+                    sound.append(doctor)
         if len(sound) > 1:
             self.examine("sharing", partial(self._sharing, sound))
 

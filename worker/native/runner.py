@@ -67,13 +67,17 @@ class Runner:
             while True:
                 with self._wake:
                     self._wake.wait_for(lambda: self._tickets)
-                batch = self._admit()
-                self._step(batch)
-                self._retire(batch)
-                self._notify(self._on_change)
+                self._advance()
         except Exception as error:
             log.exception("The device failed")
             self._abandon(error if isinstance(error, DeviceFault) else DeviceFault(type(error).__name__))
+
+    def _advance(self) -> Batch:
+        batch = self._admit()
+        self._step(batch)
+        self._retire(batch)
+        self._notify(self._on_change)
+        return batch
 
     def _admit(self) -> Batch:
         for ticket in self._tickets:

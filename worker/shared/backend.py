@@ -32,10 +32,6 @@ class SeatedRunner(Runner):
         self._model = model
         self._leases = leases
 
-    @property
-    def tickets(self) -> Sequence[Ticket]:
-        return self._tickets
-
     async def start(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
 
@@ -51,11 +47,7 @@ class SeatedRunner(Runner):
 
     def advance(self) -> list[str]:
         """Take one step, and give the owners of its samples."""
-        batch = self._admit()
-        self._step(batch)
-        self._retire(batch)
-        self._notify(self._on_change)
-        return [ticket.owner for ticket, _ in batch]
+        return [ticket.owner for ticket, _ in self._advance()]
 
     def switching(self, seconds: float) -> AbstractContextManager[None]:
         return self._watched(seconds / self._engine.pace)

@@ -167,8 +167,8 @@ class Card:
 
     def _step(self) -> None:
         """Speech gets as long between two of a picture's steps as a step took, and so stays far ahead."""
-        speaking = [entry for entry in self._running if hasattr(entry.ticket.task, "audio")]
-        drawing = [entry for entry in self._running if not hasattr(entry.ticket.task, "audio")]
+        speaking = [entry for entry in self._running if self.seats[entry.model].engine.streams]
+        drawing = [entry for entry in self._running if not self.seats[entry.model].engine.streams]
         speaks = bool(speaking) and (not drawing or self._listening_seconds > 0)
         runner = self._runner(self._turns.next_step(speaking if speaks else drawing))
         began = time.monotonic()
@@ -180,8 +180,7 @@ class Card:
             self._listening_seconds -= seconds
         self._spoke_last = speaks
         self._turns.charge(owners, seconds, [*self._running, *self._waiting])
-        held = {ticket for name in self.seats for ticket in self._runner(name).tickets}
-        self._running = [entry for entry in self._running if entry.ticket in held]
+        self._running = [entry for entry in self._running if not entry.ticket.removed]
 
     def _stop_waiting(self, entry: Entry) -> None:
         with self._wake:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.device.arena import lodged
+from inkmill.pipeline.device.timeline import upload
 from inkmill.pipeline.families.qwen3_tts.config import TalkerConfig
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels, Linear
 from inkmill.pipeline.kernels.pack import Places
