@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +60,10 @@ def on_its_own(cluster, name, settings, picture, reference):
     jobs = [cluster.finish(job) for job in submitted]
     worker.terminate()
     worker.wait()
-    ends = sorted(job["finished_at"] for job in jobs)
-    began = jobs[0]["started_at"] if name == "speech" else ends[0]
-    return (ends[-1] - began) / (len(jobs) - (name != "speech")), jobs[0]["output"][0]["sha256"]
+    ends = sorted(datetime.fromisoformat(job["finished_at"]) for job in jobs)
+    began = datetime.fromisoformat(jobs[0]["started_at"]) if name == "speech" else ends[0]
+    timed = len(jobs) - (name != "speech")  # Speeches run together. The first picture only warms the caches.
+    return (ends[-1] - began).total_seconds() / timed, jobs[0]["output"][0]["sha256"]
 
 
 def listen(cluster, seed):
