@@ -8,7 +8,7 @@ Json = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Priority = Literal["high", "normal", "low"]
 Record = TypeVar(
-    "Record", bound="Job | Output | Failure | Model | Plan | Group | File | Voice | Usage | ApiKey"
+    "Record", bound="Job | Output | Failure | Model | Plan | Group | File | Lora | Voice | Usage | ApiKey"
 )
 
 

@@ -40,12 +40,12 @@ async def _view_model(service: Service, caller: Caller, name: str) -> ModelView:
     model = service.models[name]
     features: dict[str, Any] = {}
     with suppress(Unavailable):  # with the adapters' bucket away, jobs that need none can still be made
-        features = await asyncio.to_thread(model.features)
-        if service.loras and "loras" in features:
-            names = await asyncio.to_thread(names_for, service.loras, caller.owner)
-            features["loras"] = [*names]
+        features.update(await asyncio.to_thread(model.features))
         if "loras" in features:
-            features["loras"] = sorted({*features["loras"], *await service.kept_loras.all(caller.owner)})
+            names: list[Any] = features["loras"]
+            if service.loras:
+                names = await asyncio.to_thread(names_for, service.loras, caller.owner)
+            features["loras"] = sorted({*names, *await service.kept_loras.all(caller.owner)})
     return ModelView(
         id=name,
         created=_STARTED,

@@ -34,7 +34,7 @@ def measure(report: Report, mebibytes: int) -> None:
             with Cluster(Path(folder, "s3"), s3) as cluster:
                 _upload(report, cluster, mebibytes, "S3")
         finally:
-            s3.stop()
+            s3.kill()
 
 
 def _signing(report: Report, folder: Path) -> None:

@@ -124,6 +124,7 @@ def test_the_form_follows_whatever_the_model_declares(service, visit):
     declared = listing["data"][0]["input_schema"]["properties"]
     page = visit()
     offered = [name for name, marks in declared.items() if not {"x-alias", "x-unavailable"} & marks.keys()]
+    offered.remove("loras")  # This key has none to choose from.
     expect(page.locator("#fields .field")).to_have_count(len(offered))
     expect(page.locator("#field-rewrite, #field-loras")).to_have_count(0)
 
