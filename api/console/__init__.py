@@ -1,4 +1,4 @@
-"""Serves the console: static files that use the public routes, with no build step and no other host."""
+"""Serves the console: static files that use the API, with no build step and no other host."""
 
 import hashlib
 from importlib.resources import files
@@ -6,7 +6,10 @@ from pathlib import PurePath
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from inkmill.api.console import upright
+
 router = APIRouter(include_in_schema=False)
+router.include_router(upright.router)
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {

@@ -11,6 +11,7 @@ from inkmill.api.http.auth import Caller, authenticate
 from inkmill.api.service import Service, service_of
 from inkmill.api.views import ModelList, ModelView, as_response
 from inkmill.infra.errors import NotFound, Unavailable
+from inkmill.pipeline.family import SpeakingModel
 from inkmill.pipeline.lora.library import names_for
 from inkmill.pipeline.validation import shown
 
@@ -46,6 +47,9 @@ async def _view_model(service: Service, caller: Caller, name: str) -> ModelView:
             if service.loras:
                 names = await asyncio.to_thread(names_for, service.loras, caller.owner)
             features["loras"] = sorted({*names, *await service.kept_loras.all(caller.owner)})
+    if isinstance(model, SpeakingModel):
+        kept = await service.voices.all(caller.owner) if model.clones else []
+        features |= {"voices": [*model.presets, *(voice.name for voice in kept)], "clones": model.clones}
     return ModelView(
         id=name,
         created=_STARTED,

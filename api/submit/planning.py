@@ -23,13 +23,13 @@ _DECODES = 3  # how many run at once; each may hold a picture of the largest siz
 class Planner:
     def __init__(self, settings: Settings) -> None:
         self._reads_loras = bool(settings.loras)
-        self._decoding = asyncio.Semaphore(_DECODES)
+        self.decoding = asyncio.Semaphore(_DECODES)
 
     async def plan(self, model: Model, parsed: BaseModel, attachments: Sequence[Attachment]) -> Plan:
         blocks = attachments or self._reads_loras or getattr(parsed, "loras", None)
         if not blocks and len(parsed.model_dump_json()) <= _SMALL_INPUT_BYTES:
             return model.plan(parsed, attachments)
-        async with self._decoding:
+        async with self.decoding:
             return await asyncio.to_thread(model.plan, parsed, attachments)
 
     async def estimate(self, model: Model, parsed: BaseModel, files: Sequence[Attachment | Job]) -> float:

@@ -43,12 +43,12 @@ class Request(ImageRequest):
         description="A ratio or a size. The first reference is centred on that canvas, and only the new part "
         "is drawn.",
         examples=["4:5"],
-        json_schema_extra=ADDED,
+        json_schema_extra={"x-shown-with": ["images", "init_image"]},
     )
     init_image: ImageLink | None = Field(
         None,
         description="A picture to start from, in place of noise. It gives the output's size.",
-        json_schema_extra=ADDED,
+        json_schema_extra={"x-start": True},
     )
     strength: float | None = Field(
         None,
@@ -56,7 +56,7 @@ class Request(ImageRequest):
         le=1,
         description="How far to go from `init_image`, as the share of the steps that run. By default it is "
         "0.6, or 1 with `extend` or a cut-out.",
-        json_schema_extra=ADDED,
+        json_schema_extra={"x-shown-with": ["init_image"]},
     )
     aspect_ratio: str | None = Field(
         None,
@@ -86,7 +86,11 @@ class Request(ImageRequest):
         "auto", description="`transparent` asks in the model's own words, and `opaque` composites on white."
     )
     loras: list[Lora] = Field(
-        [], max_length=4, title="LoRAs", description="Adapters to apply, each a name and a scale."
+        [],
+        max_length=4,
+        title="LoRAs",
+        description="Adapters to apply, each a name and a scale.",
+        json_schema_extra={"x-listed-as": "loras"},
     )
     rewrite: Literal["recaption", "think"] | None = Field(
         None, description="Have the model expand the prompt first. With `think` it reasons before it does."

@@ -119,19 +119,16 @@ class NativeWork(Ticket):
     async def _show_previews(self, wanted: asyncio.Event) -> NoReturn:
         """Ask the device for one preview at a time, so that it makes none that would not be shown."""
 
-        async def next_frame() -> Frame:
+        async def next_frame() -> tuple[int, int, Frame]:
             self.preview = None
             self.watched = True
             while self.preview is None:  # noqa: ASYNC110 (the device's thread sets it)
                 await asyncio.sleep(0.01)
-            self.watched = False
             return self.preview
 
         while True:
             await wanted.wait()
-            frame = await next_frame()
-            sample = (self.unfinished or self.task.samples)[0]
-            index, step = sample.index, sample.step
+            index, step, frame = await next_frame()
             with suppress(Unavailable, GenerationError, DeviceFault):  # the job itself will say so
                 picture = await asyncio.to_thread(frame.encode)
                 preview = Preview.model_validate(vars(picture) | {"index": index, "step": step})

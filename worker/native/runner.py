@@ -137,8 +137,10 @@ class Runner:
                 frame = self._engine.finish(sample)
             ticket.delivered_at = time.monotonic()
             self._notify(lambda: ticket.results.put_nowait((sample.index, frame)))
-        elif ticket.watched and sample.tokens and sample is ticket.unfinished[0]:
-            ticket.preview = self._engine.preview(sample)
+        elif ticket.watched and sample.tokens and sample is ticket.stalest:
+            ticket.watched = False
+            ticket.previewed_steps[sample.index] = sample.step
+            ticket.preview = sample.index, sample.step, self._engine.preview(sample)
 
     def _remove(self, ticket: Ticket, error: Exception | None = None) -> None:
         ticket.removed = True

@@ -22,9 +22,10 @@ class Ticket:
     begun: bool = False
     began_at: float = 0.0  # on the monotonic clock
     removed: bool = False  # The runner is done with it.
-    watched: bool = False  # Someone wants previews.
+    watched: bool = False  # Someone waits for a preview. Making one clears it.
     canceled: bool = False
-    preview: Frame | None = None
+    preview: tuple[int, int, Frame] | None = None  # an output's index, its step and its picture
+    previewed_steps: dict[int, int] = field(default_factory=dict)  # by the output's index
     largest_batch: int = 0
     prepared_at: float = field(default_factory=time.monotonic)
     delivered_at: float = 0.0  # when its latest output left the device
@@ -39,6 +40,11 @@ class Ticket:
     @property
     def unfinished(self) -> list[Sample]:
         return [sample for sample in self.task.samples if sample.step < sample.steps]
+
+    @property
+    def stalest(self) -> Sample:
+        """The sample that has come furthest since its last preview."""
+        return max(self.unfinished, key=lambda each: each.step - self.previewed_steps.get(each.index, 0))
 
     @property
     def computed(self) -> bool:

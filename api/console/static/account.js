@@ -1,7 +1,7 @@
 // The dialog of usage, in which an operator also manages the keys.
 
 import { call } from "./api.js";
-import { byId, duration, element, redraw, show, table } from "./dom.js";
+import { byId, copy, duration, element, redraw, show, table } from "./dom.js";
 import { useKey } from "./session.js";
 import { addView, change, state } from "./state.js";
 
@@ -12,6 +12,7 @@ const LIMITS = {
   monthly_gpu_seconds: "GPU-seconds a month",
   max_stored_bytes: "Stored bytes",
 };
+const NAMES = { label: "Label", ...LIMITS, max_priority: "Highest priority" };
 const PRIORITIES = ["low", "normal", "high"];
 const SUMMED = ["jobs", "outputs", "megapixels", "audio_seconds", "gpu_seconds"];
 const PLACES = { refusal: "account-refusal", secret: "new-secret", editing: "key-editor" };
@@ -23,6 +24,12 @@ function update(changes) {
   if (shown) requestAnimationFrame(() => byId(PLACES[shown]).scrollIntoView({ block: "nearest" }));
 }
 
+/** For an operator, the label of another key. */
+export function labelOf(owner) {
+  const { me, account } = state;
+  return me && owner !== me.id ? (account.keys.find(({ id }) => id === owner)?.label ?? owner) : null;
+}
+
 async function readKeys(cursor = 0) {
   const page = await call("GET", `v1/keys?cursor=${cursor}`);
   return page.next ? page.data.concat(await readKeys(page.next)) : page.data;
@@ -30,18 +37,24 @@ async function readKeys(cursor = 0) {
 
 /** Does `action`, if there is one, and then reads the keys and the month's usage again. */
 export async function refreshAccount(action) {
+  if (action && state.account.isBusy) return;
   update({ refusal: null });
   try {
-    await action?.();
+    if (action) {
+      update({ isBusy: true });
+      await action().finally(() => update({ isBusy: false }));
+    }
     const month = byId("usage-month").value;
     const lastDay = new Date(Date.UTC(month.slice(0, 4), month.slice(5), 0)).getUTCDate();
-    const [usage, keys] = await Promise.all([
+    const [usage, keys, me] = await Promise.all([
       call("GET", month ? `v1/usage?from=${month}-01&to=${month}-${lastDay}` : "v1/usage"),
       state.me.operator ? readKeys() : [],
+      call("GET", "v1/me"),
     ]);
+    change({ me });
     update({ usage: usage.data, keys });
   } catch (error) {
-    if (error.name !== "AbortError") update({ refusal: error.message });
+    if (error.name !== "AbortError") update({ refusal: error.message.replace(error.param, NAMES[error.param] ?? error.param) });
   }
 }
 
@@ -51,13 +64,15 @@ export function openAccount() {
   return refreshAccount();
 }
 
-/** Makes a key, or changes the one that is being edited. An empty limit gets the default, or stays as it is. */
+/** Makes a key, in which an empty limit gets the default. Or sends what was changed, and an empty limit is lifted. */
 export function saveKey() {
   const { editing } = state.account;
   const typed = Object.fromEntries(new FormData(byId("key-editor")));
-  const body = { label: typed.label.trim() };
-  for (const name of Object.keys(LIMITS)) if (typed[name]) body[name] = Number(typed[name]);
-  if (typed.max_priority) body.max_priority = typed.max_priority;
+  const body = {};
+  for (const name of Object.keys(NAMES)) {
+    const text = typed[name].trim();
+    if (text !== String(editing?.[name] ?? "")) body[name] = name in LIMITS ? Number(text) : text;
+  }
   if (!editing) body.operator = "operator" in typed;
   return refreshAccount(async () => {
     if (!editing && !state.key && !body.operator && state.account.keys.length === 0) {
@@ -73,14 +88,21 @@ export function saveKey() {
 /** If the page now needs this key itself, it signs in with it. */
 function reveal({ label, key }, isNeeded) {
   if (isNeeded) useKey(key, { account: state.account, me: state.me });
-  update({ secret: `The key of ${label} is ${key}. Copy it now: it is not shown again.` });
+  if (!byId("account-dialog").open) byId("account-dialog").showModal();
+  update({ secret: { label, key, isCopied: false } });
+}
+
+export async function copySecret() {
+  const { secret } = state.account;
+  await copy(secret.key, byId("new-secret"));
+  update({ secret: { ...secret, isCopied: true } });
 }
 
 function actions(key) {
   const button = (words, onclick) =>
     element("button", { type: "button", class: "quiet", "aria-label": `${words} ${key.label}`, onclick }, words);
   const rotate = async () => reveal(await call("POST", `v1/keys/${key.id}/rotate`), key.id === state.me.id);
-  const revoke = () => call("DELETE", `v1/keys/${key.id}`);
+  const revoke = async () => call("DELETE", `v1/keys/${key.id}`);
   const afterAsking = (question, action) => () => confirm(question) && refreshAccount(action);
   return element(
     "span",
@@ -90,6 +112,8 @@ function actions(key) {
     button("Revoke", afterAsking(`Revoke ${key.label}? This cannot be undone.`, revoke)),
   );
 }
+
+const count = (number) => number.toLocaleString(undefined, { maximumFractionDigits: 1 });
 
 function shownLimit(name, limit) {
   if (name === "max_stored_bytes" && limit >= 1e9) return `${(limit / 1e9).toLocaleString()} GB`;
@@ -110,7 +134,7 @@ function keysTable(keys) {
 function editor(key) {
   const field = (words, attributes) => element("label", {}, words, element("input", attributes));
   const limit = ([name, words]) =>
-    field(words, { name, type: "number", min: 0, step: "any", value: key && (key[name] ?? 0), title: "0 lifts it." });
+    field(words, { name, type: "number", min: 0, step: "any", value: key?.[name], placeholder: key ? "none" : "default", title: "0 lifts it." });
   const priorities = PRIORITIES.map((name) => element("option", { selected: name === key?.max_priority }, name));
   const unset = !key && element("option", { value: "" }, "default");
   return [
@@ -136,22 +160,36 @@ function usageTable(usage, keys) {
   const row = ({ owner, model, jobs, outputs, megapixels, audio_seconds: spoken, gpu_seconds: seconds }) => [
     keys.find(({ id }) => id === owner)?.label ?? owner,
     model,
-    ...[jobs, outputs, megapixels].map((count) => count.toLocaleString(undefined, { maximumFractionDigits: 1 })),
+    ...[jobs, outputs, megapixels].map(count),
     duration(spoken),
-    duration(seconds),
+    count(seconds),
   ];
   const rows = [...sums.values()].sort((one, other) => other.gpu_seconds - one.gpu_seconds).map(row);
   if (rows.length === 0) return element("p", { class: "hint" }, "Nothing was used in this month.");
-  return table(["Key", "Model", "Jobs", "Outputs", "Megapixels", "Speech", "GPU time"], rows);
+  return table(["Key", "Model", "Jobs", "Outputs", "Megapixels", "Speech", "GPU-seconds"], rows);
+}
+
+/** The signed-in key's limits, with the month's use beside its cap. */
+function limitsTable(me, usage) {
+  const used = usage.filter(({ owner }) => owner === me.id).reduce((sum, day) => sum + day.gpu_seconds, 0);
+  const row = (name) => {
+    const limit = shownLimit(name, me[name]);
+    return [LIMITS[name], name === "monthly_gpu_seconds" ? `${count(used)} used of ${limit}` : limit];
+  };
+  const rows = Object.keys(LIMITS).filter((name) => me[name]).map(row);
+  return rows.length > 0 && table(["Your limits", ""], [...rows, [NAMES.max_priority, me.max_priority]]);
 }
 
 byId("account-dialog").addEventListener("close", () => update({ secret: null, editing: null }));
 
-addView(({ me, account: { usage, keys, editing, secret, refusal } }) => {
+addView(({ me, account: { usage, keys, editing, secret, refusal, isBusy } }) => {
   if (!me) byId("account-dialog").close();
   show(byId("account-button"), me && (me.operator ? "Customers" : "Usage"));
   show(byId("account-refusal"), refusal);
-  show(byId("new-secret"), secret);
+  show(byId("new-secret"), secret && `The key of ${secret.label} is ${secret.key}. Copy it now: it is not shown again.`);
+  show(byId("copy-secret"), secret && (secret.isCopied ? "Copied" : "Copy the key"));
+  byId("key-editor").ariaBusy = String(isBusy);
+  redraw(byId("limits"), [me, usage], () => [me && usage && limitsTable(me, usage)]);
   byId("keys-section").hidden = !me?.operator;
   redraw(byId("usage"), [usage, keys], () => [usage && usageTable(usage, [me, ...keys])]);
   redraw(byId("keys"), keys, () => [keys.length > 0 && keysTable(keys)]);

@@ -4,13 +4,14 @@
 import { inSession, sessionSignal, state } from "./state.js";
 
 const READ_SECONDS = 8;
-const TRANSFER_SECONDS = 300; // for a request or an answer that holds files
+const TRANSFER_SECONDS = 300; // for a request that changes something, or an answer that holds files
+const SLOWEST_BYTES_A_SECOND = 100_000;
 const SILENCE_SECONDS = 25; // The service pings an idle stream every 10 s.
 
 class Refusal extends Error {
   /** A `status` of 0 means that no answer came. */
   constructor(status, { message, param, code }) {
-    super(message);
+    super(message.replace(/ Send one as the header .*/, "")); // That advice is for programs.
     Object.assign(this, { status, param, code });
   }
 
@@ -22,10 +23,13 @@ class Refusal extends Error {
 
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
 
+/** `body` is sent as JSON, unless it is a file or a form. */
 export function call(method, path, { body, headers, key } = {}) {
-  const signal = AbortSignal.timeout(1000 * (body ? TRANSFER_SECONDS : READ_SECONDS));
-  const options = { method, signal, body: body && JSON.stringify(body), headers: { ...headers } };
-  if (body) options.headers["content-type"] = "application/json";
+  const isJson = body && !(body instanceof Blob || body instanceof FormData);
+  const seconds = method === "GET" ? READ_SECONDS : TRANSFER_SECONDS + (body?.size ?? 0) / SLOWEST_BYTES_A_SECOND;
+  const signal = AbortSignal.timeout(Math.ceil(1000 * seconds));
+  const options = { method, signal, body: isJson ? JSON.stringify(body) : body, headers: { ...headers } };
+  if (isJson) options.headers["content-type"] = "application/json";
   return exchange(path, options, key, async (response) => parse((await response.text()) || "null"));
 }
 

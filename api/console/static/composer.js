@@ -61,21 +61,21 @@ function replaceForm(saved) {
 /** Swaps the two forms, so that a second press brings back whatever was entered in between. */
 export const undo = () => replaceForm(state.undo);
 
-/** Drops from the form what went into the job, such as its seed, and keeps what has been entered since. */
-export async function editResult() {
+export const editResult = () => startFrom(state.form.editField);
+export const varyResult = () => startFrom(state.form.startField, { prompt: openJob().input.prompt });
+
+/**
+ * Makes the open picture the form's only file. What went into its job, such as its seed, is dropped,
+ * and the texts that have been entered since are kept.
+ */
+async function startFrom(field, texts = {}) {
   const job = openJob();
   const link = `job:${job.id}/${state.variant ?? 0}`;
   const sent = (await loadRequest(job.id)) ?? state.form.fromInput(job.input).saved;
-  const isUnsent = (name) => (item) => ![sent[name]].flat().some((other) => pack(other) === pack(item));
-  const saved = {};
-  for (const [name, value] of Object.entries(state.form.save())) {
-    if (Array.isArray(value)) saved[name] = value.filter(isUnsent(name));
-    else if (isUnsent(name)(value)) saved[name] = value;
-  }
-  const { name } = state.form.fileField(null, "image/");
-  saved[name] = [{ link }, ...saved[name].filter((item) => item.link !== link)];
-  for (const mask of state.form.fields.filter((field) => field["x-mask-of"])) delete saved[mask.name];
-  replaceForm(saved);
+  const now = state.form.save();
+  const unsent = state.form.fields.filter(({ name, media }) => !media && pack(now[name]) !== pack(sent[name]));
+  const saved = Object.fromEntries(unsent.map(({ name }) => [name, now[name]]).filter(([, value]) => value.length));
+  replaceForm({ ...texts, ...saved, [field.name]: [{ link }] });
 }
 
 /** The form that made the job, if this browser sent it. Otherwise, as much as the job's input shows. */
@@ -128,7 +128,7 @@ addView(({ models, model, form, sending, refusal, undo }) => {
   byId("undo-notice").hidden = !undo;
   if (refusal === shownRefusal) return;
   shownRefusal = refusal;
-  show(byId("refusal"), refusal && (form?.withFileNames(refusal.message) ?? refusal.message));
+  show(byId("refusal"), refusal && (form?.inItsWords(refusal.message) ?? refusal.message));
   if (refusal) byId("refusal").scrollIntoView({ block: "nearest" });
   form?.blame(refusal?.param);
 });

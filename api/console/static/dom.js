@@ -55,5 +55,26 @@ export function duration(seconds) {
   return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
 }
 
+/** Swaps a box for an empty one. Merely emptied, it would give its text back to Undo. */
+export function renew(box) {
+  const fresh = Object.assign(box.cloneNode(), { value: "" });
+  const hadFocus = document.activeElement === box;
+  box.replaceWith(fresh);
+  if (hadFocus) fresh.focus();
+}
+
+/** Copies `text`, which the node `shown` displays in whole or in part. */
+export async function copy(text, shown) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // Plain http has no clipboard API, except on localhost.
+  const put = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  addEventListener("copy", put, { once: true });
+  getSelection().selectAllChildren(shown);
+  document.execCommand("copy");
+}
+
 // Not crypto.randomUUID, which a page on plain http lacks.
 export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");

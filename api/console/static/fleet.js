@@ -21,13 +21,15 @@ function summary({ lockedOut, fleet }, outage) {
   return [total("ready_workers") > 0 ? "good" : "waiting", words.join(" · ")];
 }
 
+const weights = ({ switch_seconds: seconds }) => (seconds ? `away, back in ${duration(seconds)}` : "resident");
+
 function tables({ workers, models }) {
   const load = ([name, it]) => [name, it.queued, it.running, duration(it.backlog_seconds), it.desired_workers];
-  const worker = (it) => [it.id, it.model, it.state, it.device, it.precision, it.jobs];
+  const worker = (it) => [it.id, it.model, it.state, it.device, it.precision, weights(it), it.jobs];
   return [
     table(["Model", "Queued", "Running", "Backlog", "Workers wanted"], Object.entries(models).map(load)),
     workers.length > 0
-      ? table(["Worker", "Model", "State", "Device", "Precision", "Jobs"], workers.map(worker))
+      ? table(["Worker", "Model", "State", "Device", "Precision", "Weights", "Jobs"], workers.map(worker))
       : element("p", { class: "notice" }, "No worker is running. Jobs wait until one starts."),
   ];
 }

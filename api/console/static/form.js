@@ -5,12 +5,16 @@
 //
 //   contentMediaType            a drop zone for up to `maxItems` files
 //   "x-mask-of": FIELD          the mask painter, on that field's first picture
-//   a list of objects           a row for each. If the model's entry in /v1/models has a list of the
-//                               same name, as with `loras`, each row's `name` is a menu of it.
+//   "x-start"                   the file that Vary this fills
+//   a list of objects           a row for each
+//   "x-listed-as": NAME         a menu of that list in the model's entry in /v1/models, or no control if it is empty.
+//                               In a list of objects, it is the menu of each row's `name`.
 //   "format": "textarea"        a text area. Any other list or object gets one that takes JSON.
 //   enum, or a boolean          a menu
 //   title, description          the label and its tooltip
 //   default, examples           the placeholder and suggestions
+//   "x-in-view"                 a place among the first fields
+//   "x-shown-with": [FIELD]     a place there too, while one of those fields has a file
 //   "x-folded"                  a place under "More settings"
 //   "x-alias", "x-unavailable"  no control at all, as for `const`
 
@@ -25,12 +29,12 @@ const SETTINGS_IN_VIEW = 6;
 /** `model` is an entry of GET /v1/models. */
 export function buildForm(model, onChange) {
   const schema = model.input_schema;
-  const fields = readFields(schema, schema).filter((field) => isOffered(field) && model[field.name]?.length !== 0);
+  const listed = (field) => model[field["x-listed-as"]];
+  const fields = readFields(schema, schema).filter((field) => isOffered(field) && listed(field)?.length !== 0);
   const masks = fields.filter((field) => field["x-mask-of"]);
+  const followers = fields.filter((field) => field["x-shown-with"]);
   for (const field of fields) {
-    // A list on the card, under a field's own name, holds the names that its items may have.
-    const named = Array.isArray(model[field.name]) && field.parts?.find((part) => part.name === "name");
-    if (named) named.choices = model[field.name];
+    if (listed(field)) (field.parts?.find((part) => part.name === "name") ?? field).choices = listed(field);
     field.control = makeControl(field, changed, (item) => inspect(field, item));
     field.row = row(field);
   }
@@ -40,12 +44,15 @@ export function buildForm(model, onChange) {
       const marked = fields.find((field) => field.name === mask["x-mask-of"]);
       mask.control.follow(marked.control.save()[0]?.link);
     }
+    const isFilled = (name) => fields.find((field) => field.name === name)?.control.save().length > 0;
+    for (const field of followers) field.row.hidden = ![field.name, ...field["x-shown-with"]].some(isFilled);
     onChange();
   }
 
   const fileField = (target, kind = "") => {
-    const candidates = fields.filter((field) => field.media?.startsWith(kind));
-    return candidates.find((field) => field.row.contains(target)) ?? candidates[0];
+    const candidates = fields.filter((field) => field.media?.startsWith(kind) && !field["x-mask-of"]);
+    const pointed = fields.find((field) => field.media && field.row.contains(target));
+    return pointed ?? candidates[0];
   };
 
   /** Has the service check one file, in a request that holds nothing else. Resolves to its fault, if any. */
@@ -57,7 +64,7 @@ export function buildForm(model, onChange) {
     return error.param?.startsWith(`input.${name}`) ? error.message.replace(error.param, () => item.name) : null;
   }
 
-  const main = fields.filter((field) => field.required || field.media);
+  const main = fields.filter((field) => field.required || field.media || field["x-in-view"] || field["x-shown-with"]);
   const settings = fields.filter((field) => !main.includes(field));
   const isFolded = (field) => field.isLong || field["x-folded"];
   const inView = settings.filter((field) => !isFolded(field)).slice(0, SETTINGS_IN_VIEW);
@@ -85,6 +92,8 @@ export function buildForm(model, onChange) {
 
     /** The file field that `target` lies in, or else the first that takes that `kind` of file. */
     fileField,
+    editField: fields.find((field) => field.media?.startsWith("image/") && !field["x-mask-of"] && !field["x-start"]),
+    startField: fields.find((field) => field["x-start"]),
 
     /** A job's input as a saved form. It is not whole if the job had uploads, which its input only names. */
     fromInput(input) {
@@ -97,11 +106,13 @@ export function buildForm(model, onChange) {
       };
     },
 
-    /** An error's message, with each upload called by its own name and not by its place in the request. */
-    withFileNames: (message) =>
-      message.replace(/input\.(\w+)(?:\[(\d+)\])?/g, (place, name, index = 0) => {
-        const field = fields.find((each) => each.media && each.name === name);
-        return field?.control.save()[index]?.name ?? place;
+    /** A message with each field called by its label, and if `isSent`, each upload by its own name. */
+    inItsWords: (message, isSent = true) =>
+      message.replace(/\b(?:input\.(\w+)|([a-z]+_\w+))(?:\[(\d+)\])?/g, (place, full, bare, index) => {
+        const field = fields.find(({ name }) => name === (full ?? bare));
+        if (!field) return place.replace("input.", "");
+        const upload = isSent && field.media && field.control.save()[index ?? 0]?.name;
+        return upload || (index ? `${labelOf(field)} ${Number(index) + 1}` : labelOf(field));
       }),
 
     /** Marks the field that an error's `param` names, and no other. */
@@ -157,10 +168,14 @@ function readField(name, declared, object, schema) {
   };
 }
 
-function row(field) {
+function labelOf(field) {
   const title = (field.title ?? field.name).replace(/^Num /, "").replace(/\b[A-Z][a-z]*\b/g, (word) => word.toLowerCase());
   // One letter makes a poor label, and its description's first words a better one.
   const words = title.length === 1 && field.description ? field.description.split(" ", 2).join(" ") : title;
+  return words[0].toUpperCase() + words.slice(1);
+}
+
+function row(field) {
   const tryExample = (example) => () => field.control.restore(example);
   const examples = (field.required ? (field.examples ?? []) : []).map((example) =>
     element("button", { type: "button", class: "chip", onclick: tryExample(example) }, example),
@@ -168,7 +183,7 @@ function row(field) {
   return element(
     "div",
     { class: field.isLong || field.media ? "field wide" : "field" },
-    element("label", { for: field.id, title: field.description }, words[0].toUpperCase() + words.slice(1)),
+    element("label", { for: field.id, title: field.description }, labelOf(field)),
     field.control.node,
     !field.required && field.examples && element("datalist", { id: `${field.id}-examples` }, field.examples.map(option)),
     examples.length > 0 && element("div", { class: "examples", role: "group", "aria-label": "Examples" }, examples),

@@ -1,5 +1,6 @@
 // Draws the history: the listed jobs by day, newest first. Tiles are kept, so that focus and pictures stay.
 
+import { labelOf } from "./account.js";
 import { arrange, byId, element, show } from "./dom.js";
 import { showOutput, stateOf } from "./stage.js";
 import { addView } from "./state.js";
@@ -16,13 +17,15 @@ addView(({ me, jobs, listings, search, openId }) => {
     const tile = items.get(job.id) ?? newTile(job);
     if (!shown.has(tile.day)) shown.set(tile.day, items.get(tile.day) ?? newHeading(tile.day));
     shown.set(job.id, tile);
-    if (tile.job !== job) fill(tile, job);
+    const owner = listings[0].owner === "*" && (labelOf(job.owner) ?? me.label);
+    if (tile.job !== job || tile.owner !== owner) fill(tile, job, owner);
     tile.link.ariaCurrent = String(job.id === openId);
   }
   items = shown;
   arrange(byId("jobs"), [...shown.values()].map(({ item }) => item));
 
   const hasOlder = listings.some(({ cursor }) => cursor);
+  if (!hasOlder && document.activeElement === byId("older")) byId("jobs").lastElementChild?.firstChild.focus();
   show(byId("older"), hasOlder && (search ? "Search older" : "Show older"));
   show(byId("no-jobs"), found.length === 0 && (search ? "No job here matches." : "Your results will be kept here."));
   if (byId("search").value !== search) byId("search").value = search;
@@ -32,7 +35,7 @@ addView(({ me, jobs, listings, search, openId }) => {
 
 function matches(job, search) {
   if (!search) return true;
-  const text = [job.input.prompt, job.id, job.status, job.model, job.group].join(" ").toLowerCase();
+  const text = [job.input.prompt, job.id, job.status, job.model, job.group, labelOf(job.owner)].join(" ").toLowerCase();
   return search.toLowerCase().split(/\s+/).every((word) => text.includes(word));
 }
 
@@ -44,17 +47,18 @@ function newTile(job) {
   return { item: element("li", {}, link), link, picture, day: DAY.format(new Date(job.created_at)) };
 }
 
-function fill(tile, job) {
+function fill(tile, job, owner) {
   const { link, picture } = tile;
   const [output] = job.output;
   const isPicture = output?.width && output.url;
-  tile.job = job;
-  link.ariaLabel = `${job.input.prompt || "No prompt"} (${job.status})`;
+  Object.assign(tile, { job, owner });
+  link.ariaLabel = `${job.input.prompt || "No prompt"} (${job.status}${owner ? `, by ${owner}` : ""})`;
   link.title = `${link.ariaLabel}\n${TIME.format(new Date(job.created_at))}`;
   link.dataset.status = job.status;
   if (isPicture) showOutput(picture, job, output);
   const face = isPicture ? picture : element("span", {}, output ? gist(job, output) : stateOf(job));
-  arrange(link, job.output.length > 1 ? [face, element("b", {}, job.output.length)] : [face]);
+  const badges = [job.output.length > 1 && element("b", {}, job.output.length), owner && element("small", {}, owner)];
+  arrange(link, [face, ...badges.filter(Boolean)]);
 }
 
 function gist(job, output) {

@@ -1,6 +1,7 @@
 // Keeps `state.jobs` true to the service: the history's listings, and the job that the address names.
 
 import { call, watch } from "./api.js";
+import { byId, show } from "./dom.js";
 import { change, hasEnded, openJob, sessionSignal, state } from "./state.js";
 import { forgetRequest } from "./storage.js";
 
@@ -153,17 +154,30 @@ export async function cancel() {
   remember(await call("POST", `v1/jobs/${state.openId}/cancel`));
 }
 
+/** It is closed first, so that a batch which is still submitting stops too. */
 export async function cancelGroup() {
   const { name, owner } = state.group;
-  if (!confirm(`Cancel every job of ${name} that has not ended?`)) return;
+  if (!confirm(`Cancel every job of ${name} that has not ended, and let no more join?`)) return;
+  await call("POST", groupPath(name, owner, "/close"));
   await call("POST", groupPath(name, owner, "/cancel"));
   await refreshOpenJob();
 }
 
+/** A file at a destination may be in use elsewhere, so it goes only if the user says so. */
 export async function erase() {
-  const id = state.openId;
-  if (!confirm("Delete this job and its files?")) return;
-  await call("DELETE", `v1/jobs/${id}`);
+  const { id, destination, output } = openJob();
+  const kept = destination ? output.map(({ key }) => key).join(", ") : "";
+  const dialog = byId("delete-dialog");
+  show(byId("delete-hint"), kept ? "Its own files go with it, but not those at its destination." : "Its files go with it.");
+  show(byId("delete-destinations").lastChild, kept && `Also delete ${kept}`);
+  byId("delete-destinations").hidden = !kept;
+  byId("with-destinations").checked = false;
+  dialog.returnValue = "";
+  dialog.showModal();
+  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  show(byId("delete-destinations").lastChild, null);
+  if (dialog.returnValue !== "delete") return;
+  await call("DELETE", `v1/jobs/${id}?destinations=${byId("with-destinations").checked}`);
   forget(id);
   forgetRequest(id);
   otherTabs.postMessage(id);

@@ -1,15 +1,16 @@
 // Ties the console together: which action each control starts, and what is polled.
 
+import { copySecret, openAccount, refreshAccount, saveKey } from "./account.js";
 import { pause } from "./api.js";
-import { chooseModel, editResult, generate, listModels, receiveFiles, reuse, undo } from "./composer.js";
+import { chooseModel, editResult, generate, listModels, receiveFiles, reuse, undo, varyResult } from "./composer.js";
 import { byId } from "./dom.js";
 import { refreshFleet } from "./fleet.js";
 import "./history.js";
 import * as jobs from "./jobs.js";
-import { openAccount, refreshAccount, saveKey } from "./account.js";
+import { addToLibrary, openLibrary } from "./library.js";
 import { followStoredKey, identify, lockOut, signIn, signOut } from "./session.js";
 import { copyCode, showCode } from "./snippets.js";
-import { download } from "./stage.js";
+import { download, downloadCaptions } from "./stage.js";
 import { addView, change, sessionSignal, state } from "./state.js";
 
 const POLL_SECONDS = 3;
@@ -38,8 +39,9 @@ async function poll(name, refresh, { once = false } = {}) {
       if (once) return;
     } catch (error) {
       if (signal.aborted) return;
-      if (error.status === 401) return lockOut(error.message);
-      change({ outages: { ...state.outages, [name]: error.message } });
+      // While an operator changes the keys, this key's successor may be on its way.
+      if (error.status !== 401) change({ outages: { ...state.outages, [name]: error.message } });
+      else if (!state.account.isBusy) return lockOut(error.message);
     }
     await pause(POLL_SECONDS);
   }
@@ -62,11 +64,15 @@ async function act(action, event) {
   }
 }
 
+/** If the action hides the control that had the focus, its section takes the focus. */
 function on(id, type, action) {
-  byId(id).addEventListener(type, (event) => {
+  byId(id).addEventListener(type, async (event) => {
     event.preventDefault();
     change({ refusal: null });
-    act(action, event);
+    await act(action, event);
+    await new Promise(requestAnimationFrame);
+    const isLost = document.activeElement === document.body || !document.activeElement.checkVisibility();
+    if (isLost) byId(id).closest("[tabindex='-1']")?.focus({ preventScroll: true });
   });
 }
 
@@ -76,14 +82,15 @@ on("undo", "click", undo);
 on("cancel", "click", jobs.cancel);
 on("cancel-group", "click", jobs.cancelGroup);
 on("edit", "click", editResult);
+on("vary", "click", varyResult);
 on("reuse", "click", reuse);
 on("download", "click", download);
+on("captions", "click", downloadCaptions);
 on("delete", "click", jobs.erase);
 on("older", "click", jobs.loadOlder);
-on("search", "input", (event) => change({ search: event.target.value }));
 on("everyone", "change", (event) => {
   jobs.startHistory(event.target.checked);
-  return jobs.refreshHistory();
+  return Promise.all([jobs.refreshHistory(), refreshAccount()]);
 });
 on("code-button", "click", showCode);
 on("languages", "change", showCode);
@@ -93,9 +100,13 @@ on("sign-out", "click", signOut);
 on("account-button", "click", openAccount);
 on("usage-month", "change", () => refreshAccount());
 on("key-editor", "submit", saveKey);
+on("copy-secret", "click", copySecret);
+on("library-button", "click", openLibrary);
+on("library-dialog", "submit", addToLibrary);
 
 // The second click of a double click may come after the first one's answer.
 byId("generate").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+addEventListener("input", ({ target }) => target.id === "search" && change({ search: target.value }));
 addEventListener("hashchange", () => state.form && jobs.followAddress());
 addEventListener("paste", (event) => act(() => receiveFiles(event, event.clipboardData)));
 addEventListener("drop", (event) => act(() => receiveFiles(event, event.dataTransfer)));

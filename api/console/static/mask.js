@@ -1,10 +1,17 @@
 // The control for a field that marks part of another field's first picture. It is painted, or given as a file.
 
+import { call } from "./api.js";
 import { element, show } from "./dom.js";
 import { paintMask } from "./painter.js";
 import { referencesControl, viewable } from "./references.js";
 
 const NAME = "mask.png";
+
+/** A picture as a job reads it. A browser ignores a WebP's turn, for one, and cannot show a HEIC. */
+async function upright(link) {
+  if (!link.startsWith("data:")) return viewable(link);
+  return (await call("POST", "console/upright", { body: { link } })).link;
+}
 
 export function maskControl(field, changed, inspect) {
   let subject; // the link of the picture that it marks
@@ -26,7 +33,7 @@ export function maskControl(field, changed, inspect) {
   async function paint() {
     try {
       painting ??= [file.save()[0]?.strokes ?? []];
-      const painted = await paintMask(await viewable(subject), painting);
+      const painted = await paintMask(await upright(subject), painting);
       if (painted) file.add([{ ...painted, name: NAME }]);
     } catch {
       show(fault, "The first picture cannot be shown here. Choose a file that is white where it may change.");

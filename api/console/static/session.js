@@ -1,12 +1,12 @@
 // Who is signed in. The key lies in localStorage, and every tab follows it.
 
 import { call } from "./api.js";
-import { byId, show } from "./dom.js";
+import { byId, renew, show } from "./dom.js";
 import { addView, change, restart, state } from "./state.js";
-import { forgetOwner, tidy } from "./storage.js";
+import { forgetAll, tidy } from "./storage.js";
 
 const KEY = "inkmill.key";
-const SIGNED_OUT = "inkmill.signed-out"; // Setting it tells the other tabs whose forms to drop.
+const SIGNED_OUT = "inkmill.signed-out"; // Setting it tells the other tabs to drop their forms.
 const LAST_OWNER = "inkmill.owner";
 
 export const followStoredKey = () => restart({ key: localStorage.getItem(KEY) ?? "" });
@@ -47,31 +47,38 @@ export function useKey(key, kept) {
 }
 
 export function signOut() {
-  const owner = sessionStorage.getItem(LAST_OWNER);
   localStorage.removeItem(KEY);
-  localStorage.setItem(SIGNED_OUT, JSON.stringify({ owner, time: Date.now() }));
-  leave(owner);
+  localStorage.setItem(SIGNED_OUT, Date.now());
+  return leave();
 }
 
-function leave(owner) {
+function leave() {
   followStoredKey();
   history.replaceState(null, "", location.pathname);
-  if (owner) forgetOwner(owner);
+  renew(byId("key"));
+  return forgetAll();
 }
 
 addEventListener("storage", ({ key, newValue }) => {
-  if (key === SIGNED_OUT && newValue) leave(JSON.parse(newValue).owner);
+  if (key === SIGNED_OUT && newValue) leave();
   if (key !== KEY && key !== null) return;
   followStoredKey();
   if (state.key) byId("key-dialog").close();
 });
 
 byId("key-dialog").addEventListener("close", () => {
-  byId("key").value = "";
+  renew(byId("key"));
   if (!state.lockedOut) change({ keyRefusal: null });
 });
 
+let lastKey = null;
+
 addView(({ key, me, keyRefusal }) => {
+  if (key !== lastKey) {
+    lastKey = key;
+    renew(byId("search"));
+    for (const box of byId("library-dialog").querySelectorAll("input")) renew(box);
+  }
   const rights = me?.operator ? ", with an operator's rights" : "";
   const who = key ? `Signed in as ${me?.label}${rights}.` : "This server lets you in with no key.";
   show(byId("key-owner"), me && who);

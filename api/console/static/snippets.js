@@ -1,13 +1,17 @@
 // The form's request as a program that saves its result. The key comes from the environment, and is never copied.
-// A file that was chosen from the disk is named. One that was pasted or painted is in the program itself.
+// A file that was chosen from the disk is named. One that was pasted or painted, or whose name another file has,
+// is in the program itself.
 
-import { byId, randomId, show } from "./dom.js";
+import { byId, copy, randomId, show } from "./dom.js";
 import { addView, state } from "./state.js";
 
 const EXTENSIONS = { jpeg: "jpg", text: "txt" };
 const LONG_DATA = /(;base64,[\w+/]{40})[\w+/=]{40,}/g;
 
 const forShell = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
+
+const files = () => Object.values(state.form.save()).flat().filter((item) => item.isOnDisk);
+const isNamed = (item) => item.isOnDisk && files().every(({ name, link }) => name !== item.name || link === item.link);
 
 function program() {
   const url = new URL(".", location).href.slice(0, -1);
@@ -16,7 +20,7 @@ function program() {
 
 export function showCode() {
   if (!state.form) return;
-  const names = Object.values(state.form.save()).flat().filter((item) => item.isOnDisk).map((item) => item.name);
+  const names = files().filter(isNamed).map((item) => item.name);
   byId("code").textContent = program().replace(LONG_DATA, "$1… (Copy takes all of it)");
   show(byId("code-files"), names.length > 0 && `Run it in the folder that holds ${names.join(", ")}.`);
   byId("copy").textContent = "Copy";
@@ -24,19 +28,7 @@ export function showCode() {
 }
 
 export async function copyCode() {
-  const text = program();
-  if (navigator.clipboard) {
-    await navigator.clipboard.writeText(text);
-  } else {
-    // Plain http has no clipboard API, except on localhost.
-    const put = (event) => {
-      event.clipboardData.setData("text/plain", text);
-      event.preventDefault();
-    };
-    addEventListener("copy", put, { once: true });
-    getSelection().selectAllChildren(byId("code"));
-    document.execCommand("copy");
-  }
+  await copy(program(), byId("code"));
   byId("copy").textContent = "Copied";
 }
 
@@ -49,7 +41,7 @@ addView(({ form }) => {
 function curl(url, model, form) {
   const mark = `file-${randomId()}-`;
   const names = [];
-  const input = form.input((item) => (item.isOnDisk ? `${mark}${names.push(item.name) - 1}` : item.link));
+  const input = form.input((item) => (isNamed(item) ? `${mark}${names.push(item.name) - 1}` : item.link));
   // A file is too long for an argument, so the body is a here-document, in which these three are special.
   const body = JSON.stringify({ model: model.id, input }, null, 2)
     .replace(/[\\$`]/g, "\\$&")
@@ -74,7 +66,7 @@ function curl(url, model, form) {
 }
 
 function python(url, model, form) {
-  const input = form.input((item) => (item.isOnDisk ? item.name : item.link));
+  const input = form.input((item) => (isNamed(item) ? item.name : item.link));
   return [
     "from inkmill.client import Client",
     "",

@@ -7,22 +7,40 @@ const LEAD_SECONDS = 0.15; // Playing starts this much behind, so that a late pi
 const SAMPLE_BYTES = 2;
 let listener = null;
 
-/** Starts or stops listening to suit the job on the stage. Returns whether sound has begun. */
+/** Starts or stops listening to suit the job on the stage. Returns null until sound has come, and then whether it sounds. */
 export function followSpeech(job) {
   if (listener && (listener.id !== job?.id || ["canceled", "failed"].includes(job.status))) {
     stopSpeech();
     listener = null;
   }
   if (!listener && job && !hasEnded(job) && job.input.output === "audio" && job.input.output_format === "wav") {
-    const started = { id: job.id, stop: new AbortController(), bytes: new Uint8Array(), context: null, nextAt: 0 };
+    const started = { id: job.id, stop: new AbortController(), bytes: new Uint8Array(), context: null, nextAt: 0, seconds: 0 };
     listener = started;
     // If this fails, the finished file still plays.
     stream(`v1/jobs/${job.id}/audio`, started.stop.signal, (bytes) => receive(started, bytes)).catch(() => {});
   }
-  return listener?.nextAt > 0;
+  return listener?.seconds > 0 ? listener.context.state === "running" : null;
 }
 
-export function stopSpeech() {
+/** A browser keeps a page silent until its user has pressed something, as after a reload. */
+export function toggleSpeech() {
+  const { context } = listener;
+  return context.state === "running" ? context.suspend() : context.resume();
+}
+
+/** The finished file's player goes on from where the listener is, so that it controls all that sounds. */
+export function handOver(player) {
+  const { context, seconds, nextAt } = listener ?? {};
+  if (context && context.state !== "closed") {
+    const heard = seconds - Math.max(0, nextAt - context.currentTime);
+    const isOver = heard > player.duration - LEAD_SECONDS;
+    if (!isOver) player.currentTime = Math.max(0, heard);
+    if (!isOver && context.state === "running") player.play().catch(() => {}); // It then shows as paused.
+  }
+  stopSpeech();
+}
+
+function stopSpeech() {
   if (!listener || listener.stop.signal.aborted) return;
   listener.stop.abort();
   listener.context?.close();
@@ -53,6 +71,7 @@ function readHeader(listener) {
   }
   listener.channels = header.getUint16(10, true);
   listener.context = new AudioContext({ sampleRate: header.getUint32(12, true) });
+  listener.context.onstatechange = () => change();
   listener.bytes = listener.bytes.slice(samplesAt);
   return true;
 }
@@ -72,6 +91,7 @@ function play(listener) {
   source.connect(context.destination);
   source.start(startAt);
   listener.nextAt = startAt + buffer.duration;
+  listener.seconds += buffer.duration;
   listener.bytes = bytes.slice(samples.byteLength);
   change();
 }

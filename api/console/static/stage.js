@@ -3,7 +3,7 @@
 import { fetchFile } from "./api.js";
 import { arrange, byId, duration, element, plural, redraw, show } from "./dom.js";
 import { pickVariant, renewLinks } from "./jobs.js";
-import { followSpeech, stopSpeech } from "./speech.js";
+import { followSpeech, handOver, toggleSpeech } from "./speech.js";
 import { addView, hasEnded, openJob, state } from "./state.js";
 
 let shown = { id: null, parts: new Map(), phase: null }; // The parts are the stage's elements, by name.
@@ -15,7 +15,7 @@ addView(({ openId, model, form, variant, previews, group }) => {
   byId("caption").hidden = !job;
   byId("progress").hidden = !job || hasEnded(job);
   drawGroup(group);
-  drawNotices(job);
+  drawNotices(job, form);
   if (!job) {
     for (const id of ["written-text", "caption-prompt", "caption-state"]) show(byId(id), null);
     byId("written").hidden = true;
@@ -30,20 +30,22 @@ addView(({ openId, model, form, variant, previews, group }) => {
   if (isReading) occupy([words(job.text)]);
   else if (isWhole && first.width) occupy(job.output.map((output, index) => outputTile(job, index, chosen)));
   else if (isWhole && first.content_type.startsWith("audio/")) occupy([player(job)]);
-  else if (isForming) occupy(previews.filter(Boolean).map(previewTile));
-  else if (isPlaying && !hasEnded(job)) occupy([placard("Playing as it is made")]);
+  else if (isForming) occupy(formingTiles(job, previews));
+  else if (isPlaying !== null && !hasEnded(job)) occupy([livePlayer(isPlaying)]);
   else occupy([placard(job.status === "succeeded" && !isWhole ? "These files have expired" : stateOf(job))]);
 
   const aside = isReading ? first?.reasoning : (job.text?.trim() ?? job.revised_prompt);
   byId("written").hidden = !aside;
-  show(byId("written-title"), aside === job.revised_prompt ? "Revised prompt" : "What the model wrote");
+  show(byId("written-title"), titleOf(aside, job));
   show(byId("written-text"), aside);
   Object.assign(byId("progress"), { max: job.progress.steps, value: job.progress.step });
   show(byId("caption-prompt"), job.input.prompt);
   show(byId("caption-state"), isWhole ? factsOf(job, job.output[chosen]) : stateOf(job) + timeLeft(job));
   byId("cancel").hidden = hasEnded(job);
   byId("delete").hidden = byId("reuse").hidden = !hasEnded(job);
-  byId("edit").hidden = !(isWhole && first.width && form?.fileField(null, "image/"));
+  byId("edit").hidden = !(isWhole && first.width && form?.editField);
+  byId("vary").hidden = !(isWhole && first.width && form?.startField);
+  byId("captions").hidden = !(isWhole && first.sentences);
   byId("download").hidden = !isWhole;
   if (isWhole) byId("download").href = job.output[chosen].url;
 
@@ -84,13 +86,24 @@ export function showOutput(media, job, { url, sha256 }) {
 }
 
 /** Through the API, because a browser opens a link to another origin, such as S3's, and does not save it. */
-export async function download() {
+export function download() {
   const job = openJob();
   const index = job.output[state.variant] ? state.variant : 0;
   const { seed, key } = job.output[index];
-  const href = URL.createObjectURL(await fetchFile(`v1/jobs/${job.id}/outputs/${index}`));
-  element("a", { href, download: `${seed}.${key.split(".").pop()}` }).click();
+  return save(`v1/jobs/${job.id}/outputs/${index}`, `${seed}.${key.split(".").pop()}`);
+}
+
+export const downloadCaptions = () => save(`v1/jobs/${state.openId}/captions`, `${openJob().output[0].seed}.vtt`);
+
+async function save(path, name) {
+  const href = URL.createObjectURL(await fetchFile(path));
+  element("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+function titleOf(written, job) {
+  if (written === job.revised_prompt) return "Revised prompt";
+  return job.input.bot_task?.startsWith("think") ? "The model's reasoning" : "What the model wrote";
 }
 
 const timeLeft = (job) => (job.eta_seconds >= 1 ? ` · about ${duration(Math.round(job.eta_seconds))} left` : "");
@@ -104,10 +117,12 @@ function factsOf(job, { width, height, seed, bytes, completion_tokens: tokens, f
   return [...facts, duration(job.timings.total_seconds ?? 0)].filter(Boolean).join(" · ");
 }
 
-function drawNotices(job) {
-  const warnings = job?.warnings ?? [];
-  redraw(byId("notices"), [job?.error, warnings], () => [
-    job?.error && element("p", { class: "notice bad", role: "alert" }, job.error.message),
+function drawNotices(job, form) {
+  const worded = (message) => message && (form?.inItsWords(message, false) ?? message);
+  const error = worded(job?.error?.message);
+  const warnings = (job?.warnings ?? []).map(worded);
+  redraw(byId("notices"), [error, warnings], () => [
+    error && element("p", { class: "notice bad", role: "alert" }, error),
     ...warnings.map((warning) => element("p", { class: "notice" }, warning)),
   ]);
 }
@@ -119,9 +134,9 @@ function drawGroup(group) {
   const sum = (some) => some.reduce((total, [, count]) => total + count, 0);
   const ended = sum(counts.filter(([status]) => hasEnded({ status })));
   const detail = counts.map(([status, count]) => `${count} ${status}`).join(", ");
-  show(byId("group-state"), `Group ${group.name}: ${ended} of ${sum(counts)} ended (${detail})`);
+  show(byId("group-state"), `Group ${group.name}: ${ended} of ${sum(counts)} ended (${detail})${group.closed ? "" : ", and more may join"}`);
   Object.assign(byId("group-progress"), { max: sum(counts) || 1, value: ended });
-  byId("cancel-group").hidden = ended === sum(counts);
+  byId("cancel-group").hidden = group.ended;
 }
 
 function part(name, make) {
@@ -157,9 +172,18 @@ function words(text) {
   return node;
 }
 
+function livePlayer(isPlaying) {
+  const make = () => element("div", { class: "placard" }, element("h2"), element("button", { onclick: toggleSpeech }));
+  const node = part("live", make);
+  show(node.firstChild, isPlaying ? "Playing as it is made" : "It can be heard as it is made");
+  show(node.lastChild, isPlaying ? "Pause" : "Listen");
+  return node;
+}
+
 function player(job) {
   const [output] = job.output;
-  const node = part("sound", () => element("audio", { id: "sound", controls: true, onplay: stopSpeech }));
+  const onloadedmetadata = ({ target }) => handOver(target);
+  const node = part("sound", () => element("audio", { id: "sound", controls: true, onloadedmetadata }));
   if (!node.canPlayType(output.content_type)) return placard("This browser cannot play it", "Download it instead.");
   showOutput(node, job, output);
   return node;
@@ -182,6 +206,12 @@ function outputTile(job, index, chosen) {
   node.ariaPressed = String(index === chosen);
   showOutput(node.firstChild, job, output);
   return node;
+}
+
+/** A tile for each variant. Large ones are drawn one after another, so some may not have begun. */
+function formingTiles(job, previews) {
+  const waiting = (index) => tile(index, previews.find(Boolean), `Variant ${index + 1} has not begun`, true);
+  return Array.from({ length: job.input.n ?? 1 }, (_, index) => (previews[index] ? previewTile(previews[index]) : waiting(index)));
 }
 
 function previewTile(preview) {

@@ -21,7 +21,8 @@ const empty = () => ({
   previews: [],
   group: null, // the open job's
   fleet: null,
-  account: { usage: null, keys: [], editing: null, secret: null, refusal: null },
+  account: { usage: null, keys: [], editing: null, secret: null, refusal: null, isBusy: false },
+  library: { voices: [], loras: [], notice: null, isBusy: false },
   outages: {}, // why each thing that is polled is out of date
 });
 

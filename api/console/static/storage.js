@@ -33,8 +33,8 @@ const read = (key) => inSession(inStore("readonly", (store) => store.get(key)));
 const write = (key, value) => inStore("readwrite", (store) => store.put(value, key));
 const erase = (key) => inStore("readwrite", (store) => store.delete(key));
 const everyOf = (...prefix) => IDBKeyRange.bound(prefix, [...prefix, []]);
-const nameOf = (what, owner = state.me.id) => `${PREFIX}${owner}.${what}`;
-const namesIn = (storage, owner) => Object.keys(storage).filter((name) => name.startsWith(nameOf("", owner)));
+const nameOf = (what) => `${PREFIX}${state.me.id}.${what}`;
+const namesIn = (storage) => Object.keys(storage).filter((name) => name.startsWith(nameOf("")));
 
 function remember(storage, what, text) {
   try {
@@ -100,11 +100,12 @@ export function attemptKey(request) {
 
 export const settleAttempt = () => sessionStorage.removeItem(nameOf("attempt"));
 
-export function forgetOwner(owner) {
+/** Every key's, since whoever signs out cannot know whose work the browser has kept. */
+export function forgetAll() {
   for (const storage of [sessionStorage, localStorage]) {
-    for (const name of namesIn(storage, owner)) storage.removeItem(name);
+    for (const name of Object.keys(storage)) if (name.startsWith(PREFIX)) storage.removeItem(name);
   }
-  return erase(everyOf(owner));
+  return inStore("readwrite", (store) => store.clear());
 }
 
 /** Drops old requests, and old files that no form names. */
@@ -112,11 +113,6 @@ export async function tidy() {
   const owner = state.me.id;
   const oldest = Date.now() - KEPT_DAYS * 86_400_000;
   const keysOf = async (range) => (await inSession(inStore("readonly", (store) => store.getAllKeys(range)))) ?? [];
-  // The first release kept one form for each model, under its name alone. The first key to sign in gets it.
-  for (const model of await keysOf(IDBKeyRange.upperBound([], true))) {
-    saveDraft(model, await read(model));
-    erase(model);
-  }
   const texts = [sessionStorage, localStorage].flatMap((storage) => namesIn(storage).map((name) => storage[name]));
   const requests = (await inSession(inStore("readonly", (store) => store.getAll(everyOf(owner, "request"))))) ?? [];
   for (const [place, key] of (await keysOf(everyOf(owner, "request"))).entries()) {

@@ -71,8 +71,16 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         bounds = super().bounds()
         for name in ("ref_text", "instructions"):
             bounds[name] = Field(max_length=self.limits.max_prompt_characters)
-        if self._own_task in ("CustomVoice", None):
-            bounds["voice"] = Field(examples=list(self.presets or VOICES))
+        if self._own_task in ("VoiceDesign", None):
+            bounds["instructions"] = Field(
+                max_length=self.limits.max_prompt_characters, json_schema_extra={"x-in-view": True}
+            )
+        if self.presets or self._own_task == "Base":
+            bounds["voice"] = Field(
+                examples=list(self.presets) or None, json_schema_extra={"x-listed-as": "voices"}
+            )
+        elif self._own_task in ("CustomVoice", None):
+            bounds["voice"] = Field(examples=list(VOICES))
         return bounds | {name: Field(json_schema_extra={"x-unavailable": True}) for name in hidden}
 
     def check(self, request: Qwen3TtsInput) -> None:

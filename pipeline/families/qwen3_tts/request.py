@@ -58,7 +58,9 @@ class Qwen3TtsInput(Declaration):
     )
     ref_audio: AudioLink | None = Field(None, description="From 1 to 30 seconds of the voice to clone.")
     ref_text: str | None = Field(
-        None, description="What is said in `ref_audio`.", json_schema_extra=LONG_TEXT
+        None,
+        description="What is said in `ref_audio`.",
+        json_schema_extra=LONG_TEXT | {"x-shown-with": ["ref_audio"]},
     )
     x_vector_only_mode: bool = Field(False, description="Clone from the sound alone, with no `ref_text`.")
     task_type: Kind | None = Field(None, description="By default the checkpoint's own. `Base` clones.")

@@ -41,8 +41,8 @@ def test_a_picture_forms_survives_a_refresh_and_is_edited_again(service, visit):
     expect(page.locator("#caption-prompt")).to_have_text(prompt)
     button(page, "Reuse").click()
     expect(page.locator("#field-seed")).to_have_value(str(2**62 + 1))
-    page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Delete").click()
+    button(page, "Delete the job").click()
     expect(page.locator(f"#jobs a[href='#{first}']")).to_have_count(0)
     assert service.http.get(f"/v1/jobs/{first}").status_code == 404
 
@@ -93,7 +93,7 @@ def test_a_refusal_leads_to_its_field_and_a_job_can_be_canceled(service, visit):
     page.keyboard.press("Enter")
     fill(page, prompt="[slow]", num_inference_steps=999)
     button(page, "Generate").click()
-    expect(page.locator("#refusal")).to_contain_text("num_inference_steps is 999")
+    expect(page.locator("#refusal")).to_contain_text("Inference steps is 999")
     expect(page.locator("#field-num_inference_steps")).to_be_focused()
 
     fill(page, num_inference_steps=200)

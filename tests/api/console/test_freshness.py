@@ -7,13 +7,14 @@ from playwright.sync_api import expect
 from harness.sounds import wav
 from tests.api.console.actions import another_tab, button, fill, generate, new_key
 
-COUNT_PLAYED_SECONDS = """() => {
-  const start = AudioBufferSourceNode.prototype.start;
-  window.played = 0;
-  AudioBufferSourceNode.prototype.start = function (at) {
-    window.played += this.buffer.duration;
-    start.call(this, at);
-  };
+# A browser does this to a page that has had no click, but it takes each of Playwright's calls for one.
+FORBID_SOUND_AT_FIRST = """
+AudioContext = class extends AudioContext {
+  constructor(options) {
+    super(options);
+    window.sound = this;
+    this.suspend();
+  }
 }"""
 
 
@@ -40,6 +41,7 @@ def test_a_flood_of_jobs_is_listed_whole_and_a_group_shows_its_progress(puppet, 
     page.get_by_label("Search the history").fill("CANCELED 018.")
     button(page, "Search older").click()
     expect(page.locator("#older")).to_be_hidden()
+    expect(page.locator("#jobs a")).to_be_focused()
     expect(page.locator("#jobs a")).to_have_attribute("href", f"#{jobs[18]['id']}")
 
 
@@ -80,16 +82,37 @@ def test_a_deleted_job_goes_from_every_tab_and_a_lapsed_link_is_renewed(service,
     expect(page.locator("#jobs img")).to_have_js_property("naturalWidth", 64)
 
 
-def test_speech_plays_while_it_is_being_made(puppet, visit):
+def test_speech_is_heard_while_it_is_made_and_the_player_then_takes_it_over(puppet, visit):
     page = visit(cluster=puppet)
     page.locator("#field-prompt").fill("Hello.")
-    page.evaluate(COUNT_PLAYED_SECONDS)
     generate(page)
-    sound = wav(1, seconds=1)
+    sound = wav(1, seconds=40)
     claim = puppet.claim()
     claim.play(sound[: len(sound) // 2 + 1])
-    expect(page.locator("#stage")).to_have_text("Playing as it is made")
-    assert 0 < page.evaluate("played") < 0.51
+    expect(page.locator("#stage h2")).to_have_text("Playing as it is made")
+    page.add_init_script(FORBID_SOUND_AT_FIRST)
+    page.reload()
+    button(page, "Listen").click()
+    expect(button(page, "Pause")).to_be_visible()
+    page.wait_for_function("() => sound.currentTime > 0.8")
+
     claim.succeed(sound)
-    expect(page.locator("#stage audio")).to_have_js_property("duration", 1)
-    page.wait_for_function("() => Math.abs(played - 1) < 1e-6")
+    player = page.locator("#stage audio")
+    expect(player).to_have_js_property("paused", False)
+    page.wait_for_function("() => sound.state === 'closed'")
+    page.wait_for_function("() => document.getElementById('sound').played.length > 0")
+    assert player.evaluate("(player) => player.played.start(0)") > 0.5
+
+
+def test_canceling_a_group_lets_no_more_of_a_batch_join(puppet, visit):
+    key = new_key(puppet)
+    http, body = puppet.client(key), {"input": {"prompt": "A line."}, "group": "batch"}
+    job = http.post("/v1/jobs", json=body).json()
+    puppet.cancel(job)
+    page = visit(key, puppet)
+    page.locator(f"#jobs a[href='#{job['id']}']").click()
+    expect(page.locator("#group-state")).to_contain_text("1 of 1 ended (1 canceled), and more may join")
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Cancel the group").click()
+    expect(button(page, "Cancel the group")).to_be_hidden()
+    assert http.post("/v1/jobs", json=body).json()["error"]["code"] == "group_closed"

@@ -1,6 +1,8 @@
 from playwright.sync_api import expect
 
 from harness.omni import Omni
+from harness.sounds import wav
+from tests.api.console.actions import button, choose, generate
 
 VOICE = "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"
 
@@ -29,3 +31,46 @@ def test_each_model_has_its_own_form_and_one_that_a_worker_brings_joins_the_menu
 def test_the_settings_that_people_change_most_are_in_view(visit):
     labels = visit().locator(".settings label:visible")
     expect(labels).to_have_text(["Width", "Height", "Count", "Inference steps", "Seed", "Aspect ratio"])
+
+
+def test_a_voice_is_cloned_designed_or_kept_with_the_fields_in_view(cluster, visit):
+    names = {"clone": "Base", "design": "VoiceDesign", "preset": "CustomVoice"}
+    models = ",".join(f"{name}=qwen3-tts:Qwen/Qwen3-TTS-12Hz-1.7B-{task}" for name, task in names.items())
+    cluster.start_api(more_models=models)
+    page = visit(cluster=cluster)
+    menu = page.get_by_label("Model", exact=True)
+    menu.select_option("design")
+    expect(page.locator("#field-instructions")).to_be_visible()
+    menu.select_option("preset")
+    page.locator("#field-voice").select_option("eric")
+    menu.select_option("clone")
+    choose(page, "ref_audio", "me.wav", wav(1, seconds=2))
+    expect(page.locator("#field-ref_text")).to_be_visible()
+    button(page, "Remove me.wav").click()
+
+    button(page, "Library").click()
+    form = page.get_by_role("form", name="A new voice")
+    form.get_by_label("Name").fill("<b>me")
+    form.get_by_label("Recording").set_input_files(
+        {"name": "me.wav", "mimeType": "audio/wav", "buffer": wav(1, seconds=2)}
+    )
+    button(page, "Keep the voice").click()
+    expect(page.locator("#field-voice option")).to_have_text(["not set", "<b>me"])
+    page.keyboard.press("Escape")
+    page.locator("#field-voice").select_option("<b>me")
+    page.locator("#field-prompt").fill("Hello.")
+    assert cluster.get(generate(page))["input"]["ref_audio"].startswith("voice:")
+
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Library").click()
+    button(page, "Delete <b>me").click()
+    expect(page.locator("#field-voice")).to_have_count(0)
+
+
+def test_the_fleet_says_which_models_are_resident(service, visit):
+    fleet = service.fleet()
+    fleet["workers"].append(fleet["workers"][0] | {"model": "edit", "switch_seconds": 0.8})
+    page = visit()
+    page.route("**/v1/fleet", lambda route: route.fulfill(json=fleet))
+    page.locator("#fleet-button").click()
+    expect(page.locator("#fleet td[data-heading=Weights]")).to_have_text(["resident", "away, back in 0.8 s"])

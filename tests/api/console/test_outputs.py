@@ -1,11 +1,12 @@
 """The mask painter, adapters, text and audio."""
 
 import numpy as np
+import pytest
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from harness.sounds import wav
-from tests.api.console.actions import button, choose, drag, fill, generate, kept_mask, spot
+from tests.api.console.actions import button, choose, drag, fill, generate, kept_mask, new_key, spot
 from tests.pipeline.pictures.forms import decoded, saved
 
 
@@ -38,12 +39,13 @@ def test_a_mask_painted_over_a_result_confines_the_edit_and_goes_with_its_pictur
     expect(button(page, "Paint a mask")).to_be_hidden()
 
 
-def test_a_finger_paints_a_photo_as_it_is_shown_and_the_keyboard_gives_a_file(service, visit):
+@pytest.mark.parametrize("form", ["JPEG", "WEBP", "TIFF"])
+def test_a_finger_paints_a_photo_as_a_job_reads_it_and_the_keyboard_gives_a_file(service, visit, form):
     page = visit(viewport={"width": 360, "height": 740}, is_mobile=True, has_touch=True)
     fill(page, prompt="make it blue")
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # stored on its side, as a phone does
-    choose(page, "images", "photo.jpg", saved(np.zeros((60, 120, 3), np.uint8), "JPEG", exif=exif))
+    choose(page, "images", "photo.jpg", saved(np.zeros((60, 120, 3), np.uint8), form, exif=exif))
     button(page, "Paint a mask").tap()
     expect(page.locator("#painter-canvas")).to_be_in_viewport(ratio=1)
     screen = page.context.new_cdp_session(page)
@@ -63,6 +65,67 @@ def test_a_finger_paints_a_photo_as_it_is_shown_and_the_keyboard_gives_a_file(se
     choose(page, "mask", "mine.png", data)
     expect(button(page, "Remove mine.png")).to_be_visible()
     assert service.finish(generate(page))["input"]["mask"] == painted["input"]["mask"]
+
+
+def test_a_result_is_varied_and_extended_with_the_fields_in_view(service, visit):
+    page = visit(new_key(service))
+    fill(page, prompt="a kite")
+    expect(page.locator("#field-strength:visible, #field-extend:visible")).to_have_count(0)
+    first = service.finish(generate(page))
+    button(page, "Vary this").click()
+    page.locator("#field-strength").fill("0.5")
+    fill(page)
+    varied = service.finish(generate(page))["input"]
+    assert (varied["prompt"], varied["init_image"], varied["strength"]) == (
+        "a kite",
+        f"job:{first['id']}/0",
+        0.5,
+    )
+    button(page, "Edit this").click()
+    page.locator("#field-extend").fill("2:1")
+    fill(page, prompt="a field")
+    [output] = service.finish(generate(page))["output"]
+    assert (output["width"], output["height"]) == (128, 64)
+
+
+def test_a_keys_own_lora_is_uploaded_and_joins_the_menu(writer, visit):
+    page = visit(new_key(writer), writer)
+    button(page, "Library").click()
+    form = page.get_by_role("form", name="A new LoRA")
+    form.get_by_label("Name").fill("mine")
+    form.get_by_label("File").set_input_files(next(writer.folder.rglob("chalk.safetensors")))
+    button(page, "Upload the LoRA").click()
+    expect(button(page, "Delete mine")).to_be_visible()
+    expect(page.locator("#library-dialog")).to_have_attribute("aria-busy", "false")
+    page.keyboard.press("Escape")
+    page.get_by_text("More settings").click()
+    page.locator("#field-loras").click()
+    page.get_by_label("loras 1 name").select_option("mine")
+
+
+def test_each_variant_is_seen_forming(service, visit):
+    page = visit()
+    fill(page, prompt="[slow] a kite", n=4, num_inference_steps=200)
+    job_id = generate(page)
+    expect(page.locator(".forming img[src]")).to_have_count(4)
+    service.cancel({"id": job_id})
+
+
+def test_a_models_reasoning_and_a_speechs_captions_have_their_place(puppet, visit):
+    page = visit(cluster=puppet)
+    page.locator("#field-prompt").fill("Hello.")
+    job_id = generate(page)
+    puppet.claim().succeed(wav(1), sentences=[{"text": "Hello.", "start": 0, "end": 0.5}])
+    with page.expect_download() as download:
+        button(page, "Captions").click()
+    assert download.value.path().read_text() == "WEBVTT\n\n00:00:00.000 --> 00:00:00.500\nHello.\n"
+
+    job = puppet.get(job_id) | {"text": "First, the sky."}
+    job["input"]["bot_task"] = "think_recaption"
+    page.route(f"**/v1/jobs/{job_id}", lambda route: route.fulfill(json=job))
+    page.route("**/v1/jobs?*", lambda route: route.fulfill(json={"data": [job], "next": None}))
+    page.get_by_text("The model's reasoning").click()
+    expect(page.locator("#written-text")).to_have_text("First, the sky.")
 
 
 def test_adapters_are_picked_by_name_and_the_model_is_seen_writing(writer, visit):

@@ -1,5 +1,7 @@
 """Nothing that was typed, attached or painted is lost, and nothing is paid for twice."""
 
+import base64
+
 import numpy as np
 from playwright.sync_api import expect
 
@@ -16,12 +18,6 @@ COUNT_STORED_BYTES = """() => {
     };
   }
 }"""
-KEEP_AS_THE_FIRST_RELEASE_DID = """() => new Promise((resolve) => {
-  indexedDB.open("inkmill").onsuccess = ({ target }) => {
-    const drafts = target.result.transaction("drafts", "readwrite").objectStore("drafts");
-    drafts.put({ prompt: "from before" }, "sandbox").onsuccess = resolve;
-  };
-})"""
 
 
 def test_a_double_click_or_a_lost_answer_makes_one_job(service, visit):
@@ -44,7 +40,7 @@ def test_a_double_click_or_a_lost_answer_makes_one_job(service, visit):
     assert len(service.client(key).get("/v1/jobs").json()["data"]) == 2
 
 
-def test_edit_this_keeps_what_was_not_yet_sent_even_on_a_slow_link(service, visit):
+def test_edit_this_keeps_the_words_that_were_not_yet_sent_even_on_a_slow_link(service, visit):
     page = visit(new_key(service))
     fill(page, prompt="a kite", seed=4)
     job = service.finish(generate(page))
@@ -55,8 +51,7 @@ def test_edit_this_keeps_what_was_not_yet_sent_even_on_a_slow_link(service, visi
     page.route(f"**/v1/jobs/{job['id']}", lambda route: None)
     page.locator("#jobs a").click()
     button(page, "Edit this").click()
-    expect(page.locator(".references li")).to_have_count(2)
-    expect(page.locator(".references li").first).to_have_attribute("title", f"job:{job['id']}/0")
+    expect(page.locator(".references li")).to_have_attribute("title", f"job:{job['id']}/0")
     expect(page.locator("#field-prompt")).to_have_value("make it blue")
     expect(page.locator("#field-seed")).to_have_value("")
     page.locator("#field-prompt").fill("typed since")
@@ -65,6 +60,54 @@ def test_edit_this_keeps_what_was_not_yet_sent_even_on_a_slow_link(service, visi
     expect(page.locator(".references li")).to_have_count(1)
     button(page, "Restore it").click()
     expect(page.locator("#field-prompt")).to_have_value("typed since")
+
+
+def test_edit_this_makes_the_picture_the_only_reference(service, visit):
+    page = visit(new_key(service))
+    fill(page, prompt="a kite", n=2)
+    older = service.finish(generate(page))
+    choose(page, "images", "photo.png", saved(SCENE))
+    expect(page.locator(".references li")).to_have_count(1)
+    service.finish(generate(page))
+    page.locator(f"#jobs a[href='#{older['id']}']").click()
+    for variant in (1, 0):
+        page.get_by_role("button", name=f"Variant {variant + 1} of 2").click()
+        button(page, "Edit this").click()
+        expect(page.locator(".references li")).to_have_attribute("title", f"job:{older['id']}/{variant}")
+
+
+def test_deleting_a_job_asks_about_the_file_at_its_destination_and_keeps_the_focus(service, visit):
+    key = new_key(service)
+    page = visit(key)
+    for name, goes in (("stays", False), ("goes", True)):
+        body = {
+            "input": {"prompt": "a", "resolution": 64, "num_inference_steps": 1},
+            "destination": f"{name}.png",
+        }
+        job = service.finish(service.client(key).post("/v1/jobs", json=body).json())
+        [output] = job["output"]
+        page.locator(f"#jobs a[href='#{job['id']}']").click()
+        button(page, "Delete").press("Enter")
+        page.get_by_label(f"Also delete {output['key']}").set_checked(goes)
+        button(page, "Delete the job").press("Enter")
+        expect(page.locator("#jobs a")).to_have_count(0)
+        expect(page.locator("#result")).to_be_focused()
+        assert bool(service.stored(f"/{name}.png")) != goes
+
+
+def test_code_for_two_uploads_of_one_name_holds_both(visit):
+    page = visit()
+    files = [saved(SCENE), saved(SCENE + 1)]
+    for count, data in enumerate(files, start=1):
+        choose(page, "images", "photo.png", data)
+        expect(page.locator(".references li")).to_have_count(count)
+    button(page, "Copy as code").click()
+    for language in ("Python", "curl"):
+        page.get_by_label(language).check()
+        button(page, "Copy").click()
+        expect(button(page, "Copied")).to_be_visible()
+        code = page.evaluate("navigator.clipboard.readText()")
+        assert all(base64.b64encode(data).decode() in code for data in files)
 
 
 def test_the_painter_loses_no_stroke_and_reuse_gives_the_same_request(service, visit):
@@ -114,10 +157,6 @@ def test_a_picked_variant_is_kept_reused_saved_and_dragged(service, visit):
 def test_typing_stores_no_photo_again_and_each_tab_keeps_its_own_form(service, visit):
     page = visit(new_key(service))
     noise = np.random.default_rng(0).integers(0, 256, (500, 500, 3), np.uint8)
-    expect(page.locator("#field-prompt")).to_be_visible()
-    page.evaluate(KEEP_AS_THE_FIRST_RELEASE_DID)
-    page.reload()
-    expect(page.locator("#field-prompt")).to_have_value("from before")
     choose(page, "images", "large.png", saved(noise))
     expect(page.locator(".references img")).to_have_js_property("naturalWidth", 500)
     page.evaluate(COUNT_STORED_BYTES)
