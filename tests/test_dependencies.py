@@ -15,6 +15,7 @@ DECLARED = [Requirement(line) for line in PROJECT["dependencies"] + EXTRAS if no
 
 # Torch brings these where they can run, in the versions that it needs.
 WITH_TORCH = {"triton", "cuda"}
+MAKERS_CLONE = "hunyuan_image_3"  # `compare --makers` runs it from a folder, under another Python.
 
 
 def normal(name):
@@ -34,7 +35,7 @@ def imported(folders):
                 names.add(node.module.partition(".")[0])
             elif not (isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING"):
                 nodes += ast.iter_child_nodes(node)
-    return names - sys.stdlib_module_names - WITH_TORCH - {"inkmill"}
+    return names - sys.stdlib_module_names - WITH_TORCH - {"inkmill", MAKERS_CLONE}
 
 
 def test_every_library_that_the_source_imports_is_declared():

@@ -133,7 +133,7 @@ def test_the_form_follows_whatever_the_model_declares(service, visit):
     declared["loud"] = {"type": "boolean", "default": False}
     page.route("**/v1/models", lambda route: route.fulfill(json=listing))
     page.reload()
-    page.get_by_label("Voice").select_option("high")
+    page.get_by_label("Voice", exact=True).select_option("high")
     page.get_by_label("Loud").select_option("true")
     with page.expect_request(lambda request: request.method == "POST") as sent:
         button(page, "Generate").click()
