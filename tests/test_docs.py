@@ -8,11 +8,13 @@ from harness.commands import ROOT
 from inkmill.cli.flags import flag
 from inkmill.infra.settings import Settings
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+BESIDE_SCRIPTS = [*sorted(ROOT.glob("benchmarks/**/README.md")), ROOT / "training/README.md"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *BESIDE_SCRIPTS]
 FOLDERS = "api|benchmarks|bin|cli|client|harness|infra|pipeline|tests|training|worker"
 OTHER_FLAGS = {"--appendonly", "--num-inference-steps"}  # Redis has the first, and a model brings the second.
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def prose(page):
@@ -53,4 +55,4 @@ def test_every_flag_is_declared_by_a_command():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []

@@ -1,4 +1,4 @@
-"""A PNG encoder with one filter and a fast deflate. docs/pictures.md has the measurements behind it."""
+"""A PNG encoder with one filter and a fast deflate. benchmarks/README.md has the measurements behind it."""
 
 import struct
 from concurrent.futures import ThreadPoolExecutor

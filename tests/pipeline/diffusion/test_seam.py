@@ -1,4 +1,4 @@
-"""Runs the example in docs/adding-a-picture-family.md through each of the engine's features."""
+"""Runs the picture family in docs/adding-a-family.md through each of the engine's features."""
 
 import re
 import shutil
@@ -19,7 +19,7 @@ def test_the_guides_picture_family_batches_masks_previews_adapts_and_forecasts(
     qwen_image, tmp_path, monkeypatch
 ):
     (tmp_path / "paints").mkdir()
-    guide = (ROOT / "docs/adding-a-picture-family.md").read_text()
+    guide = (ROOT / "docs/adding-a-family.md").read_text()
     for name, code in re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", guide):
         (tmp_path / name).write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
