@@ -126,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   float squares[2] = {};
   for (int start = 0; start < inner; start += AHEAD * WARPS * STEP) {
     if (start) fetch_weights(start);
+    const bool is_short = start + AHEAD / 2 * WARPS * STEP >= inner;  // Its second half is all zeros.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (first_row + 8 * half >= rows) continue;
@@ -142,13 +143,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       }
 #pragma unroll
       for (int i = 0; i < AHEAD; ++i) {
-        if (half || start + i / 2 * WARPS * CHUNK >= inner) break;
+        if (half || (i == AHEAD / 2 && is_short)) break;
         weights[i][0] = in_sixteens(weights[i][0]);
         weights[i][1] = in_sixteens(weights[i][1]);
       }
 #pragma unroll
       for (int i = 0; i < AHEAD; ++i) {
-        if (start + i / 2 * WARPS * CHUNK >= inner) break;
+        if (i == AHEAD / 2 && is_short) break;
         const uint4 upper = weights[i][0], lower = weights[i][1], value = in_sixteens(values[i]);
         mma(sums[half], upper.x, lower.x, upper.y, lower.y, value.x, value.y);
         mma(sums[half], upper.z, lower.z, upper.w, lower.w, value.z, value.w);
