@@ -86,7 +86,7 @@ def _explain(error: ErrorDetails, declaration: type[BaseModel], under: str) -> I
     rule = "should be an object" if error["type"] == "model_type" else error["msg"]
     for subject in ("Value error, ", "Input ", "String ", "List "):
         rule = rule.removeprefix(subject)
-    rule = rule.partition(" after validation")[0]
+    rule = rule.partition(" after validation")[0].partition(", unable to ")[0]
     return InputError(f"{param or 'The body'} is {shown(error['input'])}, but {rule}.", param=param or None)
 
 

@@ -41,7 +41,7 @@ class LoraList(BaseModel):
     data: list[LoraView]
 
 
-@router.put("/{name}", response_model=LoraView, openapi_extra={"requestBody": {"content": _BINARY}})
+@router.put("/{name:path}", response_model=LoraView, openapi_extra={"requestBody": {"content": _BINARY}})
 async def put_lora(request: Request, name: str) -> Response:
     """The body is a safetensors file of up to 2 GiB. It replaces this key's adapter of that name."""
     caller = await authenticate(request)
@@ -70,7 +70,7 @@ async def list_loras(request: Request) -> Response:
     return as_response(LoraList(object="list", data=[_view(loras[name]) for name in sorted(loras)]))
 
 
-@router.delete("/{name}", status_code=204)
+@router.delete("/{name:path}", status_code=204)
 async def delete_lora(request: Request, name: str) -> None:
     """A job that asked for it and has not begun will fail."""
     caller = await authenticate(request)

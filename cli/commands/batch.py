@@ -20,7 +20,7 @@ from inkmill.cli.inputs.flags import Fields, add_command, job_options
 from inkmill.cli.inputs.later_fields import fields_of
 from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, address, connect, local_path, print_json, say
-from inkmill.client import AsyncClient
+from inkmill.client import APIError, AsyncClient
 from inkmill.client.flows import Options
 
 _MAX_FILE_BYTES = 100_000_000
@@ -108,6 +108,12 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
                 "With --cancel, it cancels them."
             )
             return INTERRUPTED
+        except APIError as refusal:
+            if refusal.code != "group_closed":
+                raise
+            left = sum(not ledger.entry(row).job_id for row in rows)
+            say(f"Its group was closed, so {left:,} of {len(rows):,} rows were not submitted.")
+            return 1
         finally:
             if ledger.started:
                 write_manifests(args.output, rows, ledger)

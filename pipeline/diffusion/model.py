@@ -92,9 +92,14 @@ class PictureModel(DeclaredModel[Request]):
         return bounds | dict.fromkeys(unavailable, UNAVAILABLE)
 
     def features(self) -> dict[str, JsonValue]:
-        return {"writes": self._writes, "loras": [*self._library.names()]}
+        features: dict[str, JsonValue] = {"writes": self._writes}
+        if self.architecture.layouts():
+            features["loras"] = [*self._library.names()]
+        return features
 
     def check_lora(self, header: Header) -> None:
+        if not self.architecture.layouts():
+            raise ValueError(f"{self.family} takes no LoRA")
         self._library.check_fit(header)
 
     def check(self, request: Request) -> None:

@@ -160,7 +160,7 @@ def _unknown(param: str, name: str, offered: list[str] | None) -> InputError:
     if offered:
         message += f" There is {', '.join(difflib.get_close_matches(name, offered, n=10, cutoff=0))}."
     elif offered is not None:
-        message += " The operator offers none: see --loras, or upload your own to /v1/loras."
+        message += " The operator offers none with --loras. GET /v1/loras lists those that you have uploaded."
     return InputError(message, param=param, code="unknown_lora")
 
 

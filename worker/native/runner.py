@@ -140,7 +140,8 @@ class Runner:
         elif ticket.watched and sample.tokens and sample is ticket.stalest:
             ticket.watched = False
             ticket.previewed_steps[sample.index] = sample.step
-            ticket.preview = sample.index, sample.step, self._engine.preview(sample)
+            if preview := self._engine.preview(sample):  # Speech has none.
+                ticket.preview = sample.index, sample.step, preview
 
     def _remove(self, ticket: Ticket, error: Exception | None = None) -> None:
         ticket.removed = True

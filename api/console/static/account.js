@@ -177,7 +177,7 @@ function limitsTable(me, usage) {
     return [LIMITS[name], name === "monthly_gpu_seconds" ? `${count(used)} used of ${limit}` : limit];
   };
   const rows = Object.keys(LIMITS).filter((name) => me[name]).map(row);
-  return rows.length > 0 && table(["Your limits", ""], [...rows, [NAMES.max_priority, me.max_priority]]);
+  return rows.length > 0 && table(["Limit", "Yours"], [...rows, [NAMES.max_priority, me.max_priority]]);
 }
 
 byId("account-dialog").addEventListener("close", () => update({ secret: null, editing: null }));

@@ -165,8 +165,8 @@ export async function cancelGroup() {
 
 /** A file at a destination may be in use elsewhere, so it goes only if the user says so. */
 export async function erase() {
-  const { id, destination, output } = openJob();
-  const kept = destination ? output.map(({ key }) => key).join(", ") : "";
+  const { id, owner, destination, output } = openJob();
+  const kept = destination ? output.map(({ key }) => key.slice(key.indexOf(`/${owner}/`) + owner.length + 2)).join(", ") : "";
   const dialog = byId("delete-dialog");
   show(byId("delete-hint"), kept ? "Its own files go with it, but not those at its destination." : "Its files go with it.");
   show(byId("delete-destinations").lastChild, kept && `Also delete ${kept}`);

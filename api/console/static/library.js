@@ -59,7 +59,11 @@ export function addToLibrary({ target: form }) {
 function listing(kind, items) {
   const row = ({ id, name, bytes }) => {
     const erase = () => call("DELETE", `${KINDS[kind].path}/${encodeURIComponent(id ?? name)}`);
-    const onclick = () => confirm(`Delete ${name}? This cannot be undone.`) && refresh(erase);
+    const onclick = () => {
+      if (!confirm(`Delete ${name}? This cannot be undone.`)) return;
+      byId(`${kind}-section`).querySelector("input").focus(); // This button is about to go.
+      refresh(erase);
+    };
     const button = element("button", { class: "quiet", "aria-label": `Delete ${name}`, onclick }, "Delete");
     return [name, `${Math.ceil(bytes / 1000).toLocaleString()} kB`, button];
   };

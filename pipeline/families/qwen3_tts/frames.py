@@ -120,7 +120,7 @@ class FrameMaker:
             state[0, -history_size:] = recorded.vocoder_history
             played = len(recorded.frames)
         past = (talker_cache, vocoder_cache, state)
-        moves: NDArray[np.int64] = np.arange(frames)[:, None, None] * [[0, 1], [0, 1], [0, 0]]
+        moves = np.arange(frames)[:, None, None] * np.array([[0, 1], [0, 1], [0, 0]])
         dials = np.empty((frames, len(sampling) + self._groups), dtype=np.float32)
         dials[:, : len(sampling)] = sampling
         dials[:_LEAST_FRAMES, : len(sampling)] = sampling._replace(end_bias=-np.inf)

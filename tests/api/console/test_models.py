@@ -65,6 +65,7 @@ def test_a_voice_is_cloned_designed_or_kept_with_the_fields_in_view(cluster, vis
     button(page, "Library").click()
     button(page, "Delete <b>me").click()
     expect(page.locator("#field-voice")).to_have_count(0)
+    expect(form.get_by_label("Name")).to_be_focused()
 
 
 def test_the_fleet_says_which_models_are_resident(service, visit):

@@ -85,10 +85,9 @@ def test_deleting_a_job_asks_about_the_file_at_its_destination_and_keeps_the_foc
             "destination": f"{name}.png",
         }
         job = service.finish(service.client(key).post("/v1/jobs", json=body).json())
-        [output] = job["output"]
         page.locator(f"#jobs a[href='#{job['id']}']").click()
         button(page, "Delete").press("Enter")
-        page.get_by_label(f"Also delete {output['key']}").set_checked(goes)
+        page.get_by_label(f"Also delete {name}.png").set_checked(goes)
         button(page, "Delete the job").press("Enter")
         expect(page.locator("#jobs a")).to_have_count(0)
         expect(page.locator("#result")).to_be_focused()

@@ -34,6 +34,9 @@ def test_a_keys_adapter_serves_its_jobs_alone_and_goes_with_the_key(service, cus
         assert int(stored(service, customer)) == len(data)
         drawn.append(service.download(done))
     assert drawn[0] != drawn[1]
+    start = {"init_image": f"job:{done['id']}", "seed": 1}
+    varied = [service.finish(service.submit(http=customer, **fields)) for fields in (start, start | job)]
+    assert service.download(varied[0]) != service.download(varied[1])
     assert len(service.stored(f"loras/{customer.owner}/")) == 1
     assert customer.get("/v1/models").json()["data"][0]["loras"] == ["style"]
     with service.client(service.create_key()) as other:
@@ -61,7 +64,8 @@ def test_a_bad_file_is_refused_and_the_earlier_one_stays(service, customer, is_c
     for words, data in bad.items():
         error = customer.put("/v1/loras/style", content=iter([data]) if is_chunked else data).json()["error"]
         assert (error["code"], words in error["message"]) == ("invalid_lora", True), error
-    assert customer.put("/v1/loras/.a", content=good).json()["error"]["param"] == "name"
+    for name in (".a", "styles/ink"):
+        assert customer.put(f"/v1/loras/{name}", content=good).json()["error"]["param"] == "name"
     assert [lora["bytes"] for lora in customer.get("/v1/loras").json()["data"]] == [len(good)]
     assert int(stored(service, customer)) == len(good)
 

@@ -159,6 +159,7 @@ def test_a_running_batch_is_canceled_from_elsewhere_and_can_then_be_resumed(serv
     until(lambda: len(sheet.jobs()) == 2)
     assert "2 canceled" in inkmill(service, "batch", "-o", sheet.out, "--cancel", key=sheet.key).err
     assert (command.wait(), [job["status"] for job in sheet.jobs()]) == (1, ["canceled"] * 2)
+    assert "2 of 4 rows were not submitted" in command.log
     sheet.write(["prompt"], ["red"])
     assert sheet.run().code == 0
 
