@@ -35,7 +35,9 @@ INTERRUPTED = 130  # the exit code after Ctrl-C
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="inkmill", description="A self-hosted image generation service.")
+    parser = argparse.ArgumentParser(
+        prog="inkmill", description="A self-hosted service for generating pictures and speech."
+    )
     parser.add_argument("--version", action="version", version=f"inkmill {version('inkmill')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:

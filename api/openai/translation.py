@@ -97,7 +97,9 @@ def translate(
         message = f'output is {shown(fields["output"])}, but this request is answered with "{kind}".'
         raise BadRequest(message, param="output")
     if references := take_pictures(fields):
-        fields["images"] = references
+        is_variation = fields.keys() & {"strength", "prompt_strength"} and "init_image" not in fields
+        can_vary = "init_image" in declared
+        fields |= start_from_first(model, references) if is_variation and can_vary else {"images": references}
     elif needs_image:
         message = "image is required: a file, or images: [{image_url}] with a data URL or an http(s) URL."
         raise BadRequest(message, param="image", code="missing_field")

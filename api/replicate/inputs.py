@@ -45,8 +45,7 @@ def translate_input(model: Served, given: Fields) -> Translation:
         if name in fields and "images" in declared:
             value = fields.pop(name)
             pictures += value if isinstance(value, list) else [value]
-    is_variation = fields.keys() & {"strength", "prompt_strength"} or "images" not in model.usable
-    if pictures and is_variation and "init_image" in declared and "init_image" not in fields:
+    if pictures and "images" not in model.usable and "init_image" in declared and "init_image" not in fields:
         fields |= start_from_first(model, pictures)
     elif pictures:
         fields["images"] = pictures

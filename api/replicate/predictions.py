@@ -126,6 +126,8 @@ async def _submit(request: Request, caller: Caller, asked_model: str | None, *, 
         warnings.append("The webhook is sent once, when the prediction has ended.")
     translation = translate_input(Served(name, service.models[name].input_type), body.input)
     mark: JsonValue = {"model": asked_model or name, "waits": waits}
+    if lost := sorted(translation.job.keys() & {"metadata", "webhook"}):
+        warnings.append(f"In a prediction's input, there is no place for {' or '.join(lost)}.")
     job: JsonValue = {
         **translation.job,
         "webhook": body.webhook or body.webhook_completed,

@@ -5,8 +5,8 @@ namespace: inkmill  # autoscaler.yaml's URL names it too
 resources: [namespace.yaml, redis.yaml, cache.yaml, api.yaml, worker.yaml, autoscaler.yaml]
 
 images:
-  - {name: inkmill-api, newName: registry.example.com/inkmill-api, newTag: 0.1.0}
-  - {name: inkmill-worker, newName: registry.example.com/inkmill-worker, newTag: 0.1.0}
+  - {name: inkmill-api, newName: registry.example.com/inkmill-api, newTag: 0.2.0}
+  - {name: inkmill-worker, newName: registry.example.com/inkmill-worker, newTag: 0.2.0}
 
 # The map's name carries a hash of its contents, so a changed setting rolls the pods.
 configMapGenerator:

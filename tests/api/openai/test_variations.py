@@ -21,3 +21,10 @@ def test_replicates_strength_starts_from_the_picture(service, name):
     reply = service.http.post("/replicate/v1/predictions", json={"version": "sandbox", "input": given})
     job = service.finish(reply.raise_for_status().json())["input"]
     assert (job["images"], bool(job["init_image"]), job["strength"]) == ([], True, 0.1)
+
+
+def test_a_strength_on_openais_edits_starts_from_the_picture(service):
+    with OpenAI(base_url=f"{service.url}/v1", api_key=service.key) as sdk:
+        reply = sdk.images.edit(image=saved(SCENE), prompt="a", extra_body={"strength": 0.1})
+    job = service.get({"id": reply.job_id})["input"]
+    assert (job["images"], bool(job["init_image"]), job["strength"], reply.warnings) == ([], True, 0.1, [])

@@ -183,3 +183,9 @@ def test_a_running_prediction_is_canceled(puppet):
     prediction.cancel()
     claim.give_back()
     assert (prediction.status, puppet.get(prediction.id)["status"]) == ("canceled", "canceled")
+
+
+def test_a_webhook_inside_a_predictions_input_is_not_dropped_in_silence(service):
+    given = {"prompt": "a", "num_inference_steps": 1, "webhook": "http://127.0.0.1:1/"}
+    reply = service.http.post("/replicate/v1/predictions", json={"version": "sandbox", "input": given})
+    assert "no place for webhook" in service.finish(reply.raise_for_status().json())["warnings"][-1]
