@@ -18,7 +18,8 @@ def check_steps(request: Request, steps: int) -> None:
     asked = request.steps_computed
     if isinstance(asked, int) and not 1 <= asked <= steps:
         raise refusal(request, "steps_computed", f"it should be from 1 to the job's {steps} steps")
-    if isinstance(asked, list) and (max(asked) >= steps or (0 not in asked and request.init_image is None)):
+    needs_first = request.init_image is None or not asked
+    if isinstance(asked, list) and ((needs_first and 0 not in asked) or max(asked) >= steps):
         rule = f"it should include step 0, and the job's {steps} steps are numbered up to {steps - 1}"
         raise refusal(request, "steps_computed", rule)
 

@@ -42,7 +42,9 @@ def choose(page, field, name, data):
 
 
 def spot(page, x, y):
-    box = page.locator("#painter-canvas").bounding_box()
+    canvas = page.locator("#painter-canvas")
+    canvas.wait_for()
+    box = canvas.bounding_box()
     return {"x": box["x"] + x * box["width"], "y": box["y"] + y * box["height"]}
 
 
