@@ -1,12 +1,15 @@
 import ast
 import re
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
+import pytest
 from packaging.requirements import Requirement
 
 from harness.commands import ROOT
+from harness.release import RELEASES
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 CLIENT = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]
@@ -60,3 +63,11 @@ def test_the_lock_pins_every_dependency_within_its_bounds_and_names_no_registry(
         versions = [version for name, version in pins if name == normal(declared.name)]
         assert versions, f"Run bin/lock, for {declared}."
         assert all(version in declared.specifier for version in versions), f"Run bin/lock, for {declared}."
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_library_that_a_release_needs_is_still_declared(release):
+    """The upgrade's tests run each release here, and an old environment would hide what a new one lacks."""
+    text = subprocess.check_output(["git", "show", f"{release}:pyproject.toml"], cwd=ROOT, text=True)
+    needed = set(map(normal, tomllib.loads(text)["project"]["dependencies"]))
+    assert needed - {normal(each.name) for each in DECLARED} == set()
