@@ -9,16 +9,20 @@ import random
 import signal
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import httpx
 import numpy as np
+import psutil
+import redis
 
 from harness.ports import free_port
 from harness.speech_checkpoint import SENTENCE
 from harness.waiting import until
+from inkmill.cli.up.embedded_redis import EmbeddedRedis
 from inkmill.cli.up.processes import Child
 
 FRAMES = 125
@@ -47,16 +51,37 @@ class Service:
         self._worker_flags = worker_flags
         ports = [free_port() for _ in range(apis)]
         self.urls = [f"http://127.0.0.1:{port}" for port in ports]
-        self._run("up", "--workers=0", f"--port={ports[0]}")
+        self._up = self._run("up", "--workers=0", f"--port={ports[0]}")
         until(lambda: self._fleet(self.urls[0]), 60)
-        for port in ports[1:]:
-            self._run("api", f"--port={port}")
+        self._more_apis = [self._run("api", f"--port={port}") for port in ports[1:]]
+        self._redis = stack.enter_context(redis.from_url(EmbeddedRedis(data).url))
         self.start_worker()
         until(lambda: all(map(self._fleet, self.urls)), 60)
         until(lambda: any(each["state"] == "idle" for each in self._fleet(self.urls[0])["workers"]), 300)
 
     def start_worker(self):
         self.worker = self._run("worker", *self._worker_flags)
+
+    def spent(self):
+        """So far: the CPU seconds of each part, those of the worker's other threads, and Redis's calls."""
+        redis_pid = self._redis.info("server")["process_id"]
+        first_api = [each for each in psutil.Process(self._up.pid).children() if each.pid != redis_pid]
+        parts = {
+            "worker": [self.worker.pid],
+            "redis": [redis_pid],
+            "apis": [each.pid for each in (self._up, *first_api, *self._more_apis)],
+            "clients": [each.pid for each in multiprocessing.active_children()],
+        }
+        seconds = Counter()
+        for part, pids in parts.items():
+            seconds[part] = sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+        # With `appendfsync always`, Redis serves nobody while it waits for its disk.
+        seconds["redis_with_its_disk"] = self._redis.info("stats").get("eventloop_duration_sum", 0) / 1e6
+        threads = psutil.Process(self.worker.pid).threads()
+        by_thread = Counter({each.id: each.user_time + each.system_time for each in threads})
+        seconds["worker_loop"] = by_thread.pop(self.worker.pid)
+        calls = {name: each["calls"] for name, each in self._redis.info("commandstats").items()}
+        return seconds, by_thread, Counter(calls)
 
     def _run(self, command, *flags):
         theirs = ("INKMILL_", "REDIS_URL", "PORT")
@@ -143,12 +168,20 @@ def steady(report, service, rate, seconds):
 
 def crowd(report, service, clients, seconds, heard_alone):
     """Each client asks again as soon as it has its speech. The first quarter of the time is not counted."""
+
+    def take_readings():
+        for moment in (counted_from, stop):
+            time.sleep(max(0, moment - time.monotonic()))
+            readings.append(service.spent())
+
+    readings = []
     start = time.monotonic() + 1
+    counted_from = start + seconds / 4
     stop = start + seconds
     # They start over two seconds, since real clients do not move in step.
     plans = [(range(seed, 2**31, clients), start + 2 * seed / clients, stop) for seed in range(clients)]
-    heard = run_clients(service, plans)
-    counted = sum(size for each in heard for at, size in each.arrivals if start + seconds / 4 <= at < stop)
+    heard = run_clients(service, plans, take_readings)
+    counted = sum(size for each in heard for at, size in each.arrivals if counted_from <= at < stop)
     report.add(
         f"seconds of speech a second, with {clients} clients",
         counted / _BYTES_PER_SECOND / (0.75 * seconds),
@@ -158,10 +191,22 @@ def crowd(report, service, clients, seconds, heard_alone):
         requests=len(heard),
         api_and_client_processes_each=len(service.urls),
     )
+    _report_costs(report, *readings, stop - counted_from, counted / _BYTES_PER_SECOND / SECONDS)
     digests = {each.seed: each.digest for each in heard}
     changed = sum(digests[each.seed] != each.digest for each in heard_alone if each.seed in digests)
     report.add("jobs with other bytes in the crowd than alone", changed, at_most=0)
     return digests
+
+
+def _report_costs(report, before, after, seconds, jobs):
+    """The worker's threads share one GIL, so it binds as `worker` nears one core. So does each API's."""
+    cpu_seconds, by_thread, calls = (late - early for early, late in zip(before, after, strict=True))
+    cpu_seconds["worker_device"] = max(by_thread.values())
+    cores = {part: spent / seconds for part, spent in cpu_seconds.items()}
+    report.add("cores that the worker used", cores.pop("worker"), **cores)
+    # Each chunk is one RPUSH, and each job has another for its place in RQ's list.
+    chunks = calls["cmdstat_rpush"] / jobs - 1
+    report.add("chunks for each job", chunks, scripts=calls["cmdstat_evalsha"] / jobs)
 
 
 def killed(report, service, clients, digests):
