@@ -230,6 +230,8 @@ def test_jobs_of_other_families_keep_the_defaults_that_they_were_submitted_under
         ({"model": "e", **chained, "negative_prompt": "a"}, {"true_cfg_scale": 4}),
         ({"model": "h", **planned}, {"guidance_scale": 5}),
         ({"model": "h", **chained}, {"guidance_scale": 5}),
+        ({"model": "h", **planned, "output": "text"}, {"temperature": 0}),
+        ({"model": "h", **chained, "output": "text"}, {"temperature": 0}),
         ({"model": "o", **planned, "true_cfg_scale": 3}, {"true_cfg_scale": 1}),
         ({"model": "o", **chained, "true_cfg_scale": 3}, {"true_cfg_scale": 1}),
         ({"model": "o", **planned}, {"true_cfg_scale": None}),

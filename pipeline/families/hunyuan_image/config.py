@@ -13,6 +13,7 @@ from inkmill.pipeline.pictures.sizes import TOKEN_PIXELS, Size
 
 BotTask = Literal["think", "recaption", "think_recaption", "vanilla"]
 SystemPrompt = Literal["en_unified", "en_recaption", "en_think_recaption", "en_vanilla", "dynamic", "custom"]
+# The makers add these as they are, whatever the base size.
 _EXTRA_SIZES = (Size(768, 1024), Size(720, 1280), Size(1024, 768), Size(1280, 720))
 _PER_LAYER = ("num_experts", "moe_topk", "moe_intermediate_size", "num_shared_expert")
 

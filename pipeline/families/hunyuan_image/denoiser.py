@@ -27,7 +27,6 @@ from inkmill.pipeline.families.hunyuan_image.request import HunyuanImageInput
 from inkmill.pipeline.families.hunyuan_image.template import Template
 from inkmill.pipeline.kernels.operands import Adapter
 from inkmill.pipeline.kernels.pack import Lane, joined, padded_rows
-from inkmill.pipeline.networks.language.config import MAX_TOP_K
 from inkmill.pipeline.networks.language.model import Prefix
 from inkmill.pipeline.networks.language.passes import Attending
 from inkmill.pipeline.networks.language.sampling import Sampling
@@ -175,11 +174,7 @@ class HunyuanDenoiser(Denoiser[Branch]):
         return self.latents(owner, reference), self.features(owner, reference, self._vision)
 
     def _sampling(self, request: HunyuanImageInput) -> Sampling:
-        usual = self._generation
-        temperature = request.temperature
-        if temperature is None:
-            temperature = usual.temperature * usual.do_sample
-        return Sampling(temperature, request.top_k or usual.top_k or MAX_TOP_K, request.top_p or usual.top_p)
+        return Sampling(*request.sampling(self._generation))
 
     def _open_reasoning(self, request: HunyuanImageInput, writing: Writing) -> None:
         think, thought, recaption, recaptioned, end = self._template.marks(

@@ -6,7 +6,9 @@ from dataclasses import replace
 from pydantic import JsonValue
 
 from inkmill.pipeline.engine import Artifact
+from inkmill.pipeline.families.hunyuan_image.config import GenerationConfig
 from inkmill.pipeline.families.hunyuan_image.request import HunyuanImageInput
+from inkmill.pipeline.family import Limits
 from inkmill.pipeline.forwarded.chat import answer
 from inkmill.pipeline.forwarded.images import ImageModel
 from inkmill.pipeline.forwarded.model import Errand
@@ -16,11 +18,17 @@ from inkmill.pipeline.pictures.inline import data_url
 class ForwardedHunyuanImage(ImageModel[HunyuanImageInput]):
     request_type = HunyuanImageInput
 
+    def __init__(self, source: str, limits: Limits, generation: GenerationConfig) -> None:
+        super().__init__(source, limits=limits)
+        self._generation = generation
+
     async def make(self, request: HunyuanImageInput, errand: Errand) -> Artifact:
         if request.output == "text":
             # Without this list the server looks for a "comprehension stage", and Hunyuan's layouts have none.
             # With it, the request's own limit and seed are ignored, and so is the layout's temperature.
-            sampling: JsonValue = {"max_tokens": request.max_tokens, "seed": errand.seed, "temperature": 0}
+            temperature, top_k, top_p = request.sampling(self._generation)
+            sampling: dict[str, JsonValue] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+            sampling |= {"max_tokens": request.max_tokens, "seed": errand.seed}
             messages = _messages(request, errand.files)
             return await answer(errand, messages, request.max_tokens, sampling_params_list=[sampling])
         fields = request.model_dump(include={"bot_task", "system_prompt"})

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.families.hunyuan_image.config import GenerationConfig, ModelConfig
 from inkmill.pipeline.families.hunyuan_image.forwarding import ForwardedHunyuanImage
 from inkmill.pipeline.families.hunyuan_image.memory import Budget
-from inkmill.pipeline.families.hunyuan_image.request import HunyuanImageInput
+from inkmill.pipeline.families.hunyuan_image.request import SAMPLING_FIELDS, HunyuanImageInput
 from inkmill.pipeline.families.hunyuan_image.template import Template
 from inkmill.pipeline.family import Attachment, Limits, Plan
 from inkmill.pipeline.forwarded.images import MOST_STEPS, ImageRequest
@@ -207,7 +208,6 @@ class HunyuanImage(PictureModel):
     architecture: HunyuanArchitecture
 
     def open_architecture(self, source: str, revision: str | None) -> HunyuanArchitecture:
-        self._revision = revision
         self._fault = None
         try:
             return HunyuanArchitecture(Checkpoint.locate(source, revision))
@@ -227,6 +227,12 @@ class HunyuanImage(PictureModel):
                 "num_inference_steps": Field(min(generation.diff_infer_steps, most_steps), le=most_steps),
                 "guidance_scale": Field(generation.diff_guidance_scale),
                 "bot_task": Field(generation.task),
+                "resolution": Field(
+                    self.architecture.config.image_base_size,
+                    ge=self.architecture.least_resolution,
+                    description="The side of the square whose area `aspect_ratio` has. It sets only the "
+                    "size that is delivered.",
+                ),
             }
         )
 
@@ -260,11 +266,16 @@ class HunyuanImage(PictureModel):
             filled["use_system_prompt"] = "custom"
         if parsed.output == "image" and parsed.writes and "max_tokens" not in parsed.model_fields_set:
             filled["max_tokens"] = _REASONING_TOKENS
-        return super().plan(parsed.model_copy(update=filled), attachments)
+        plan = super().plan(parsed.model_copy(update=filled), attachments)
+        if parsed.output == "text":
+            return plan
+        return replace(plan, warnings=_with_idle_sizes(parsed, plan))
 
     def is_native_only(self, filled: Mapping[str, JsonValue]) -> bool:
-        """vLLM-Omni edits only after it has written."""
-        bare_edit = filled["images"] and filled["output"] == "image" and filled["bot_task"] == "vanilla"
+        """vLLM-Omni edits only after it has written, and takes sampling fields only for a text answer."""
+        if filled["output"] == "text":
+            return super().is_native_only({**filled, **dict.fromkeys(SAMPLING_FIELDS)})
+        bare_edit = filled["images"] and filled["bot_task"] == "vanilla"
         return bool(bare_edit) or super().is_native_only(filled)
 
     def check_tokenizer(self) -> None:
@@ -278,4 +289,17 @@ class HunyuanImage(PictureModel):
         return try_layer(self.architecture.config, options)
 
     def forwarded(self) -> ForwardedModel[Any]:
-        return ForwardedHunyuanImage(self.source, self._revision, self.limits)
+        return ForwardedHunyuanImage(self.source, self.limits, self.architecture.generation)
+
+
+def _with_idle_sizes(request: Request, plan: Plan) -> list[str]:
+    """The plan's warnings. Other models draw at `resolution` and `draw_size`, but this one cannot."""
+    idle = request.model_fields_set & {"resolution", "draw_size"}
+    fills_a_side = asked_size(request).count(None) == 1 and not request.has_pictures
+    if request.aspect_ratio or fills_a_side:
+        idle.discard("resolution")
+    if request.draw_size == plan.input["draw_size"]:
+        idle.discard("draw_size")
+    params = tuple(f"input.{name}" for name in sorted(idle))
+    others = [warning for warning in plan.warnings if not warning.startswith(params)]
+    return others + [f"{param} has no effect, since this model draws only its own sizes." for param in params]

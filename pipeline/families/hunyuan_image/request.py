@@ -6,7 +6,7 @@ from pydantic import Field
 
 from inkmill.pipeline.declared import LONG_TEXT
 from inkmill.pipeline.diffusion.fields import Request
-from inkmill.pipeline.families.hunyuan_image.config import BotTask, SystemPrompt
+from inkmill.pipeline.families.hunyuan_image.config import BotTask, GenerationConfig, SystemPrompt
 from inkmill.pipeline.networks.language.config import MAX_TOP_K
 
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
@@ -15,7 +15,7 @@ SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
 class HunyuanImageInput(Request):
     """Text to image, or an edit when there are references. With `output: "text"`, an answer in words."""
 
-    read_for_text: ClassVar[frozenset[str]] = Request.read_for_text | {
+    read_for_text: ClassVar[frozenset[str]] = (Request.read_for_text - {"resolution"}) | {
         "seed",
         "use_system_prompt",
         *SAMPLING_FIELDS,
@@ -56,3 +56,10 @@ class HunyuanImageInput(Request):
     @property
     def writes(self) -> bool:
         return self.output == "text" or self.bot_task != "vanilla"
+
+    def sampling(self, usual: GenerationConfig) -> tuple[float, int, float]:
+        """Its temperature, top_k and top_p, or the checkpoint's where it gives none."""
+        temperature = self.temperature
+        if temperature is None:
+            temperature = usual.temperature * usual.do_sample
+        return temperature, self.top_k or usual.top_k or MAX_TOP_K, self.top_p or usual.top_p

@@ -141,7 +141,7 @@ class TestHunyuan:
         wanted = {
             "max_tokens": 33,
             "seed": 4,
-            "temperature": 0,
+            "temperature": 0.6,
             "extra_args": {"ar_task_mode": "comprehension"},
         }
         assert wanted.items() <= omni.notes[-1]["stages"][0].items()

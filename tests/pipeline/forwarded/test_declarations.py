@@ -7,6 +7,7 @@ from inkmill.pipeline.catalog import find_family
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import Limits
 from inkmill.pipeline.pictures.inline import data_url
+from tests.api.routes.test_loras import adapter
 from tests.cli.calls import inkmill
 from tests.pipeline.forwarded.models import MODELS, picture, post, recording
 from tests.pipeline.pictures.forms import saved
@@ -64,6 +65,17 @@ def test_a_wrong_field_is_refused_at_the_post(front, model, fields, param, said)
 def test_a_field_with_no_effect_is_warned_of(front, model, fields, idle):
     plan = front.http.post("/v1/jobs/check", json={"model": model, "input": {"prompt": "a"} | fields}).json()
     assert [warning.split()[0] for warning in plan["warnings"]] == [f"input.{idle}"]
+
+
+def test_hunyuan_offers_no_lora_and_refuses_one_in_a_job_or_as_an_upload(front):
+    with front.client(front.create_key()) as http:
+        http.put("/v1/loras/ink", content=adapter()).raise_for_status()
+        cards = {card["id"]: card for card in http.get("/v1/models").json()["data"]}
+        assert (cards["sandbox"]["loras"], cards["hunyuan"].get("loras")) == (["ink"], None)
+        assert cards["hunyuan"]["input_schema"]["properties"]["loras"]["x-unavailable"]
+        job = {"model": "hunyuan", "input": {"prompt": "a", "loras": [{"name": "ink"}]}}
+        for refusal in (http.post("/v1/jobs", json=job), http.put("/v1/loras/a", content=adapter(width=9))):
+            assert (refusal.status_code, "takes no LoRA" in refusal.text) == (400, True)
 
 
 def test_the_first_qwen_image_edit_takes_one_reference():

@@ -137,6 +137,15 @@ def test_hunyuan_answers_text_with_text_and_half_an_answer_is_asked_for_again(fr
     ]
 
 
+@pytest.mark.parametrize("given", [{}, {"temperature": 0}, {"temperature": 1.5, "top_p": 0.5, "top_k": 7}])
+def test_hunyuans_answer_is_sampled_as_the_job_or_else_the_checkpoint_says(front, omni, given):
+    prompt = f"sampled with {given}"
+    front.finish(submit(front, "hunyuan", prompt=prompt, output="text", seed=3, **given))
+    [call] = omni.heard(prompt)
+    usual = {"temperature": 0.6, "top_p": 0.95, "top_k": 1024, "max_tokens": 1024, "seed": 3}
+    assert call.fields["sampling_params_list"] == [usual | given]
+
+
 def test_an_error_inside_a_stream_counts_by_the_status_that_it_carries(front, omni):
     def broken(status):
         error = {"object": "error", "error": {"message": "No such ratio.", "type": "Error", "code": status}}

@@ -49,6 +49,8 @@ def _pin_planned_picture(context: Context, given: Input, files: list[str]) -> No
         _pin_unguided(given, given, given["true_cfg_scale"])
     if is_native:
         given |= _NATIVE_DEFAULTS | given
+    if "bot_task" in given and given.get("output") == "text":
+        given["temperature"] = 0.0
     given.setdefault("exact_size", False)
     given.setdefault("output_quality", None)
     if given["images"]:
@@ -92,7 +94,9 @@ def _pin_unplanned_picture(context: Context, given: Input, facts: ModelFacts) ->
     given["reference_seeds"] = []
     if facts.family == "openai-image":
         _pin_unguided(given, effective, effective.get("true_cfg_scale"))
-    if facts.family == "hunyuan-image-3.0" and effective.get("output") != "text":
+    if facts.family == "hunyuan-image-3.0" and effective.get("output") == "text":
+        given["temperature"] = 0.0
+    elif facts.family == "hunyuan-image-3.0":
         given["guidance_scale"] = effective.get("guidance_scale", 5.0)
     has_steps = {*effective, *facts.defaults} & {"num_inference_steps", "steps", "sigmas"}
     if facts.family == "qwen-image-edit" and not has_steps:

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.device.gpus import Gpu
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import InputError, SetupError
+from inkmill.pipeline.families.hunyuan_image.config import ModelConfig
 from inkmill.pipeline.family import Attachment, Limits
 
 H100 = Gpu("H100", int(79.6 * 2**30))
@@ -51,6 +53,37 @@ def test_it_has_the_makers_37_sizes(published):
     ]
 
 
+def test_the_four_extra_sizes_do_not_follow_the_base_size_as_in_the_makers_code():
+    assert ModelConfig(image_base_size=256).sizes[33:] == ModelConfig().sizes[33:]
+
+
+@pytest.mark.parametrize(
+    ("files", "fields", "is_idle"),
+    [
+        (0, {}, True),
+        (0, {"size": "640x480"}, True),
+        (0, {"output": "text"}, True),
+        (1, {}, True),
+        (1, {"width": 640}, True),
+        (1, {"width": 640, "exact_size": False}, True),
+        (0, {"width": 640}, False),
+        (0, {"aspect_ratio": "4:3"}, False),
+        (1, {"aspect_ratio": "4:3"}, False),
+    ],
+)
+def test_resolution_is_warned_of_just_where_it_changes_nothing(published, files, fields, is_idle):
+    low, high = (plan(published, [picture(64, 64)] * files, resolution=side, **fields) for side in (512, 768))
+    sizes = {(each.input["width"], each.input["height"], each.input["draw_size"]) for each in (low, high)}
+    assert [warning.split()[0] for warning in low.warnings] == ["input.resolution"] * is_idle
+    assert (len(sizes) == 1) == is_idle or "output" in fields
+
+
+def test_a_draw_size_that_is_not_drawn_is_warned_of(published):
+    edit = partial(plan, published, [picture(64, 64)], size="640x640")
+    assert edit(draw_size="1024x1024").warnings == []
+    assert [warning.split()[0] for warning in edit(draw_size="512x512").warnings] == ["input.draw_size"]
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"loras": [{"name": "ink"}]}, {"negative_prompt": "fog"}, {"true_cfg_scale": 4}, {"rewrite": "think"}],
@@ -63,6 +96,7 @@ def test_another_models_field_is_refused_by_name(published, fields):
 
 def test_only_what_an_upstream_cannot_do_needs_a_native_worker(published):
     assert plan(published, temperature=0).native_only
+    assert not plan(published, temperature=0, top_k=5, output="text").native_only
     assert plan(published, [picture(64, 64)], bot_task="vanilla").native_only
     assert not plan(published, [picture(64, 64)], size="512x512").native_only
 
