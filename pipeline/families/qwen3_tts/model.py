@@ -93,6 +93,8 @@ class Qwen3Tts(ForwardedModel[Qwen3TtsInput]):
         for recording in files:
             decode_recording(recording)
         task = self._task(request)
+        if task == "Base" and not files:  # By now, a voice that the key keeps has become `ref_audio`.
+            raise refusal(request, "voice", "you have no such voice. Keep one with POST /v1/audio/voices")
         voice = request.voice and request.voice.lower()
         if task == "VoiceDesign" or files:  # OpenAI's clients always send one
             warnings += idle(request, ["voice"], "on a designed or cloned voice")

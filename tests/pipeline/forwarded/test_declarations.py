@@ -39,6 +39,7 @@ ONE = [picture()]
         ("preset", {"task_type": "Base"}, "task_type", "only CustomVoice"),
         ("preset", {"ref_text": "Hello"}, "ref_text", "Base checkpoint"),
         ("design", {}, "instructions", "description"),
+        ("clone", {"voice": "nobody"}, "voice", "no such voice"),
         ("clone", {}, "ref_audio", "needs a recording"),
         ("clone", {"ref_audio": recording()}, "ref_text", "x_vector_only_mode"),
         ("clone", {"ref_audio": recording(0.5), "x_vector_only_mode": True}, "ref_audio", "lasts 0.5 s"),
