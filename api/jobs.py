@@ -12,7 +12,7 @@ from inkmill.api.http.auth import Caller
 from inkmill.infra.errors import Conflict, NotFound, Unavailable
 from inkmill.infra.outages import wait_for
 from inkmill.infra.queue.job import ID_PATTERN, Job, Preview
-from inkmill.infra.queue.jobs import JobQueue
+from inkmill.infra.queue.jobs import CHUNKS_AT_ONCE, JobQueue
 from inkmill.pipeline.validation import shown
 
 log = logging.getLogger(__name__)
@@ -50,11 +50,11 @@ class Jobs:
                     await wait_for(changed, min(seconds_left, 1))
 
     async def follow(
-        self, caller: Caller, job_id: str, *, steps: bool = True, previews: bool = False
+        self, caller: Caller, job_id: str, *, previews: bool = False
     ) -> AsyncIterator[tuple[Job, Preview | None]]:
         """Yield the job and any new preview at each change and each second, until the job or the API ends.
 
-        With `steps`, its worker is asked to report its progress often, and each report is a change.
+        Its worker is asked to report its progress often, and each report is a change.
         """
         watched_at, last_preview = -math.inf, None
         with self.changes.of(job_id) as changed:
@@ -62,7 +62,7 @@ class Jobs:
             while not job.status.ended and not self.changes.closed:
                 preview = None
                 with suppress(Unavailable):
-                    if steps and time.monotonic() - watched_at > _WATCH_SECONDS / 2:
+                    if time.monotonic() - watched_at > _WATCH_SECONDS / 2:
                         await self._queue.watch(job_id, _WATCH_SECONDS, previews=previews)
                         watched_at = time.monotonic()
                     preview = await self._queue.preview(job_id) if previews and job.token else None
@@ -73,6 +73,30 @@ class Jobs:
                 with suppress(Unavailable):
                     job = await self.get(caller, job_id)
             yield job, None
+
+    async def listen(self, caller: Caller, job_id: str) -> AsyncIterator[tuple[Job, bytes]]:
+        """Like `follow`, with the next bytes of the audio of the job's claim. There are often none."""
+        count = 0
+        with self.changes.of(job_id) as changed:
+            job = await self.get(caller, job_id)
+            if job.playing:
+                changed.set()
+            yield job, b""
+            while not job.status.ended and not self.changes.closed:
+                await wait_for(changed, 1)
+                changed.clear()
+                chunks: list[bytes] = []
+                with suppress(Unavailable):
+                    chunks = await self._queue.chunks(job, count)
+                    if not chunks:  # They go when their claim does, so only now can the job have news.
+                        token, job = job.token, await self.get(caller, job_id)
+                        if job.token != token:
+                            count = 0
+                        chunks = await self._queue.chunks(job, count)
+                if len(chunks) == CHUNKS_AT_ONCE:
+                    changed.set()
+                count += len(chunks)
+                yield job, b"".join(chunks)
 
     async def cancel(self, caller: Caller, job_id: str) -> Job:
         """A job that has ended stays as it is."""
@@ -110,10 +134,10 @@ class Changes:
             if not self._waiters[job_id]:
                 del self._waiters[job_id]
 
-    def announce(self, job_id: str | None) -> None:
-        """With None, any job may have changed."""
-        for waiters in self._waiters.values() if job_id is None else [self._waiters.get(job_id, set())]:
-            for changed in waiters:
+    def announce(self, job_ids: str | None) -> None:
+        """Spaces part the ids. With None, any job may have changed."""
+        for job_id in self._waiters if job_ids is None else job_ids.split():
+            for changed in self._waiters.get(job_id, ()):
                 changed.set()
 
     def close(self) -> None:

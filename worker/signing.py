@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.queue.job import Job
-from inkmill.infra.queue.leases import Leases
+from inkmill.infra.queue.leases import Chunk, Leases
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.audio.formats import CONTENT_TYPES
 from inkmill.pipeline.engine import Artifact
@@ -98,9 +99,8 @@ class SigningLeases(Leases):
         content_type = CONTENT_TYPES.get(str(job.order.input.get("output_format")))
         return content_type not in SIGNED_TYPES and await super().has_listener(job)
 
-    async def play(self, job: Job, content_type: str, index: int, chunk: bytes) -> None:
-        if content_type not in SIGNED_TYPES:
-            await super().play(job, content_type, index, chunk)
+    async def play(self, chunks: Sequence[Chunk]) -> None:
+        await super().play([chunk for chunk in chunks if chunk.content_type not in SIGNED_TYPES])
 
 
 def _read(path: Path | None, flag: str) -> bytes:

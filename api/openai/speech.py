@@ -4,7 +4,7 @@ import base64
 import hashlib
 import logging
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from typing import Literal
 
@@ -22,7 +22,7 @@ from inkmill.api.openai.translation import Served, Translation, flatten, take, t
 from inkmill.api.service import service_of
 from inkmill.api.submit.names import format_of
 from inkmill.api.views import warnings_of
-from inkmill.infra.errors import ServiceError, Unavailable
+from inkmill.infra.errors import ServiceError
 from inkmill.pipeline.audio.formats import MOST_HEADER_BYTES, without_lengths
 from inkmill.pipeline.family import clones
 
@@ -138,17 +138,13 @@ def _interrupted() -> ServiceError:
 async def _listen(call: Call) -> AsyncGenerator[tuple[str, bytes], None]:
     """The content type and the next bytes, of which there are often none."""
     service, heard = call.service, Heard()
-    token, count = "", 0
+    token = ""
     async with call.holding():
-        async for job, _ in service.jobs.follow(call.caller, call.job_id, steps=False):
+        async for job, data in service.jobs.listen(call.caller, call.job_id):
             if job.token != token:
-                token, count = job.token, 0
+                token = job.token
                 heard.rewind()
-            yield "", NOTHING
-            with suppress(Unavailable):
-                while job.playing and (chunks := await service.queue.chunks(job, count)):
-                    yield job.playing, heard.news(b"".join(chunks))
-                    count += len(chunks)
+            yield job.playing or "", heard.news(data)
         output = succeeded(job).outputs[0]
         heard.rewind()
         async for piece in await open_file(service.store, output.key):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_COST = 1e-6  # A job's place in line is a running total of cost, so no job may cost nothing.
 _AT_ONCE = 8
+CHUNKS_AT_ONCE = 8
 _REAPED = {"lease": "Job taken from a worker that stopped answering", "deadline": "Job missed its deadline"}
 
 Page = tuple[list[Job], int | None]
@@ -131,7 +132,9 @@ class JobQueue:
 
     async def chunks(self, job: Job, start: int) -> list[bytes]:
         """Some of its claim's audio, from chunk `start` on. It goes when the claim does."""
-        last = start + _AT_ONCE - 1
+        if not job.playing:
+            return []
+        last = start + CHUNKS_AT_ONCE - 1
         stored = await self._database.command(
             "LRANGE", Key.AUDIO(job.id, job.token), start, last, binary=True
         )
@@ -181,7 +184,7 @@ class JobQueue:
             "window_seconds": self._settings.arrival_window_seconds,
         }
 
-    async def _apply(self, script: str, admission: Admission, **more: object) -> Job | None:
+    async def _apply(self, script: str, admission: Admission, **more: Any) -> Job | None:
         quota = admission.quota
         outcome, detail = await self._database.script(
             script,

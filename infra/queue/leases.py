@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 from inkmill.infra.queue.job import Failure, Job, Output, Preview, Priority, Run
 from inkmill.infra.redis.database import Database
@@ -28,6 +29,15 @@ class GuestRoom:
     priorities: Sequence[Priority]
     cost_below: float
     other_than: Sequence[str]  # the owners whose jobs it holds
+
+
+class Chunk(NamedTuple):
+    """The next bytes of a job's audio."""
+
+    job: Job
+    content_type: str
+    number: int  # how many its claim has played before
+    data: bytes
 
 
 class Standing(StrEnum):
@@ -118,9 +128,14 @@ class Leases:
             await self._database.command("HEXISTS", Key.JOB(job.id), "listened")
         )
 
-    async def play(self, job: Job, content_type: str, index: int, chunk: bytes) -> None:
-        if not self.is_moderated(job):
-            await self._fenced("play", job, content_type=content_type, index=index, chunk=chunk)
+    async def play(self, chunks: Sequence[Chunk]) -> None:
+        chunks = [chunk for chunk in chunks if not self.is_moderated(chunk.job)]
+        places = [
+            {"id": job.id, "token": job.token, "content_type": content_type, "number": number}
+            for job, content_type, number, _ in chunks
+        ]
+        if chunks:
+            await self._database.script("play", chunks=places, blobs=[chunk.data for chunk in chunks])
 
     async def keep(
         self, job: Job, output: Output, run: Run, gpu_seconds: float = 0, share: float = 1
@@ -158,5 +173,5 @@ class Leases:
     async def _end_claim(self, job: Job, outcome: str, gpu_seconds: float, **more: object) -> bool:
         return await self._fenced("end_claim", job, outcome=outcome, gpu_seconds=gpu_seconds, **more)
 
-    async def _fenced(self, script: str, job: Job, **arguments: object) -> bool:
+    async def _fenced(self, script: str, job: Job, **arguments: Any) -> bool:
         return bool(await self._database.script(script, id=job.id, token=job.token, **arguments))

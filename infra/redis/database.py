@@ -92,11 +92,12 @@ class Database:
         with _outages():
             return await self._reads.ask(name, *words, binary=binary)
 
-    async def script(self, name: str, replicated: bool = False, /, **arguments: object) -> Any:
+    async def script(
+        self, name: str, replicated: bool = False, /, *, blobs: Sequence[bytes] = (), **arguments: object
+    ) -> Any:
         """Run `lua/NAME.lua`, which sees the arguments as the table `args`. A NAME with a / is a path.
 
-        `replicated` makes a script that only reads wait for the replicas too. An argument that is bytes
-        comes as the last of `ARGV` instead.
+        `replicated` makes a script that only reads wait for the replicas too. `blobs` come last in `ARGV`.
         """
         source = _source(name)
         only_reads = source.startswith("#!lua flags=no-writes")
@@ -105,14 +106,13 @@ class Database:
         waits = self.replicas.wanted and (replicated or not only_reads)
         trips = self._writes if waits else self._reads
         given = {name: value for name, value in arguments.items() if value is not None}
-        binary = [given.pop(name) for name, value in arguments.items() if isinstance(value, bytes)]
         words: tuple[Any, ...] = (
             0,
             json.dumps(given),
             utcformat(datetime.now(UTC)),
             secrets.token_hex(8),
             *time_bounds(),
-            *binary,
+            *blobs,
         )
         with _outages():
             if name in self._digests:

@@ -88,7 +88,7 @@ class Key(Enum):
     RECEIPT = "inkmill:2:receipt:%s"  # what one call of a script did, in case it is sent again
 
     # Channels.
-    CHANGES = "inkmill:2:changes"  # ids of jobs that started, ended, or moved while watched
+    CHANGES = "inkmill:2:changes"  # ids of jobs that started, ended, played, or moved while watched
     WEBHOOKS = "inkmill:2:webhooks"  # one is due
     BARRIER = "inkmill:2:barrier"  # nobody listens: it gives the replicas something to acknowledge
     PARENT_NEWS = "inkmill:2:news:parents"  # a job has ended that others wait for

@@ -3,7 +3,6 @@
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,7 +30,6 @@ class SoundFile:
         self, audio_format: AudioFormat, model_rate: int, rate: int, speed: float, model: str, seed: int
     ) -> None:
         self.content_type = CONTENT_TYPES[audio_format]
-        self.on_more: Callable[[], None] = lambda: None
         self.added = 0  # in samples at the model's rate
         self._format = audio_format
         self._rate = rate
@@ -73,7 +71,6 @@ class SoundFile:
         # A view would keep its whole batch in memory, and numpy's `copy` would let go of the GIL.
         self._waiting.append(samples.tobytes())
         self.added += len(samples)
-        self.on_more()
 
     def rewind(self, added: int) -> bool:
         """Go back to an earlier value of `added`. It says no if someone has had a part of what followed."""

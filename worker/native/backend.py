@@ -11,7 +11,7 @@ from inkmill.infra.queue.job import Job, Preview, Priority
 from inkmill.infra.queue.leases import Leases
 from inkmill.pipeline.engine import Artifact, Engine, Frame, Provenance, Task
 from inkmill.pipeline.errors import DeviceFault, GenerationError
-from inkmill.worker.live import playing_audio
+from inkmill.worker.native.player import Player
 from inkmill.worker.native.runner import Runner
 from inkmill.worker.native.ticket import Ticket
 
@@ -29,6 +29,7 @@ class NativeBackend:
     def __init__(self, engine: Engine, leases: Leases, hang_seconds: float) -> None:
         self.runner = Runner(engine)
         self.leases = leases
+        self.player = Player(leases)
         self._engine = engine
         self._hang_seconds = hang_seconds
         self._due: dict[object, float] = {}  # by when each frame that is awaited must have come
@@ -56,7 +57,11 @@ class NativeBackend:
         return self.runner.fault or self._fault
 
     async def start(self, on_change: Callable[[], None]) -> None:
-        await self.runner.start(on_change)
+        def after_step() -> None:
+            self.player.send_due()
+            on_change()
+
+        await self.runner.start(after_step)
 
     def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
         """A worker holds one job in reserve, and one `high` job besides. Streams begin at once instead."""
@@ -107,10 +112,9 @@ class NativeWork(Ticket):
     async def artifacts(self, previews_wanted: asyncio.Event) -> AsyncGenerator[tuple[int, Artifact], None]:
         previews = asyncio.create_task(self._show_previews(previews_wanted))
         try:
-            async with playing_audio(self._backend.leases, self.job, self.task) as whole:
+            with self._backend.player.playing(self.job, self.task):
                 self._backend.runner.submit(self)
                 async for index, frame in self.frames():
-                    whole.set()
                     yield index, await asyncio.to_thread(self._backend.collect, frame, self.cost)
         finally:
             previews.cancel()

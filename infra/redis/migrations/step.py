@@ -49,7 +49,7 @@ class Context:
     stage: str = ""  # what Redis gives as its format during this step
     next_stage: str = ""
 
-    async def script(self, name: str, /, **arguments: object) -> Any:
+    async def script(self, name: str, /, **arguments: Any) -> Any:
         """Run a script. It raises FormatChanged instead if another process has finished this step."""
         return await self.database.script(name, format=self.stage, **arguments)
 
