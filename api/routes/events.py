@@ -15,6 +15,8 @@ from inkmill.pipeline.pictures.inline import data_url
 
 router = APIRouter(tags=["Jobs"])
 
+_ABOUT_THE_PROMPT = ("revised_prompt", "reasoning")
+
 
 class ProgressEvent(BaseModel):
     """The event `progress`. Its fields are the job's."""
@@ -109,10 +111,10 @@ async def _events(service: Service, caller: Caller, job_id: str, previews: bool,
 
 
 def _without_request(job: Job) -> Job:
-    """An output's key would show the destination, and a rewritten prompt would show the prompt."""
+    """An output's key would show the destination, and what a model wrote before drawing, the prompt."""
     outputs = []
     for output in job.outputs:
-        details = {name: value for name, value in output.details.items() if name != "revised_prompt"}
+        details = {name: value for name, value in output.details.items() if name not in _ABOUT_THE_PROMPT}
         outputs.append(output.model_copy(update={"details": details}))
     answer = job.text if job.order.input.get("output") == "text" else ""
     return job.model_copy(update={"outputs": outputs, "text": answer, "placed": []})

@@ -39,6 +39,13 @@ def test_the_events_link_shows_nothing_of_the_request_nor_of_a_later_job_with_th
     assert httpx.get(job["events_url"]).status_code == 404
 
 
+def test_the_events_link_shows_nothing_that_a_model_wrote_about_the_prompt(puppet):
+    job = puppet.http.post("/v1/jobs", json={"input": {"prompt": "secret"}}).json()
+    puppet.claim().succeed(b"sound", reasoning="They ask for a secret.", revised_prompt="A secret.")
+    events = httpx.get(job["events_url"]).text
+    assert ("event: done" in events, "secret" in events) == (True, False)
+
+
 def test_only_listed_sites_may_call_and_links_expire(cluster):
     cluster.start_api(cors_origins="https://Shop.example:443/", api_key=None, url_seconds=1)
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
