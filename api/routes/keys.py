@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -14,7 +15,7 @@ from inkmill.api.service import service_of
 from inkmill.api.submit.names import Label
 from inkmill.api.views import Moment, as_response
 from inkmill.infra.accounts.api_keys import USUAL_QUOTA, ApiKey
-from inkmill.infra.errors import Conflict, Forbidden, NotFound
+from inkmill.infra.errors import Conflict, Forbidden, NotFound, Unavailable
 from inkmill.infra.queue.job import Priority
 from inkmill.infra.queue.quota import OPERATOR, Quota
 from inkmill.pipeline.validation import shown, validate
@@ -115,7 +116,8 @@ async def rotate_key(request: Request, key_id: str) -> Response:
     if key.revoked:
         raise Conflict("This key has been revoked. Create another.", code="key_revoked")
     secret = await service_of(request).keyring.rotate(key)
-    await service_of(request).journal.note_keys()
+    with suppress(Unavailable):  # The caller must learn the new secret. A chore tries this again.
+        await service_of(request).journal.note_keys()
     log.info("Key rotated", extra={"owner": key.id})
     return as_response(NewKeyView(**dict(_view(key)), key=secret))
 

@@ -46,6 +46,18 @@ def test_a_key_is_created_changed_rotated_and_revoked_without_a_shell(service):
     assert code(service.http.post(f"{path}/rotate")) == (409, "key_revoked")
 
 
+def test_a_new_secret_is_handed_over_although_the_store_cannot_note_it_yet(puppet):
+    key_id = puppet.create_key().split("_")[1]
+    obstacle = puppet.settings["store"] / "journal/keys" / key_id
+    obstacle.parent.mkdir(parents=True, exist_ok=True)
+    obstacle.touch()
+    answer = puppet.http.post(f"/v1/keys/{key_id}/rotate")
+    obstacle.unlink()
+    with puppet.client(answer.raise_for_status().json()["key"]) as http:
+        assert http.get("/v1/me").json()["id"] == key_id
+    until(lambda: puppet.stored(f"journal/keys/{key_id}/1"))
+
+
 @pytest.mark.parametrize(
     "body", [{}, {"label": "a\n"}, {"label": "a", "max_runing": 1}, {"label": "a", "max_waiting": -1}]
 )
