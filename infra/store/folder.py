@@ -104,6 +104,8 @@ class FolderStore:
                 (self.root / target).parent.mkdir(parents=True, exist_ok=True)
                 (self.root / source).replace(self.root / target)
             except FileNotFoundError:
+                if (self.root / source).exists():  # A deletion has just removed the target's empty folder.
+                    raise
                 return False
             except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
                 raise NameTaken from error

@@ -2,6 +2,7 @@ import base64
 import hashlib
 import secrets
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -38,6 +39,23 @@ def test_files_are_stored_listed_and_deleted(store):
     store.delete(["outputs/a/1.png", "outputs/a/2.png", "outputs/never/was.png"])
     assert store.get("outputs/a/1.png") is None
     assert [file.key for file in store.scan("outputs/")] == ["outputs/ab/1.png"]
+
+
+def test_a_move_is_not_dropped_when_a_deletion_takes_away_its_empty_folder(tmp_path, monkeypatch):
+    store = open_store(Settings(store=str(tmp_path)))
+    store.put("outputs/a/staged", b"picture", "image/png")
+    replace = Path.replace
+
+    def after_a_deletion(source, target):
+        store.delete(["destinations/a/old.png"])
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", after_a_deletion)
+        with pytest.raises(StoreAway) as outage:
+            store.move("outputs/a/staged", "destinations/a/new.png")
+    assert not outage.value.lasting
+    assert [store.move("outputs/a/staged", "destinations/a/new.png") for _ in range(2)] == [True, False]
 
 
 def test_an_s3_link_is_signed_for_the_public_address_and_expires(open_s3, s3):
