@@ -36,7 +36,7 @@ def read_folder(folder: Path, fields: Fields, flags: Json) -> list[Record]:
             cells.append(("init_image", str(path)))
         if not varies or (edits and fields["images"].required and "images" not in flags):
             cells.append(("images", [str(path), *map(_absolute, flags.get("images", ()))]))
-        records.append(Record(number, cells))
+        records.append(Record(number, cells, picture=path.name))
     return records
 
 

@@ -42,7 +42,7 @@ def inert(value: object) -> str:
 
 def _result(row: Row, entry: Entry) -> Json:
     return {
-        "line": row.line,
+        "line": row.place.line,
         "status": "not submitted" if entry.status == "new" else entry.status,
         "files": list(entry.files) if entry.status == "succeeded" else [],
         "input": row.shown_input | ({} if entry.seed is None else {"seed": entry.seed}),

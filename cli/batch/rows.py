@@ -13,7 +13,7 @@ from typing import NoReturn, cast
 
 from inkmill.cli.batch.columns import AROUND, FILE_NAME, recognise
 from inkmill.cli.batch.headings import Meanings, read_headings
-from inkmill.cli.batch.table import Record
+from inkmill.cli.batch.table import Place, Record
 from inkmill.cli.batch.template import SPREADSHEET_ERROR, Template
 from inkmill.cli.inputs.flags import Fields, imply_from_suffix
 from inkmill.cli.inputs.values import parse_value
@@ -31,7 +31,7 @@ _FAULTS_SHOWN = 20
 class Row:
     """The request that one record stands for."""
 
-    line: int
+    place: Place
     input: Json
     options: Options
     notes: Json  # The cells of the user's own columns.
@@ -71,20 +71,21 @@ def read_rows(
     words = _read_as_words(template, headings, declared) if template else set()
     meanings = read_headings(records, declared, columns, folder, words)
     rows: list[Row] = []
-    faults: list[tuple[int, str]] = []
+    faults: list[tuple[Place, str]] = []
     repeats: Counter[str] = Counter()
-    stems: dict[str, int] = {}
+    stems: dict[str, Place] = {}
     file_digest = cache(lambda path: hashlib.sha256(path.read_bytes()).hexdigest())
     for number, (record, model) in enumerate(zip(records, models, strict=True), 1):
         fields = declared[model]
         try:
             values, notes = _values(record, meanings[model], fields | AROUND, folder, template)
             name = values.pop(FILE_NAME, None)
-            stem = _chosen_stem(name, values, fields) if name else _usual_stem(number, values)
-            if stems.setdefault(stem.lower(), record.line) != record.line:
-                raise ValueError(f"line {stems[stem.lower()]} has the file name {stem!r} too")
+            stem = _chosen_stem(name, record, values, fields) if name else _usual_stem(number, values)
+            if stem.lower() in stems:
+                raise ValueError(f"{stems[stem.lower()]} has the file name {stem!r} too")
+            stems[stem.lower()] = record.place
         except ValueError as fault:
-            faults.append((record.line, f"{fault}."))
+            faults.append((record.place, f"{fault}."))
             continue
         own = {each: values.pop(each) for each in AROUND if each in values}
         request = [defaults | values, own.get("model", options.get("model")), name]
@@ -98,15 +99,15 @@ def read_rows(
         digest = hashlib.sha256(json.dumps(request, sort_keys=True, default=file_digest).encode()).hexdigest()
         repeats[digest] += 1
         rows.append(
-            Row(record.line, defaults | values, around, notes, stem, f"{digest[:32]}-{repeats[digest]}")
+            Row(record.place, defaults | values, around, notes, stem, f"{digest[:32]}-{repeats[digest]}")
         )
     if faults:
         refuse(faults)
     return rows
 
 
-def refuse(faults: Sequence[tuple[int, str]]) -> NoReturn:
-    lines = [f"  line {line}: {fault}" for line, fault in sorted(faults)[:_FAULTS_SHOWN]]
+def refuse(faults: Sequence[tuple[Place, str]]) -> NoReturn:
+    lines = [f"  {place}: {fault}" for place, fault in sorted(faults)[:_FAULTS_SHOWN]]
     if len(faults) > _FAULTS_SHOWN:
         lines.append(f"  and {len(faults) - _FAULTS_SHOWN:,} more")
     count = "1 row needs" if len(faults) == 1 else f"{len(faults):,} rows need"
@@ -142,8 +143,8 @@ def _declared(
         except APIError as refusal:
             if refusal.code != "model_not_found":
                 raise
-            lines = (record.line for record, named in zip(records, models, strict=True) if named == model)
-            refuse([(line, refusal.message) for line in lines])
+            places = (record.place for record, named in zip(records, models, strict=True) if named == model)
+            refuse([(place, refusal.message) for place in places])
     return declared
 
 
@@ -228,10 +229,12 @@ def _usual_stem(number: int, values: Json) -> str:
     return f"{number:04}-{'-'.join(words)[:40]}".rstrip("-")
 
 
-def _chosen_stem(name: str, values: Json, fields: Fields) -> str:
+def _chosen_stem(name: str, record: Record, values: Json, fields: Fields) -> str:
     """Return the name less its suffix. If the row names no format, the suffix sets it in `values`."""
     if re.search(r'[\x00-\x1f<>:"/\\|?*]|^\.', name) or len(name.encode(errors="replace")) > 200:
         raise ValueError(f"the file name {name[:60]!r} should be a short, plain name with no folder")
+    if record.picture:  # Its suffix is already off, so the .jpg of `photo.jpg.webp` asks for no format.
+        return name
     path = PureWindowsPath(name)
     try:
         return path.stem if imply_from_suffix(path.suffix, values, fields) else name

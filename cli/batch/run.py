@@ -11,8 +11,9 @@ from tqdm import tqdm
 from inkmill.cli.batch.group import BatchGroup
 from inkmill.cli.batch.ledger import Entry, Ledger
 from inkmill.cli.batch.rows import Row, refuse
+from inkmill.cli.batch.table import Place
 from inkmill.cli.remote import say
-from inkmill.client import APIError, AsyncClient, Job
+from inkmill.client import APIError, AsyncClient, Job, Output
 from inkmill.client.files import extension, write_whole
 from inkmill.client.flows import Options
 
@@ -23,26 +24,26 @@ _SENT_BEFORE = "idempotency_conflict"
 
 async def check_rows(client: AsyncClient, rows: Sequence[Row]) -> None:
     """Have the service check every row, and print its warnings. Raises Mistake if it refuses any."""
-    faults: list[tuple[int, str]] = []
-    warnings: dict[str, list[int]] = {}
+    faults: list[tuple[Place, str]] = []
+    warnings: dict[str, list[Place]] = {}
 
     async def check(row: Row) -> None:
         try:
             for warning in (await client.check(row.input, **row.options)).warnings:
-                warnings.setdefault(warning, []).append(row.line)
+                warnings.setdefault(warning, []).append(row.place)
         except APIError as refusal:
             if refusal.status not in _ROW_FAULTS:
                 raise
-            faults.append((row.line, refusal.message))
+            faults.append((row.place, refusal.message))
         bar.update()
 
     with tqdm(desc="Checking", total=len(rows), unit="row", leave=False, disable=None) as bar:
         await _each(rows, check, _CHECKS_AT_ONCE)
     if faults:
         refuse(faults)
-    for warning, lines in warnings.items():
-        others = f" and {len(lines) - 1:,} more" if len(lines) > 1 else ""
-        say(f"Warning, line {min(lines)}{others}: {warning}")
+    for warning, places in warnings.items():
+        others = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
+        say(f"Warning, {min(places)}{others}: {warning}")
 
 
 class Batch:
@@ -54,6 +55,7 @@ class Batch:
         self._ledger = ledger
         self._folder = folder
         self._names: set[str] = set()
+        self._stems: set[str] = set()
         # Rows queue in the file's order, and only one at a time tries again while a quota is used up.
         self._submitting = asyncio.Lock()
 
@@ -68,10 +70,11 @@ class Batch:
                     raise
                 self._ledger.record(row, replace(entry, status="failed", error=str(refusal)))
             if error := self._ledger.entry(row).error:
-                say(f"Line {row.line}: {error}")
+                say(row.place.describe(error))
             bar.update()
 
         self._names = {name.lower() for row in rows for name in self._ledger.entry(row).files}
+        self._stems = {row.stem.lower() for row in rows}
         here = self._folder.resolve()
         self._names |= {path.name.lower() for row in rows for path in row.paths if path.parent == here}
         left = [row for row in rows if not self._ledger.is_saved(row)]
@@ -136,7 +139,7 @@ class Batch:
             except APIError as refusal:
                 if refusal.status not in _ROW_FAULTS:  # The rest of the row has passed its check.
                     raise
-                say(f"Line {row.line}: its own columns go only to the manifest. {refusal}")
+                say(row.place.describe(f"its own columns go only to the manifest. {refusal}"))
         return await self._client.submit(row.input, idempotency_key=key, **options)
 
     async def _save(self, row: Row, job: Job) -> None:
@@ -144,8 +147,7 @@ class Batch:
         files = {}
         earlier = list(entry.files)
         for output in job.output:
-            stem = row.stem if output.index == 0 else f"{row.stem}-{output.index + 1}"
-            name = earlier[output.index] if earlier else self._free_name(stem, extension(output))
+            name = earlier[output.index] if earlier else self._free_name(row, output)
             await asyncio.to_thread(write_whole, self._folder / name, await self._client.download(output))
             files[name] = output.sha256
         error = None
@@ -159,10 +161,16 @@ class Batch:
             row, Entry(job.status, entry.attempt, job.id, files, seed, job.warnings, error, written)
         )
 
-    def _free_name(self, stem: str, suffix: str) -> str:
-        """A new row may find its name taken: by a reference, or by a saved row of a reordered sheet."""
-        names = (f"{stem}{f'_{count}' if count > 1 else ''}{suffix}" for count in itertools.count(1))
-        name = next(name for name in names if name.lower() not in self._names)
+    def _free_name(self, row: Row, output: Output) -> str:
+        """A name may be taken: by a reference, by a saved row of a reordered sheet, or by a row to come."""
+        wanted = row.stem if output.index == 0 else f"{row.stem}-{output.index + 1}"
+        stem = wanted
+        for count in itertools.count(2):
+            name = stem + extension(output)
+            is_anothers = stem != row.stem and stem.lower() in self._stems
+            if not is_anothers and name.lower() not in self._names:
+                break
+            stem = f"{wanted}_{count}"
         self._names.add(name.lower())
         return name
 

@@ -18,10 +18,26 @@ from inkmill.client.files import is_file
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"
+_SEPARATOR_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel reads such a first line.
 # A table that was copied from a chat has a fence around it.
 _CODE_FENCE = re.compile(r"\A```\w*$|^```\s*\Z", re.MULTILINE)
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|average", re.IGNORECASE)
 _HEADER_WITHIN = 30  # Titles and notes may stand above the header, so this many records are searched.
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """Where a row stands: on a line of a file, or among the pictures of a folder."""
+
+    line: int
+    picture: str | None = None
+
+    def __str__(self) -> str:
+        return f"picture {self.picture!r}" if self.picture else f"line {self.line}"
+
+    def describe(self, message: str) -> str:
+        place = str(self)
+        return f"{place[0].upper()}{place[1:]}: {message}"
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,11 @@ class Record:
     line: int
     cells: list[tuple[str, object]]  # Each cell comes after its column's heading.
     fault: str | None = None
+    picture: str | None = None  # Its file's name, if the sheet is a folder.
+
+    @property
+    def place(self) -> Place:
+        return Place(self.line, self.picture)
 
 
 @dataclass(frozen=True)
@@ -120,7 +141,7 @@ def _from_json(text: str, fields: Fields) -> Iterator[Record]:
 
 def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:
     """Try each separator, and choose the record that names `prompt` and the most other fields."""
-    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)  # Excel reads this as a hint.
+    declared = _SEPARATOR_HINT.match(text)
     candidates = []
     for separator in declared[1] if declared else _SEPARATORS:
         with suppress(Mistake):
@@ -140,7 +161,7 @@ def _find_header(text: str, fields: Fields, *, expected: bool) -> Header | None:
 
 def _header_for(template: Template, text: str, fields: Fields) -> Header:
     """With no `prompt` to look for, it is the first record that names the most of what is wanted."""
-    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)
+    declared = _SEPARATOR_HINT.match(text)
     ranked = []
     for separator in declared[1] if declared else _SEPARATORS:
         with suppress(Mistake):

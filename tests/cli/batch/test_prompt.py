@@ -46,6 +46,7 @@ def test_a_folder_of_mixed_photos_goes_to_four_by_five_with_their_names_and_pixe
     files = {
         "mug, blue.JPG": ((120, 67), {"exif": turned}, "mug, blue.png"),
         "v1.2.webp": ((90, 90), {}, "v1.2.png"),
+        "converted.jpg.webp": ((64, 64), {}, "converted.jpg.png"),
         "hat.png": ((80, 100), {}, "hat_png.png"),
         "hat.heic": ((150, 64), {}, "hat_heic.png"),
     }
@@ -63,3 +64,9 @@ def test_a_folder_of_mixed_photos_goes_to_four_by_five_with_their_names_and_pixe
             left, top = (made.width - upright.width) // 2, (made.height - upright.height) // 2
             kept = made.crop((left, top, left + upright.width, top + upright.height))
             assert kept.tobytes() == upright.tobytes()
+
+
+def test_a_fault_in_a_folder_names_the_picture(service, tmp_path):
+    (tmp_path / "broken.jpg").write_bytes(b"%PDF-1.7")
+    outcome = inkmill(service, "batch", tmp_path, "--check", "--prompt", "a table")
+    assert "picture 'broken.jpg': input.images[0] is a PDF" in outcome.err

@@ -52,6 +52,19 @@ def test_each_row_becomes_a_low_priority_job_and_its_files(service, sheet):
     assert (sheet.out / "0001-a-red-star-2.png").read_bytes() == service.download(jobs[0], 1)
 
 
+def test_a_second_output_never_takes_the_name_that_another_row_asks_for(sheet):
+    sheet.write(("prompt", "n", "filename"), ("red", 2, "shoe"), ("blue", 1, "Shoe-2"))
+    sheet.words += ("--parallel", "1")
+    assert sheet.run().code == 0
+    assert [row["files"] for row in sheet.manifest()] == [["shoe.png", "shoe-2_2.png"], ["Shoe-2.png"]]
+
+
+def test_two_rows_on_one_line_cannot_share_a_file_name(sheet):
+    sheet.path.write_text(json.dumps([{"prompt": colour, "filename": "shoe"} for colour in ("red", "blue")]))
+    outcome = sheet.run()
+    assert (outcome.code, "has the file name 'shoe' too" in outcome.err) == (2, True)
+
+
 def test_one_bad_row_stops_all_and_every_fault_is_listed(sheet):
     (sheet.path.parent / "a.png").write_bytes(b"%PDF-1.7")
     sheet.write(("prompt", "steps", "image"), ("fine",), ("long", 999), ("fine",), ("edit", "", "a.png"))
