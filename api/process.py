@@ -7,7 +7,7 @@ import resource
 import secrets
 import signal
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -21,6 +21,7 @@ from inkmill.api.chores.scrubbing import scrub
 from inkmill.api.chores.webhooks import WebhookSender
 from inkmill.api.http.auth import Authenticator
 from inkmill.api.http.connections import Connection
+from inkmill.api.models import Models
 from inkmill.api.outbound import AddressPolicy, Outbound
 from inkmill.api.pairing import CHECK_SECONDS
 from inkmill.api.service import Service
@@ -34,7 +35,6 @@ from inkmill.infra.settings import Settings
 from inkmill.infra.settings.section import comma_separated
 from inkmill.infra.store import open_store
 from inkmill.infra.store.links import LinkSigner
-from inkmill.pipeline.family import Model
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _SHUTDOWN_SECONDS = 3
 
 
 async def serve(
-    models: Mapping[str, Model], database: Database, settings: Settings, open_model: Opener | None = None
+    models: Models, database: Database, settings: Settings, open_model: Opener | None = None
 ) -> None:
     """Run until SIGTERM or SIGINT. With `open_model`, workers may bring more models. Raises Misconfigured."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
@@ -103,7 +103,7 @@ async def serve(
 
 
 async def _open_service(
-    models: Mapping[str, Model], database: Database, outbound: Outbound, settings: Settings
+    models: Models, database: Database, outbound: Outbound, settings: Settings
 ) -> Service:
     await database.open()
     given = settings.webhook_secret

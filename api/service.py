@@ -1,7 +1,6 @@
 """The parts of one API process, which the routes and the chores share."""
 
 import asyncio
-from collections.abc import Mapping
 from urllib.parse import quote
 
 from fastapi import Request
@@ -35,13 +34,12 @@ from inkmill.infra.settings import Settings
 from inkmill.infra.store import Store
 from inkmill.infra.store.destinations import Destinations
 from inkmill.infra.store.links import LinkSigner
-from inkmill.pipeline.family import Model
 
 
 class Service:
     def __init__(
         self,
-        models: Mapping[str, Model],
+        models: Models,
         database: Database,
         store: Store,
         links: LinkSigner,
@@ -49,7 +47,7 @@ class Service:
         outbound: Outbound,
         settings: Settings,
     ) -> None:
-        self.models = Models(models)
+        self.models = models
         self.outbound = outbound
         self.database = database
         self.store = store

@@ -1,9 +1,10 @@
 """Makes, from the settings, the parts that `api`, `worker`, `up` and `keys` have in common."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import fields
 from pathlib import Path
+from typing import TypeVar
 
 from inkmill.api.loras import ServedLoras
 from inkmill.cli.up.embedded_redis import EmbeddedRedis
@@ -17,8 +18,11 @@ from inkmill.pipeline.checkpoint import SANDBOX
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.diffusion.request.calibration_store import Calibrations
 from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits, Model, NativeModel
 from inkmill.pipeline.forwarded.model import Forwardable
+
+Result = TypeVar("Result")
 
 _DECLARATION = re.compile(r"(?:(?P<name>[^=:]+?)\s*=\s*)?(?P<family>[^=:]+?)(?:\s*:\s*(?P<source>.+))?")
 
@@ -81,6 +85,24 @@ def each_model(settings: Settings) -> list[Settings]:
     return list(each.values()) or [settings]
 
 
+def try_each_model(
+    settings: Settings, attempt: Callable[[Settings], Result]
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """What `attempt` gives for each model, and why it failed for the rest. Raises SetupError if all fail."""
+    if not settings.models:
+        return {model_name(settings): attempt(settings)}, {}
+    results = {}
+    faults = {}
+    for own in each_model(settings):
+        try:
+            results[model_name(own)] = attempt(own)
+        except SetupError as error:
+            faults[model_name(own)] = str(error)
+    if not results:
+        raise SetupError(" ".join(f"{name}: {fault}" for name, fault in faults.items()))
+    return results, faults
+
+
 def shared_options(model: Model, settings: Settings) -> EngineOptions:
     """Among several models, the options that are for pictures leave the others alone."""
     options = engine_options(settings)
@@ -98,9 +120,15 @@ def shared_options(model: Model, settings: Settings) -> EngineOptions:
 
 def open_models(settings: Settings) -> dict[str, Model]:
     """All that the operator has declared, by name, with `--model` or `--models` first."""
-    models = {model_name(own): open_model(own) for own in each_model(settings)}
-    for name, family, source in _declared("--more-models", settings.more_models, models):
+    return {model_name(own): open_model(own) for own in each_model(settings)} | open_more_models(settings)
+
+
+def open_more_models(settings: Settings) -> dict[str, Model]:
+    models = {}
+    taken = set(map(model_name, each_model(settings)))
+    for name, family, source in _declared("--more-models", settings.more_models, taken):
         models[name] = open_family(settings, family, source, None)
+        taken.add(name)
     return models
 
 
@@ -109,6 +137,7 @@ def _declared(flag: str, declarations: str, taken: Container[str]) -> Iterator[t
     for declaration in comma_separated(declarations):
         if not (parts := _DECLARATION.fullmatch(declaration)):
             raise Misconfigured(f"{flag} has {declaration}, which is not [NAME=]FAMILY[:MODEL].")
+        catalog.find_family(parts["family"])  # A misspelt one stops the start, whatever the others are.
         source = parts["source"] or catalog.usual_model(parts["family"])
         if (name := parts["name"] or _usual_name(source)) in taken:
             raise Misconfigured(f"Two models are called {name}. In {flag}, put NAME= before one.")

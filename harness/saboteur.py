@@ -8,6 +8,7 @@
 With [count]FILE, each step adds a byte to that file, and does not end until FILE.go exists.
 A worker started with `test_token_budget=N` packs at most N rows in a step, so that small jobs can fill it.
 With `test_slowdown=N`, its device takes N times the CPU time that it uses, whoever else wants the cores.
+With `test_kill_in_switch=FILE`, it is killed half-way through a switch of models, once FILE exists.
 """
 
 import os
@@ -18,6 +19,7 @@ import weakref
 from pathlib import Path
 
 from harness.waiting import until
+from inkmill.pipeline.device.arena import Arena
 from inkmill.pipeline.device.timeline import Moment
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.errors import DeviceFault, GenerationError
@@ -92,7 +94,22 @@ def _slow_down(factor):
     Moment.__init__ = wait_and_mark
 
 
+def _kill_in_switch(order):
+    restore = Arena._restore
+
+    def restore_or_die(arena, pages):
+        if len(pages) > 1 and order.exists():
+            order.unlink()
+            restore(arena, sorted(pages)[: len(pages) // 2])
+            os.kill(os.getpid(), signal.SIGKILL)
+        restore(arena, pages)
+
+    Arena._restore = restore_or_die
+
+
 def install():
+    if order := os.environ.get("INKMILL_TEST_KILL_IN_SWITCH"):
+        _kill_in_switch(Path(order))
     if factor := float(os.environ.get("INKMILL_TEST_SLOWDOWN", 0)):
         _slow_down(factor)
     load = PictureModel.load

@@ -1,4 +1,4 @@
-"""Serves the models that workers bring, beside those that the operator declared."""
+"""Serves the models that workers bring, beside the declared ones, and notes those that failed to load."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from inkmill.api.service import Service
+from inkmill.infra.queue.fleet import WorkerState
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Model
 
@@ -27,6 +28,9 @@ class Discovery:
     async def discover(self) -> None:
         service = self._service
         workers, _ = await service.fleet.survey([])
+        failed = {worker.model for worker in workers if worker.state is WorkerState.FAILED}
+        sound = {worker.model for worker in workers if worker.state is not WorkerState.FAILED}
+        service.models.failed = failed.intersection(service.models.sharing) - sound
         for worker in workers:
             known = worker.model in service.models or time.monotonic() < self._retry_at.get(worker.model, 0)
             if known or not (worker.family and worker.source):

@@ -19,6 +19,7 @@ def candidates(service: Service, fields: Fields, kinds: Sequence[str]) -> list[S
     if not isinstance(name, str | None):
         raise BadRequest(f"model is {shown(name)}, but should be a model's name.", param="model")
     served = [Served(each, model.input_type) for each, model in service.models.items()]
+    served.sort(key=lambda model: model.name in service.models.failed)
     able = [model for model in served if set(kinds) & set(model.makes)]
     found = able or served
     if name and (name in service.models or not name.lower().startswith(_OPENAI_MODELS)):

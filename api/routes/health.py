@@ -12,7 +12,6 @@ from inkmill.api.service import Service, service_of
 from inkmill.api.views import FleetView, LoadView, as_response
 from inkmill.infra.errors import Forbidden, Unavailable
 from inkmill.infra.queue.fleet import Load
-from inkmill.infra.settings.section import comma_separated
 
 router = APIRouter(tags=["Service"])
 
@@ -22,7 +21,7 @@ async def get_fleet(request: Request) -> Response:
     """Only operators see where the workers run."""
     caller, fleet = await authenticate(request), await _survey(service_of(request))
     if not caller.operator:
-        hidden = dict.fromkeys(("host", "pid", "source"))
+        hidden = dict.fromkeys(("host", "pid", "source", "fault"))
         fleet.workers = [worker.model_copy(update=hidden) for worker in fleet.workers]
     return as_response(fleet)
 
@@ -66,8 +65,8 @@ async def _survey(service: Service) -> FleetView:
     workers, loads = await service.fleet.survey(list(service.models))
     targets = service.settings.target_utilization, service.settings.target_wait_seconds
     desired = {name: load.desired_workers(*targets) for name, load in loads.items()}
-    # --models come first. One worker serves them all, so only the first of them asks for any.
-    if sharing := list(loads)[: len(comma_separated(service.settings.models))]:
+    # One worker serves all of --models, so only the first of them asks for any.
+    if sharing := [name for name in service.models.sharing if name in loads]:
         desired |= dict.fromkeys(sharing, 0)
         desired[sharing[0]] = reduce(Load.plus, (loads[name] for name in sharing)).desired_workers(*targets)
     models = {name: LoadView(**dict(load), desired_workers=desired[name]) for name, load in loads.items()}

@@ -9,7 +9,7 @@ from typing import TypeVar
 import httpx
 
 from inkmill.api.loras import open_loras
-from inkmill.cli.checks.sharing import describe_sharing, needed_bytes
+from inkmill.cli.checks.sharing import Need, describe_sharing
 from inkmill.cli.up.embedded_redis import EmbeddedRedis
 from inkmill.cli.wiring import (
     each_model,
@@ -17,7 +17,7 @@ from inkmill.cli.wiring import (
     model_name,
     model_source,
     open_database,
-    open_models,
+    open_more_models,
     open_worker_model,
     shared_options,
 )
@@ -90,7 +90,7 @@ class Doctor:
         budget_bytes = gpu.memory_bytes if gpu else host_budget_bytes()
         if options.memory_gib:
             budget_bytes = min(budget_bytes, int(options.memory_gib * 2**30))
-        needs = {model_name(each._settings): needed_bytes(each._model, each._options[0]) for each in doctors}
+        needs = {model_name(each._settings): Need.of(each._model, each._options[0]) for each in doctors}
         return describe_sharing(needs, budget_bytes)
 
     def machine(self) -> str:
@@ -111,7 +111,7 @@ class Doctor:
     def more_models(self) -> str:
         """An API counts a native model's tokens, wherever its workers are."""
         names = []
-        for name, model in list(open_models(self._settings).items())[len(each_model(self._settings)) :]:
+        for name, model in open_more_models(self._settings).items():
             if isinstance(model, DeclaredModel) and not isinstance(model, Forwardable):
                 model.check_tokenizer()
             names.append(name)

@@ -1,28 +1,53 @@
-"""Says which of the models in `--models` would be on a device together."""
+"""Says which of the models in `--models` would be on a device together, from their configurations alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Model
+from inkmill.worker.shared.card import CACHES_SHARE
 
 _OTHER_MODEL_BYTES = 5 * 2**30  # about what the largest Qwen3-TTS takes
 
 
-def needed_bytes(model: Model, options: EngineOptions) -> int:
-    """An estimate, from the model's configuration."""
-    if isinstance(model, PictureModel):
-        return model.architecture.least_memory_bytes(options)
-    return _OTHER_MODEL_BYTES
+@dataclass(frozen=True)
+class Need:
+    """The memory that a model would take alone."""
+
+    total_bytes: int
+    common_bytes: int = 0  # It is held once among models that have the same encoder.
+    encoder: str = ""  # its configuration
+
+    @classmethod
+    def of(cls, model: Model, options: EngineOptions) -> "Need":
+        if not isinstance(model, PictureModel):
+            return cls(_OTHER_MODEL_BYTES)
+        architecture = model.architecture
+        encoder = repr(getattr(architecture, "encoder", None))
+        return cls(architecture.least_memory_bytes(options), architecture.common_bytes(options), encoder)
 
 
-def describe_sharing(needs: Mapping[str, int], budget_bytes: int) -> str:
-    """`needs` has the memory that each would take alone. Weights that they have in common are not counted."""
-    if sum(needs.values()) <= budget_bytes:
-        return f"By an estimate, {', '.join(needs)} stay resident together."
-    pairs = list(combinations(needs, 2))
-    together = [pair for pair in pairs if sum(needs[name] for name in pair) <= budget_bytes]
-    findings = [f"{first} and {second} stay resident together." for first, second in together]
-    findings += [f"{pair[0]} and {pair[1]} take turns." for pair in pairs if pair not in together]
-    return " ".join([*findings, "That is an estimate, and more fits if they have weights in common."])
+def describe_sharing(needs: Mapping[str, Need], device_bytes: int) -> str:
+    """If they do not all stay resident, it says how each pair fares."""
+    room_bytes = device_bytes * (1 - CACHES_SHARE)
+    groups: list[Sequence[str]] = [list(needs)]
+    if _shared_bytes(list(needs.values())) > room_bytes:
+        groups = list(combinations(needs, 2))
+    findings = []
+    for names in groups:
+        group = [needs[name] for name in names]
+        if sum(need.total_bytes for need in group) <= room_bytes:
+            outcome = "stay resident together"
+        elif _shared_bytes(group) <= room_bytes:
+            outcome = "stay resident together, if the encoders that look alike have the same weights"
+        else:
+            outcome = "take turns"
+        findings.append(f"{', '.join(names[:-1])} and {names[-1]} {outcome}.")
+    return " ".join([*findings, "That is an estimate: a worker logs what it finds."])
+
+
+def _shared_bytes(needs: Sequence[Need]) -> int:
+    common = {need.encoder: need.common_bytes for need in needs}
+    return sum(need.total_bytes - need.common_bytes for need in needs) + sum(common.values())

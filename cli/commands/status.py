@@ -28,4 +28,7 @@ def _run(client: Client, args: argparse.Namespace) -> int:
         print_table(("worker", *_WORKER_COLUMNS[1:]), workers)
     else:
         print("No worker is running. Jobs wait until one starts: `inkmill worker`.")
+    for worker in fleet["workers"]:
+        if worker.get("fault"):
+            print(f"{worker['model']} failed to load: {worker['fault']}")
     return 0

@@ -45,16 +45,18 @@ def _supervise(args: argparse.Namespace) -> int:
     devices = [choices[index % len(choices)] if choices else None for index in range(settings.workers)]
 
     def check() -> Announcement:
-        from inkmill.cli.wiring import each_model
+        from inkmill.cli.wiring import try_each_model
 
-        found = dict(_check_model(own, devices, bool(settings.models)) for own in each_model(settings))
-        return Announcement(next(iter(found)), [*notes, *(f"{name}: {text}" for name, text in found.items())])
+        found, faults = try_each_model(settings, partial(_check_model, devices, bool(settings.models)))
+        notes.extend(f"{name}: {description}" for name, description in found.items())
+        notes.extend(f"{name} is not served: {fault}" for name, fault in faults.items())
+        return Announcement(next(iter(found)), notes)
 
     return Supervisor(settings, devices).run(partial(migrate, settings), check)
 
 
-def _check_model(settings: Settings, devices: Sequence[str | None], shares: bool) -> tuple[str, str]:
-    """The model's name and description. Raises SetupError if it cannot be opened or cannot run there."""
+def _check_model(devices: Sequence[str | None], shares: bool, settings: Settings) -> str:
+    """The model's description. Raises SetupError if it cannot be opened or cannot run there."""
     from inkmill.cli import wiring
     from inkmill.pipeline.family import NativeModel
 
@@ -63,4 +65,4 @@ def _check_model(settings: Settings, devices: Sequence[str | None], shares: bool
         own = settings.model_copy(update={"device": device})
         options = wiring.shared_options(model, own) if shares else wiring.engine_options(own)
         cast(NativeModel, model).check_device(options)
-    return wiring.model_name(settings), model.description
+    return model.description

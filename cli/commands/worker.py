@@ -83,8 +83,9 @@ def _shared_worker(settings: "Settings", database: "Database") -> "SharedWorker"
         device = choose_setup(EngineOptions(device=settings.device, precision="fp32")).device
         return Arena(device, settings.memory_gib)
 
-    served = []
-    for own in wiring.each_model(settings):
+    def open_served(own: "Settings") -> Served:
         model = wiring.open_worker_model(own)
-        served.append(Served(model, wiring.model_source(own), wiring.shared_options(model, own), own))
-    return SharedWorker(served, open_arena, database)
+        return Served(model, wiring.model_source(own), wiring.shared_options(model, own), own)
+
+    served, faults = wiring.try_each_model(settings, open_served)
+    return SharedWorker(list(served.values()), faults, open_arena, database)

@@ -18,6 +18,7 @@ class WorkerState(StrEnum):
     BUSY = "busy"
     DRAINING = "draining"
     HUNG = "hung"
+    FAILED = "failed"  # Its model did not load, and its process goes on serving others.
 
     @property
     def ready(self) -> bool:
@@ -41,6 +42,7 @@ class WorkerReport(Record):
     revision: str | None = None
     native: bool = True  # It runs the model itself, and has no upstream.
     switch_seconds: float | None = None  # If its device is shared, how long a job would wait for the model.
+    fault: str | None = None  # Why it failed.
 
 
 class ModelCard(Record):

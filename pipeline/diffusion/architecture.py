@@ -188,6 +188,10 @@ class Architecture(ABC):
         """The least GPU memory that holds the weights and one default job."""
         return self.parameters * value_bytes(options.precision, options)
 
+    def common_bytes(self, options: EngineOptions) -> int:
+        """How much of that is for the encoder, the VAE and the workspace, which models may share."""
+        return 0
+
     def check_fit(self, options: EngineOptions) -> None:
         """Raise SetupError, before any weights are fetched, if it cannot run as the operator asks."""
         source = self.checkpoint.source

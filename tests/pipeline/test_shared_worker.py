@@ -1,66 +1,83 @@
-"""Three models in one worker, under a budget that the largest fills."""
+"""Several models in one worker, under a budget that holds one at a time."""
 
 import shutil
+import signal
 
 import pytest
 
-from harness import speech_checkpoint
-from harness.cluster import Cluster
+from harness import full_size, hunyuan_checkpoint
+from harness import studio as models
+from harness.cluster import Cluster, clean_environment
+from harness.commands import INKMILL, connect, running
+from harness.ports import free_port
 from harness.waiting import until
+from inkmill.cli.checks.sharing import Need, describe_sharing
+from inkmill.pipeline import catalog
+from inkmill.pipeline.engine import EngineOptions
+from inkmill.pipeline.family import Limits
 
-BUDGET_MIB = 3.8
-NO_PICTURE = {"width": None, "height": None, "num_inference_steps": None}
-SPEECH = {"prompt": "The kite rose.", "max_new_tokens": 6, "voice": "eric", "seed": 1}
-PICTURE = {"prompt": "a kite", "width": 64, "height": 64, "num_inference_steps": 2, "seed": 1}
+BROKEN = {"no-weights": "qwen-image", "no-folder": "qwen-image"}
+FAMILIES = models.FAMILIES | BROKEN | {"experts": "hunyuan-image-3.0"}
+JOBS = models.JOBS | {"experts": models.JOBS["draw"] | {"bot_task": "vanilla"}}
 
 
 @pytest.fixture(scope="module")
-def folders(qwen_image, checkpoint, tmp_path_factory):
+def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    shutil.copytree(qwen_image, root / "broken", ignore=shutil.ignore_patterns("*.safetensors"))
-    speech = speech_checkpoint.make_checkpoint(root / "speech", "custom_voice")
-    return {"draw": qwen_image, "broken": root / "broken", "both": checkpoint, "speech": speech}
+    sound = models.make_checkpoints(root)
+    shutil.copytree(sound["draw"], root / "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
+    experts = hunyuan_checkpoint.make_checkpoint(root / "experts", distilled=True)
+    return {name: root / name for name in BROKEN} | {"experts": experts} | sound
 
 
 @pytest.fixture(scope="module")
 def studio(folders, tmp_path_factory):
-    families = {"draw": "qwen-image", "broken": "qwen-image", "both": "qwen-image-2.1", "speech": "qwen3-tts"}
-    models = ",".join(f"{name}={families[name]}:{folder}" for name, folder in folders.items())
-    settings = {"memory_gib": BUDGET_MIB / 1024, "switch_wait_seconds": 0.3, "lease_seconds": 2}
-    with Cluster(tmp_path_factory.mktemp("studio"), model=None, models=models, **settings) as cluster:
+    folder = tmp_path_factory.mktemp("studio")
+    settings = {"memory_gib": models.BUDGET_GIB, "switch_wait_seconds": 0.3, "lease_seconds": 2}
+    settings |= {"models": models.declared(folders, FAMILIES), "test_kill_in_switch": folder / "kill"}
+    with Cluster(folder, model=None, **settings) as cluster:
         cluster.start_api()
         cluster.worker = cluster.start_worker()
         yield cluster
 
 
-def one_of_each(studio):
-    return [
-        studio.submit(model="draw", **PICTURE),
-        studio.submit(model="both", **PICTURE),
-        studio.submit(model="speech", **SPEECH, **NO_PICTURE),
-    ]
+def digest_of(studio, job):
+    return studio.finish(job)["output"][0]["sha256"]
+
+
+def one_by_one(studio):
+    return {name: digest_of(studio, studio.submit(model=name, **fields)) for name, fields in JOBS.items()}
 
 
 def test_each_job_has_the_bytes_that_a_worker_of_its_own_gives(studio, folders):
-    rounds = [[studio.finish(job) for job in one_of_each(studio)] for _ in range(2)]
-    assert {event["model"] for event in studio.worker.events("Switched")} == {"draw", "both", "speech"}
+    shared = one_by_one(studio)
+    assert one_by_one(studio) == shared
+    assert [event["model"] for event in studio.worker.events("Switched")][-len(JOBS) :] == list(JOBS)
     studio.worker.terminate()
     assert studio.worker.wait() == 0
-    own = [
-        studio.run("worker", models=None, memory_gib=None, model=folders[name], model_name=name)
-        for name in ("draw", "both", "speech")
-    ]
-    rounds.append([studio.finish(job) for job in one_of_each(studio)])
+    alone = {"models": None, "memory_gib": None}
+    own = [studio.run("worker", model=folders[name], model_name=name, **alone) for name in JOBS]
+    assert one_by_one(studio) == shared
     for worker in own:
         worker.terminate()
+        worker.wait()
     studio.worker = studio.start_worker()
-    for jobs in zip(*rounds, strict=True):
-        assert len({job["output"][0]["sha256"] for job in jobs}) == 1
 
 
-def test_a_model_that_cannot_load_is_reported(studio):
-    assert [event["model"] for event in studio.worker.events("A model cannot be loaded")] == ["broken"]
-    until(lambda: {each["model"] for each in studio.fleet()["workers"]} == {"draw", "both", "speech"})
+def test_a_model_that_cannot_load_is_reported_and_its_jobs_are_refused(studio):
+    def states():
+        return {worker["model"]: worker["state"] for worker in studio.fleet()["workers"]}
+
+    until(lambda: states() == dict.fromkeys(JOBS, "idle") | dict.fromkeys(BROKEN, "failed"))
+    assert {event["model"] for event in studio.worker.events("A model cannot be loaded")} == set(BROKEN)
+    status = studio.run("status", f"--url={studio.url}")
+    assert status.wait() == 0
+    assert "no-folder failed to load: The model " in status.log
+    assert ".safetensors" in status.log.partition("no-weights failed to load: ")[2].splitlines()[0]
+    for name in BROKEN:
+        body = {"model": name, "input": {"prompt": "a kite"}}
+        until(lambda body=body: studio.http.post("/v1/jobs/check", json=body).is_error)
+        assert studio.post(model=name).json()["error"]["code"] == "model_not_loaded"
 
 
 def test_a_flood_for_one_model_does_not_starve_another_and_the_card_counts_once(studio):
@@ -71,7 +88,7 @@ def test_a_flood_for_one_model_does_not_starve_another_and_the_card_counts_once(
     other = studio.finish(other)
     assert studio.get(flood[-1])["status"] == "queued"
     studio.cancel(*reversed(flood))
-    assert desired.pop("draw") >= 1
+    assert desired.pop("no-weights") >= 1  # It is the first that the API could open.
     assert set(desired.values()) == {0}
     timings = other["timings"]
     assert timings["model_seconds"] >= 0.3
@@ -79,20 +96,49 @@ def test_a_flood_for_one_model_does_not_starve_another_and_the_card_counts_once(
     assert sum(timings[part] for part in parts) <= timings["run_seconds"]
 
 
-def test_a_kill_among_switches_loses_nothing(studio):
-    switches = len(studio.worker.events("Switched"))
-    rounds = [one_of_each(studio) for _ in range(4)]
-    until(lambda: len(studio.worker.events("Switched")) > switches)
-    studio.worker.kill()
-    assert any(studio.get(job)["status"] != "succeeded" for jobs in rounds for job in jobs)
+def test_a_kill_during_a_switch_loses_nothing(studio):
+    wanted = one_by_one(studio)
+    (studio.folder / "kill").touch()
+    jobs = [studio.submit(model=name, **fields) for name, fields in [*JOBS.items()] * 2]
+    assert studio.worker.wait() == -signal.SIGKILL
     studio.worker = studio.start_worker()
-    for jobs in zip(*rounds, strict=True):
-        assert len({studio.finish(job)["output"][0]["sha256"] for job in jobs}) == 1
+    assert [digest_of(studio, job) for job in jobs] == [wanted[job["model"]] for job in jobs]
 
 
 def test_doctor_checks_every_model_and_says_which_take_turns(studio):
     doctor = studio.run("doctor", memory_gib=1)
     assert doctor.wait() == 1
-    assert doctor.log.count("its tokenizer works") == 4
-    assert doctor.log.count("FAILED") == 1
+    assert doctor.log.count("its tokenizer works") == len(FAMILIES) - 1
+    assert doctor.log.count("FAILED") == len(BROKEN)
     assert "draw and both stay resident together. draw and speech take turns." in doctor.log
+
+
+def test_up_names_a_model_that_it_cannot_serve_and_serves_the_other(folders, tmp_path):
+    port = free_port()
+    declared = models.declared({name: folders[name] for name in ("no-folder", "draw")}, FAMILIES)
+    flags = ["--device=cpu", f"--port={port}", f"--data={tmp_path}/data", f"--models={declared}"]
+    with running([INKMILL, "up", *flags], clean_environment(), tmp_path / "up.log") as up:
+        http = connect(port, up)
+        body = {"input": JOBS["draw"]}
+        assert http.post("/v1/jobs", json=body).json()["error"]["code"] == "model_not_found"
+        job = http.post("/v1/jobs", json=body | {"model": "draw"}, headers={"Prefer": "wait=120"}).json()
+        assert job["status"] == "succeeded"
+    assert "no-folder is not served: The model " in (tmp_path / "up.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("card_gib", "options", "finding"),
+    [
+        (79, {}, "draw, edit and speech stay resident together, if the encoders"),
+        (44, {}, "draw and edit take turns. draw and speech take turns."),
+        (44, {"precision": "int8", "offload": True}, "draw, edit and speech stay resident together."),
+        (23, {"precision": "int8", "offload": True}, "draw and edit take turns."),
+    ],
+)
+def test_at_full_size_the_estimate_is_that_of_the_readme(card_gib, options, finding):
+    needs = {}
+    for name, family in {"draw": "qwen-image", "edit": "qwen-image-edit"}.items():
+        model = catalog.open_model(str(full_size.configuration(family)), None, Limits())
+        needs[name] = Need.of(model, EngineOptions(**options))
+    needs["speech"] = Need.of(catalog.find_family("qwen3-tts")("any", None, Limits(), None), EngineOptions())
+    assert describe_sharing(needs, card_gib * 2**30).startswith(finding)

@@ -1,5 +1,6 @@
 """The one thread that owns a shared device: it loads the models, switches them, and deals out the steps."""
 
+import gc
 import logging
 import sys
 import threading
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_CACHES_SHARE = 1 / 24  # of a GPU, for all the models' caches together
+CACHES_SHARE = 1 / 24  # of a GPU, for all the models' caches together
 _USUAL_JOB_BYTES = 2**30
 _LINGER_SECONDS = 0.05  # The next job of the model that is in place may be on its way from the queue.
 _LEAST_LISTENING_SECONDS = 0.05
+_SMALLER = "Try --offload, --precision int8 or a larger --memory-gib."
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Card:
         self.thread = ThreadPoolExecutor(1, "device")
         self.seats: dict[str, Seat] = {}
         self._open_arena = open_arena
+        self._patience_seconds = patience_seconds
         self._turns = Turns(patience_seconds, self._fit)
         self._wake = threading.Condition()
         self._waiting: tuple[Entry, ...] = ()  # replaced under `_wake`
@@ -52,12 +55,12 @@ class Card:
         self._listening_seconds = 0.0  # what speech may still take before the next picture's step
         self._spoke_last = False
 
-    def load(self, models: Sequence[tuple[NativeModel, EngineOptions]]) -> dict[str, Exception]:
-        """Load and warm each model. Gives the errors of those that failed."""
+    def load(self, models: Sequence[tuple[NativeModel, EngineOptions]]) -> dict[str, str]:
+        """Load and warm each model. Gives the cause for each that failed."""
         self._arena = arena = self._open_arena()
         if arena.on_gpu:
-            self._caches_bytes = int(_CACHES_SHARE * arena.budget_bytes)
-        failures: dict[str, Exception] = {}
+            self._caches_bytes = int(CACHES_SHARE * arena.budget_bytes)
+        faults = {}
         for model, options in models:
             if arena.on_gpu:
                 cache_gib = min(options.cache_gib, self._caches_bytes / len(models) / 2**30)
@@ -67,12 +70,13 @@ class Card:
             try:
                 self._load(model, options)
             except Exception as error:
-                failures[options.model_name] = error.with_traceback(None)
+                faults[options.model_name] = str(error) or type(error).__name__
+            gc.collect()  # What a failed load held must not count against the next model.
         arena.measure()
         for name, seat in list(self.seats.items()):
             room = arena.budget_bytes - arena.weight_bytes([name]) - self._caches_bytes - seat.workspace_bytes
             if room < 0:
-                failures[name] = SetupError(f"It lacks {gib(-room)} on this device. Raise --memory-gib.")
+                faults[name] = f"It lacks {gib(-room)} on this device. {_SMALLER}"
                 del self.seats[name]
                 arena.remove(name)
             elif arena.on_gpu:
@@ -84,7 +88,7 @@ class Card:
             arena.save_all()
         sizes = {"weights": gib(weight_bytes), "jobs": gib(needed), "budget": gib(arena.budget_bytes)}
         log.info("The models take turns" if take_turns else "The models stay resident", extra=sizes)
-        return failures
+        return faults
 
     def _load(self, model: NativeModel, options: EngineOptions) -> None:
         arena, name = self._arena, options.model_name
@@ -92,7 +96,7 @@ class Card:
             engine = model.load(options)
             room_bytes = arena.room_bytes()
             if room_bytes < 0:
-                raise SetupError(f"Its weights alone lack {gib(-room_bytes)}. Raise --memory-gib.")
+                raise SetupError(f"Its weights alone lack {gib(-room_bytes)} on this device. {_SMALLER}")
             workspace_bytes = max(0, room_bytes - engine.memory_bytes) if arena.on_gpu else 0
             arena.bring(name, [], workspace_bytes + 3 * _USUAL_JOB_BYTES if arena.on_gpu else 0)
             engine.warm_up()
@@ -106,9 +110,12 @@ class Card:
 
     def switch_seconds(self, model: str) -> float:
         """How long a new job of this model would wait for the others' jobs, and for its weights."""
-        others = [entry for entry in self._running if entry.model != model]
-        seconds = sum(each.ticket.remainder.cost_left * self.seats[each.model].engine.pace for each in others)
-        return seconds + self._arena.missing_bytes(model) / self._arena.bytes_per_second
+        missing_bytes = self._arena.missing_bytes(model)
+        if self.seats[model].engine.streams and not missing_bytes:
+            return 0  # It is served between their steps.
+        running = sum(self._seconds_left(entry) for entry in self._running if entry.model != model)
+        passing = sum(self._seconds_left(entry) for entry in self._waiting if entry.model != model)
+        return running + min(passing, self._patience_seconds) + missing_bytes / self._arena.bytes_per_second
 
     def run(self) -> None:
         sys.setswitchinterval(0.0005)  # as a runner does
@@ -185,6 +192,9 @@ class Card:
     def _stop_waiting(self, entry: Entry) -> None:
         with self._wake:
             self._waiting = tuple(other for other in self._waiting if other is not entry)
+
+    def _seconds_left(self, entry: Entry) -> float:
+        return entry.ticket.remainder.cost_left * self.seats[entry.model].engine.pace
 
     def _runner(self, model: str) -> "SeatedRunner":
         runner = self.seats[model].runner

@@ -1,8 +1,7 @@
 """One process for several models. To the queue each is a worker, with its own claims and reports."""
 
 import asyncio
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -18,11 +17,10 @@ from inkmill.worker.native.host_memory import bound_kernel_caches
 from inkmill.worker.process import Worker, set_up_process
 from inkmill.worker.shared.backend import SharedBackend
 from inkmill.worker.shared.card import Card
+from inkmill.worker.shared.failures import Failures
 
 if TYPE_CHECKING:
     from inkmill.pipeline.device.arena import Arena
-
-log = logging.getLogger(__name__)
 
 
 class Served(NamedTuple):
@@ -40,13 +38,20 @@ class _NotLoaded(Exception):
 
 class SharedWorker:
     def __init__(
-        self, served: Sequence[Served], open_arena: Callable[[], "Arena"], database: Database
+        self,
+        served: Sequence[Served],
+        faults: Mapping[str, str],
+        open_arena: Callable[[], "Arena"],
+        database: Database,
     ) -> None:
+        """`faults` says why each other model could not be opened."""
         self._served = served
         self._database = database
         self._settings = served[0].settings
         self.card = Card(open_arena, self._settings.switch_wait_seconds)
         self._members = [_Member(self, each, database) for each in served]
+        self._failures = Failures(database, self._settings)
+        self._failures.add(faults)
         self._loading: asyncio.Task[None] | None = None
 
     async def run(self, ready_file: Path | None = None) -> bool:
@@ -63,7 +68,8 @@ class SharedWorker:
             stop.set()
             return is_sound
 
-        return all(await asyncio.gather(*map(serve, self._members)))
+        async with self._failures.reported():
+            return all(await asyncio.gather(*map(serve, self._members)))
 
     async def seat(self, model: str, leases: Leases) -> Backend:
         """Return once all the models are warm, since no graph can be recorded beside running jobs."""
@@ -79,11 +85,10 @@ class SharedWorker:
     async def _load(self) -> None:
         bound_kernel_caches()
         models = [(cast(NativeModel, each.model), each.options) for each in self._served]
-        failures = await asyncio.wrap_future(self.card.thread.submit(self.card.load, models))
-        for name, error in failures.items():
-            log.error("A model cannot be loaded", extra={"model": name, "cause": str(error)[:500]})
+        faults = await asyncio.wrap_future(self.card.thread.submit(self.card.load, models))
         if not self.card.seats:
-            raise SetupError(" ".join(f"{name}: {error}" for name, error in failures.items()))
+            raise SetupError(" ".join(f"{name}: {fault}" for name, fault in faults.items()))
+        self._failures.add(faults)
 
     def _state(self) -> WorkerState:
         """The state of the member that is least well."""

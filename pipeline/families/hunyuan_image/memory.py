@@ -56,10 +56,14 @@ class Budget:
             + config.vae.decoding_bytes(Size(side, side), size)
         )
 
+    @property
+    def whole_bytes(self) -> int:
+        return self.other_bytes + sum(self.layer_bytes)
+
     def host_share(self, device_bytes: int) -> float:
         """The share of each layer's experts that does not fit. It is above 1 if the rest does not either."""
         layers = self.layer_bytes
-        lacking = self.other_bytes + sum(layers) - device_bytes
+        lacking = self.whole_bytes - device_bytes
         if lacking <= 0:
             return 0
         return lacking / max(1, sum(layers) - _FETCH_BUFFERS * max(layers))
@@ -88,7 +92,7 @@ class Budget:
         cards = (count for count in range(2, 17) if Budget(self.config, replace(plain, gpus=count)).fits(gpu))
         if count := next(cards, None):
             fitting.append(f"--gpus {count}")
-        needed = gib(self.other_bytes + sum(self.layer_bytes))
+        needed = gib(self.whole_bytes)
         remedy = (
             f"It would fit with {', or '.join(fitting)}." if fitting else "Use a larger GPU, or --upstream."
         )

@@ -162,6 +162,10 @@ class HunyuanArchitecture(Architecture):
     def reference_rows(self, size: Size) -> int:
         return size.tokens + self.config.vit_processor.max_num_patches + 6
 
+    def least_memory_bytes(self, options: EngineOptions) -> int:
+        """With `--offload` it does with less, but takes all that there is."""
+        return Budget(self.config, options).whole_bytes
+
     def check_fit(self, options: EngineOptions) -> None:
         if options.precision == "fp8":
             raise SetupError("--precision is fp8, but HunyuanImage runs in bf16, int8 or fp32.")

@@ -146,14 +146,14 @@ class QwenImageArchitecture(Architecture):
     def least_memory_bytes(self, options: EngineOptions) -> int:
         """The modulation's weights stay on the host."""
         blocks = 2 * self.transformer.stream_parameters
+        return blocks * value_bytes(options.precision, options) + self.common_bytes(options)
+
+    def common_bytes(self, options: EngineOptions) -> int:
+        blocks = 2 * self.transformer.stream_parameters
         encoder = 0 if options.offload else self.encoder.text_config.layer_parameters
         # At full size the embeddings, the vision tower, the VAE and the workspace are a fifth of the blocks.
         rest = blocks * value_bytes(None, options) // 5
-        return (
-            blocks * value_bytes(options.precision, options)
-            + encoder * value_bytes(options.encoder_precision, options)
-            + rest
-        )
+        return encoder * value_bytes(options.encoder_precision, options) + rest
 
 
 class QwenImage(PictureModel):

@@ -143,14 +143,14 @@ class QwenImage21Architecture(Architecture):
 
     def least_memory_bytes(self, options: EngineOptions) -> int:
         blocks = self.transformer.block_parameters
+        return blocks * value_bytes(options.precision, options) + self.common_bytes(options)
+
+    def common_bytes(self, options: EngineOptions) -> int:
+        blocks = self.transformer.block_parameters
         encoder = 0 if options.offload else self.encoder.text_config.layer_parameters
         # At full size the embeddings, the vision tower, the VAE and the workspace are half of the blocks.
         rest = blocks * value_bytes(None, options) // 2
-        return (
-            blocks * value_bytes(options.precision, options)
-            + encoder * value_bytes(options.encoder_precision, options)
-            + rest
-        )
+        return encoder * value_bytes(options.encoder_precision, options) + rest
 
     def _encoder_cost(self, rows: int) -> float:
         return 2 * self.encoder.text_config.layer_parameters * rows / OPERATIONS_PER_SECOND

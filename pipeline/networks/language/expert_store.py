@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inkmill.pipeline.device.arena import lodged
 from inkmill.pipeline.device.pinned import pinned_bytes
 from inkmill.pipeline.kernels.experts import Bank
 from inkmill.pipeline.kernels.operands import Operand
@@ -57,8 +58,10 @@ class ExpertStore:
         rest = iter(experts)
         if on_host:
             self._on_host.append(self._stacked(numbers[:on_host], rest, pinned=True))
-        kept = numbers[on_host:]
-        self._resident.append([self._stacked(kept, rest, pinned=False)] if kept else [])
+        self._resident.append([])
+        if kept := numbers[on_host:]:
+            banks = self._stacked(kept, rest, pinned=False)
+            self._resident[-1].append(banks.within(lodged(banks.memory)))
         return len(self._resident) - 1
 
     def finish(self) -> None:
