@@ -83,6 +83,12 @@ class Service:
         calls = {name: each["calls"] for name, each in self._redis.info("commandstats").items()}
         return seconds, by_thread, Counter(calls)
 
+    def timings(self):
+        """The medians of the latest jobs that succeeded."""
+        url = f"{self.urls[0]}/v1/jobs?status=succeeded&limit=100"
+        jobs = httpx.get(url, timeout=60, verify=False, trust_env=False).raise_for_status().json()["data"]
+        return {name: np.median([job["timings"][name] for job in jobs]) for name in jobs[0]["timings"]}
+
     def _run(self, command, *flags):
         theirs = ("INKMILL_", "REDIS_URL", "PORT")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
@@ -173,8 +179,10 @@ def crowd(report, service, clients, seconds, heard_alone):
         for moment in (counted_from, stop):
             time.sleep(max(0, moment - time.monotonic()))
             readings.append(service.spent())
+        timings.update(service.timings())
 
     readings = []
+    timings = {}
     start = time.monotonic() + 1
     counted_from = start + seconds / 4
     stop = start + seconds
@@ -192,6 +200,7 @@ def crowd(report, service, clients, seconds, heard_alone):
         api_and_client_processes_each=len(service.urls),
     )
     _report_costs(report, *readings, stop - counted_from, counted / _BYTES_PER_SECOND / SECONDS)
+    report.add("seconds that a job took at the end", timings.pop("total_seconds"), **timings)
     digests = {each.seed: each.digest for each in heard}
     changed = sum(digests[each.seed] != each.digest for each in heard_alone if each.seed in digests)
     report.add("jobs with other bytes in the crowd than alone", changed, at_most=0)

@@ -3,8 +3,10 @@
 import asyncio
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -31,6 +33,8 @@ from inkmill.worker.signing import Signer
 log = logging.getLogger(__name__)
 
 _VERSION = version("inkmill")
+# Hundreds of streams may wait for a slow store, and no new listener should wait behind them.
+_UPLOAD_THREADS = ThreadPoolExecutor(24, "upload")
 Result = TypeVar("Result")
 
 
@@ -57,6 +61,7 @@ class Attempt:
     def __init__(self, job: Job, services: Services) -> None:
         self.job = job
         self.standing = Standing.HELD
+        self.renewed_at = -math.inf  # the latest renewal that said it had begun
         self._backend = services.backend
         self._leases = services.leases
         self._store = services.store
@@ -189,13 +194,10 @@ class Attempt:
             self._passed_text = written
         if self._signer:
             artifact = await asyncio.to_thread(self._signer.sign, artifact, self.job.model)
-        store = self._store
         key = output_key(self.job.id, self.job.token, index, artifact.extension)
         digest = asyncio.get_running_loop().run_in_executor(None, hashlib.sha256, artifact.data)
         began = time.monotonic()
-        if not self._kept and not self.job.order.files:  # With inputs, the API has done so.
-            await self._use_store(partial(note_owner, store, self.job.owner, self.job.id))
-        await self._use_store(partial(store.put, key, artifact.data, artifact.content_type))
+        await self._use_store(partial(self._upload, key, artifact), _UPLOAD_THREADS)
         self._store_seconds += time.monotonic() - began
         output = Output(
             index=index,
@@ -213,10 +215,15 @@ class Attempt:
         share = min(1, kept_steps / max(work.steps_done, 1))
         if not await persist(partial(self._leases.keep, self.job, output, run, self.gpu_seconds, share)):
             with suppress(Unavailable):  # if this fails, the sweep finds it
-                await asyncio.to_thread(store.delete, [key])
+                await asyncio.to_thread(self._store.delete, [key])
             raise _Abandoned
         self._missing.remove(index)
         self._kept.append(output)
+
+    def _upload(self, key: str, artifact: Artifact) -> None:
+        if not self._kept and not self.job.order.files:  # With inputs, the API has done so.
+            note_owner(self._store, self.job.owner, self.job.id)
+        self._store.put(key, artifact.data, artifact.content_type)
 
     async def _place_outputs(self) -> None:
         """Copy the outputs to the destination. It comes last, so that a failed job changes nothing there."""
@@ -243,11 +250,11 @@ class Attempt:
 
         await persist(once)
 
-    async def _use_store(self, call: Callable[[], Result]) -> Result:
+    async def _use_store(self, call: Callable[[], Result], threads: Executor | None = None) -> Result:
         async def once() -> Result:
             if self.standing is Standing.LOST:
                 raise _Abandoned
-            return await asyncio.to_thread(call)
+            return await asyncio.get_running_loop().run_in_executor(threads, call)
 
         return await persist(once, self._store_patience_seconds)
 

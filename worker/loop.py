@@ -11,7 +11,7 @@ from inkmill.infra.errors import Unavailable
 from inkmill.infra.outages import repeat, wait_for
 from inkmill.infra.queue.fleet import WorkerState
 from inkmill.infra.queue.job import Priority
-from inkmill.infra.queue.leases import GuestRoom, Standing
+from inkmill.infra.queue.leases import GuestRoom, Progress, Standing
 from inkmill.worker.attempt import Attempt, Services
 from inkmill.worker.guests import Remainder, costs_ahead, guest_cost_limit
 
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _MOST_UPLOADING = 8  # With the store away, a worker stops at this many jobs, and leaves the rest to others.
 _MOST_WAITING = 2  # With more jobs that have not begun, a worker is short of memory, and takes no guest.
 _MOST_CLAIMS = 32  # in one trip to Redis
+_CLAIM_PAUSE_SECONDS = 5e-5  # for each job held: in a crowd, less than a step, at whose end new streams join
+_RENEWALS_PER_SECOND = 500  # of jobs that nobody watches, as long as each has one in every beat
 _HAND_BACK_SECONDS = 1.5  # the end of the grace period, kept for giving jobs back and exiting
 
 
@@ -133,6 +135,8 @@ class WorkLoop:
             self._found_empty = set(room)
             self._found_no_guest = guest is not None
         self._on_change()
+        # Each look for room goes through every job, and each of them asks for one as it comes and goes.
+        await asyncio.sleep(self.jobs * _CLAIM_PAUSE_SECONDS)
 
     async def _claim_some(self, count: int, room: Sequence[Priority], guest: GuestRoom | None) -> bool:
         """Returns whether there were that many."""
@@ -162,10 +166,7 @@ class WorkLoop:
         if not (attempts := list(self._attempts)):
             return
         try:
-            ahead = costs_ahead([attempt.remainder for attempt in attempts])
-            standings = await self._leases.renew(list(map(Attempt.progress, attempts, ahead)))
-            for attempt, standing in zip(attempts, standings, strict=True):
-                attempt.hear(standing)
+            standings = await self._renew_due(attempts)
         except Unavailable:
             raise
         except Exception:  # Each job that it went on to claim would lapse, and be charged for a crash.
@@ -175,6 +176,25 @@ class WorkLoop:
         watched = Standing.WATCHED in standings or Standing.PREVIEWED in standings
         pause = max(0.05 if watched else 0.2, min(len(attempts) / 1000, 0.4))
         await asyncio.sleep(min(pause, self._settings.beat_seconds / 2))
+
+    async def _renew_due(self, attempts: Sequence[Attempt]) -> list[Standing]:
+        """Of a few jobs, all are due. In a crowd, those that just go on take turns."""
+        now = time.monotonic()
+        stale = now - min(len(attempts) / _RENEWALS_PER_SECOND, self._settings.beat_seconds)
+        remainders = [attempt.remainder for attempt in attempts]
+        due: dict[Attempt, Progress] = {}
+        other_cost = 0.0
+        for attempt, remainder, ahead in zip(attempts, remainders, costs_ahead(remainders), strict=True):
+            if attempt.renewed_at <= stale or attempt.standing is not Standing.HELD:
+                due[attempt] = attempt.progress(ahead)
+            else:
+                other_cost += remainder.cost_left
+        standings = await self._leases.renew(list(due.values()), other_cost)
+        for (attempt, progress), standing in zip(due.items(), standings, strict=True):
+            attempt.hear(standing)
+            if progress.begun:
+                attempt.renewed_at = now
+        return standings
 
     async def _drain(self) -> None:
         self._draining = True
@@ -210,13 +230,13 @@ def _guest_room(attempts: Sequence[Attempt]) -> GuestRoom | None:
     highest = next(
         priority for priority in Priority if any(each.job.priority is priority for each in attempts)
     )
-    rivals = [each.remainder for each in attempts if each.urgent == (highest is Priority.HIGH)]
+    rivals = [each for each in attempts if each.urgent == (highest is Priority.HIGH)]
     waiting = sum(not each.begun for each in rivals)
     if waiting > _MOST_WAITING:
         return None
     return GuestRoom(
         priorities=[priority for priority in Priority if not highest.outranks(priority)],
-        cost_below=guest_cost_limit(_with_likely_guests(rivals)),
+        cost_below=guest_cost_limit(_with_likely_guests([each.remainder for each in rivals])),
         other_than=list({each.job.owner for each in attempts}),
     )
 
@@ -226,5 +246,5 @@ def _with_likely_guests(jobs: Sequence[Remainder]) -> list[Remainder]:
     marked: list[Remainder] = []
     for job in jobs:
         is_short = not job.begun and job.cost_left < guest_cost_limit(marked, job.owner)
-        marked.append(replace(job, guest=job.guest or is_short))
+        marked.append(replace(job, guest=True) if is_short else job)
     return marked

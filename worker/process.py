@@ -42,7 +42,7 @@ from inkmill.worker.signing import Signer, SigningLeases
 
 log = logging.getLogger(__name__)
 
-_THREADS = 24  # uploads that wait on the store must leave room for preparing and encoding
+_THREADS = 24  # reads that wait on the store must leave room for preparing and encoding
 
 
 def set_up_process(settings: Settings, state: Callable[[], WorkerState]) -> tuple[asyncio.Event, Probes]:

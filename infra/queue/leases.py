@@ -104,9 +104,13 @@ class Leases:
             raise
         return Job.model_validate_json(job) if job else None
 
-    async def renew(self, jobs: Sequence[Progress]) -> list[Standing]:
+    async def renew(self, jobs: Sequence[Progress], other_cost: float = 0) -> list[Standing]:
+        """`other_cost` is what is left of the worker's other jobs."""
         standings = await self._database.script(
-            "renew", jobs=[vars(job) for job in jobs], lease_seconds=self._lease_seconds
+            "renew",
+            jobs=[vars(job) for job in jobs],
+            other_cost=other_cost,
+            lease_seconds=self._lease_seconds,
         )
         return [Standing(standing) for standing in standings]
 

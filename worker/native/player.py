@@ -14,7 +14,7 @@ from inkmill.worker.live import LiveAudio, play
 from inkmill.worker.native.pacing import Pacing
 
 _LISTENER_SECONDS = 0.1  # between the first looks for one who comes after the job was submitted
-_LOOK_SECONDS = 0.02  # between looks for chunks that are due, while the device takes no step
+_LOOK_SECONDS = 0.05  # between looks for chunks that are due, while the device takes no step
 _MOST_AT_ONCE = 32  # Redis does nothing else while it takes them.
 
 

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Extend each lease and record its job's progress. The reply says how each job stands.
-local standings, cost_left, held = {}, 0, nil
+local standings, cost_left, held = {}, args.other_cost, nil
 for i, progress in ipairs(args.jobs) do
   meter(progress.token, progress.gpu_seconds)
   local job = load_held(progress)
