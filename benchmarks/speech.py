@@ -66,7 +66,7 @@ def floor_ms(tensors, groups):
 def accuracy(report, engine, exact):
     """How far each stage is from fp32, in the prompt's last keys and values, and in the sound."""
     speeches = [start(each, 0) for each in (engine, exact)]
-    rows = len(speeches[0].utterance.unread) + 1
+    rows = len(speeches[0].utterance.unread.ids)
     caches = [speech.utterance.past[0][:rows] for speech in speeches]
     exact.step(speeches[1:])
     speak(engine, speeches[:1])

@@ -28,7 +28,6 @@ from inkmill.pipeline.families.qwen3_tts.task import Speech, SpeechTask, positio
 from inkmill.pipeline.families.qwen3_tts.text import Template
 
 _VOCODER_BYTES = 2**23  # more than an utterance's share of the vocoder, at the published size
-_WARM_UP_WORDS = (8, 64, 1024)  # a text of each size has kernels of its own
 _SUSTAINED = 0.5  # of the warm-up's speed, once there are long caches, prompts and the host's work
 
 
@@ -50,23 +49,18 @@ class SpeechEngine(Engine):
     pace: float = 1.0
 
     def warm_up(self) -> None:
-        talker = self.frames.talker
-        with operation(talker.device, "Try again."):
+        with operation(self.frames.talker.device, "Try again."):
             if self.graphs:
                 self._warm_up_graphs()
-            rows = talker.embed_text([0] * 8)
+            prompt = Prompt([(0, 0)] * 8)
             sampling = Sampling(1, 50, 1, 50, 1)
-            self.frames(
-                [self.frames.open(Prompt(rows, rows[:1]), None, sampling, 1, np.random.default_rng(0))]
-            )
+            self.frames([self.frames.open(prompt, None, sampling, 1, np.random.default_rng(0))])
             self.pace = min(self.frames.seconds_for(1) for _ in range(2)) / FRAME_COST
 
     def _warm_up_graphs(self) -> None:
         """It also finds how many listeners this device can keep supplied."""
         codec = self.config.codec
         self.frames.record_graphs(self.token_budget)
-        for count in _WARM_UP_WORDS:
-            self.frames.talker.embed_text([0] * count)
         if self.cloner:
             for seconds in (1, 3):
                 self.cloner.study(np.zeros(seconds * codec.input_sample_rate, np.float32), False)
@@ -138,7 +132,7 @@ class SpeechEngine(Engine):
         if speech.lead_in:
             codes = upload(torch.tensor(speech.lead_in), talker.device)
             speech.recorded = Recorded(None, talker.codebooks(codes))
-        prompt = lay_out(self.config.model, talker, speech.scripts[0], speech.recorded)
+        prompt = lay_out(self.config.model, speech.scripts[0], speech.recorded)
         speech.utterance = self.frames.open(
             prompt, speech.recorded, speech.sampling, speech.tokens_left, speech.random
         )

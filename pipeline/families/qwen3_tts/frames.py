@@ -9,21 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from inkmill.pipeline.device.timeline import Moment, download
 from inkmill.pipeline.families.qwen3_tts.config import Config
+from inkmill.pipeline.families.qwen3_tts.prefill import PROMPT_ROWS, PromptReader
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
-from inkmill.pipeline.families.qwen3_tts.talker import Sampling, Talker
+from inkmill.pipeline.families.qwen3_tts.talker import NO_CODE, Sampling, Talker
 from inkmill.pipeline.kernels.decode.plain import DecodeKernels
 from inkmill.pipeline.kernels.graphs import Graph
 from inkmill.pipeline.kernels.pack import Places
 from inkmill.pipeline.networks.audio.vocoder import Vocoder
 
 _GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
-PROMPT_ROWS = 128  # that are read at once where there are no graphs
-_PIECE_ROWS = 16  # Graphs read prompts in pieces of this length, of any mix of utterances.
-_GRAPH_PIECES = (2, 4, 6, 8, 12, 16, 24, 32)
 _LEAST_FRAMES = 2  # before which the end code is barred
 
 
@@ -57,9 +54,9 @@ class Utterance:
     What each frame needs from the host is worked out beforehand, so that a step costs it almost nothing.
     """
 
-    unread: Tensor | None  # its prompt, until its first batch
-    # The talker's cache, the vocoder's, and a state of one row: the talker's next input, the text that is
-    # added to each later input, the first codes that it has said, and the vocoder's history.
+    unread: Prompt | None  # its prompt, until its first batch
+    # The talker's cache, the vocoder's, and a state of one row: the talker's next input, the first
+    # codes that it has said, and the vocoder's history.
     past: tuple[Tensor, Tensor, Tensor]
     tables: NDArray[np.int64]  # [frames, 3, 2]: the address of each of those, and the position in it
     dials: NDArray[np.float32]  # for each frame, a `Sampling` and a uniform random number for each code
@@ -89,12 +86,11 @@ class FrameMaker:
         self._width = config.talker.hidden_size
         self._vocabulary = config.talker.vocab_size
         self._graphs: dict[int, Graph[Tensor]] = {}
-        self._prefills: dict[int, Graph[Tensor]] = {}
-        blank = torch.zeros(1, self._width, dtype=talker.dtype, device=talker.device)
+        self._reader = PromptReader(talker)
+        # The text has all been read by the first frame, so each later input has this in its place.
+        self._no_text = talker.embed(torch.tensor([[[config.model.tts_pad_token_id, NO_CODE]]]))[0]
         # It fills a graph's spare rows, and never moves on.
-        self._filler = self.open(
-            Prompt(blank, blank), None, Sampling(0, 1, 0, 1, 1), 1, np.random.default_rng(0)
-        )
+        self._filler = self.open(Prompt([(0, 0)]), None, Sampling(0, 1, 0, 1, 1), 1, np.random.default_rng(0))
 
     def open(
         self,
@@ -104,14 +100,12 @@ class FrameMaker:
         frames: int,
         random: np.random.Generator,
     ) -> Utterance:
-        """The prompt's last row is the first frame's input. Nothing here waits for the device."""
-        unread, last = prompt.rows.split([len(prompt.rows) - 1, 1])
-        talker_cache = self.talker.stack.new_cache(len(unread) + max(frames, PROMPT_ROWS))
+        """Nothing here waits for the device."""
+        position = len(prompt.ids) - 1
+        talker_cache = self.talker.stack.new_cache(position + max(frames, PROMPT_ROWS))
         vocoder_cache = self.vocoder.new_cache()
         history_size = self.vocoder.history_size
-        state = functional.pad(
-            torch.cat([last, prompt.trailing], dim=1), (0, self._vocabulary + history_size)
-        )
+        state = talker_cache.new_zeros(1, self._width + self._vocabulary + history_size)
         played = 0
         if recorded and recorded.vocoder_cache is not None:
             assert recorded.frames is not None
@@ -125,7 +119,7 @@ class FrameMaker:
         dials[:, : len(sampling)] = sampling
         dials[:_LEAST_FRAMES, : len(sampling)] = sampling._replace(end_bias=-np.inf)
         dials[:, len(sampling) :] = random.random((frames, self._groups), dtype=np.float32)
-        return Utterance(unread, past, moves + Places.rows(past, [len(unread), played, 0]), dials)
+        return Utterance(prompt, past, moves + Places.rows(past, [position, played, 0]), dials)
 
     def record_graphs(self, largest_batch: int) -> None:
         """The largest come first, so that the others fit in their memory."""
@@ -136,13 +130,7 @@ class FrameMaker:
             fillers = [self._filler] * size
             dials, tables = (each.to(device) for each in _inputs(fillers))
             self._graphs[size] = Graph(partial(self._forward, fillers, dials, tables), (dials, tables), pool)
-        cache = self._filler.past[0]
-        for pieces in reversed(_GRAPH_PIECES):
-            rows = cache.new_zeros(pieces, _PIECE_ROWS, self._width)
-            places = Places.of([cache] * pieces, [0] * pieces)
-            self._prefills[pieces] = Graph(
-                partial(self.talker.stack, rows, places), (places.table, rows), pool
-            )
+        self._reader.record_graphs(self._filler.past[0], pool)
 
     def seconds_for(self, size: int) -> float:
         """How long a frame of so many utterances takes."""
@@ -166,42 +154,19 @@ class FrameMaker:
         return [place[0].frames[place[1]] if place else None for place in due]
 
     def _queue(self, utterances: Sequence[Utterance]) -> None:
-        self._read_prompts([each for each in utterances if each.unread is not None])
         for start in range(0, len(utterances), self._at_once):
             members = utterances[start : start + self._at_once]
+            if newcomers := [each for each in members if each.unread]:
+                self._read_prompts(newcomers)
             batch = self._make(members)
             for row, utterance in enumerate(members):
                 utterance.queued.append((batch, row))
 
     def _read_prompts(self, utterances: Sequence[Utterance]) -> None:
-        """Put the keys and values of their prompts into their caches."""
-        pieces = []
-        table = []
-        for utterance in utterances:
-            rows = utterance.unread
-            cache = utterance.past[0]
-            assert rows is not None
-            if self._prefills:
-                # No row attends to the zeros past the end, and frames overwrite their keys.
-                pieces.append(functional.pad(rows, (0, 0, 0, -len(rows) % _PIECE_ROWS)))
-                table += [[cache.data_ptr(), start] for start in range(0, len(rows), _PIECE_ROWS)]
-                continue
-            for start in range(0, len(rows), PROMPT_ROWS):
-                self.talker.stack(rows[None, start : start + PROMPT_ROWS], Places.of([cache], [start]))
-        if table:
-            self._read_pieces(torch.cat(pieces).view(-1, _PIECE_ROWS, self._width), table)
-        for utterance in utterances:
+        prompts = [(each.unread, each.past[0]) for each in utterances if each.unread]
+        for utterance, last_row in zip(utterances, self._reader(prompts), strict=True):
+            utterance.past[-1][0, : self._width] = last_row
             utterance.unread = None
-
-    def _read_pieces(self, pieces: Tensor, table: list[list[int]]) -> None:
-        most = _GRAPH_PIECES[-1]
-        for start in range(0, len(table), most):
-            entries = table[start : start + most]
-            size = min(size for size in _GRAPH_PIECES if size >= len(entries))
-            spare = Places.rows(self._filler.past[:1], [0]) * (size - len(entries))
-            graph = self._prefills[size]
-            graph.inputs[-1][: len(entries)] = pieces[start : start + most]
-            graph(torch.tensor(entries + spare).pin_memory())
 
     def _make(self, utterances: Sequence[Utterance]) -> _Batch:
         count = len(utterances)
@@ -219,13 +184,13 @@ class FrameMaker:
         pasts = zip(*(each.past for each in utterances), strict=True)
         positions = _inputs(utterances)[1][..., 1].tolist()
         talker_places, vocoder_places, states = map(Places, pasts, positions, tables)
-        sizes = [self._width, self._width, self._vocabulary, self.vocoder.history_size]
-        x, text, said, history = self._kernels.load_rows(states).split(sizes, dim=1)
+        sizes = [self._width, self._vocabulary, self.vocoder.history_size]
+        x, said, history = self._kernels.load_rows(states).split(sizes, dim=1)
         codes, health = self.talker.next_codes(x.contiguous()[:, None], talker_places, said, dials)
         samples, history = self.vocoder(codes[:, None], vocoder_places, history)
         said = said.scatter(1, codes[:, :1], 1)
-        x = text + self.talker.codebooks(codes)
-        self._kernels.store_rows(states, torch.cat([x, text, said, history], dim=1))
+        x = self._no_text + self.talker.codebooks(codes)
+        self._kernels.store_rows(states, torch.cat([x, said, history], dim=1))
         return torch.cat([codes.float(), health, samples], dim=1)
 
 

@@ -1,12 +1,11 @@
 """Lays out what the talker reads. Each row is the sum of a text vector and a code vector."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from inkmill.pipeline.families.qwen3_tts.config import ModelConfig
-from inkmill.pipeline.families.qwen3_tts.talker import Talker
+from inkmill.pipeline.families.qwen3_tts.talker import NO_CODE
 
 CONTROL_ROWS = 12  # the most rows that a prompt has beside its instructions, words and recorded frames
 
@@ -45,30 +44,32 @@ class Script:
 
 @dataclass(frozen=True)
 class Prompt:
-    rows: Tensor  # read before the first frame
-    trailing: Tensor  # one row, which is added to the input of each later frame
+    """What is read before the first frame. Its last row is that frame's input."""
+
+    ids: list[tuple[int, int]]  # each row's token and code
+    vectors: dict[int, Tensor] = field(default_factory=dict)  # of sound, added from each of these rows on
 
 
-def lay_out(config: ModelConfig, talker: Talker, script: Script, recorded: Recorded | None) -> Prompt:
+def lay_out(config: ModelConfig, script: Script, recorded: Recorded | None) -> Prompt:
     """All the words come first, and then the sound so far. Fed a word a frame, long speech speeds up."""
     codec = config.talker_config
-    marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
-    opening_ids = script.instructions + script.role
-    word_ids = script.transcript + script.words
-    embedded = talker.embed_text(marks + opening_ids + word_ids)
-    pad, begin, end, opening, words = embedded.split([1, 1, 1, len(opening_ids), len(word_ids)])
-    words = torch.cat([words, end])
-
+    pad = config.tts_pad_token_id
     tags = [codec.codec_nothink_id, codec.codec_think_bos_id, codec.codec_think_eos_id]
     if script.language is not None:
         tags = [codec.codec_think_id, codec.codec_think_bos_id, script.language, codec.codec_think_eos_id]
     if script.preset is not None:
         tags.append(script.preset)
-    controls = talker.embed_controls([*tags, codec.codec_pad_id, codec.codec_bos_id])
-    voice, code_pad, code_begin = controls.split([len(tags), 1, 1])
+    words = [config.tts_bos_token_id, *script.transcript, *script.words, config.tts_eos_token_id]
+
+    ids = [(token, NO_CODE) for token in script.instructions + script.role]
+    ids += [(pad, tag) for tag in tags]
+    vectors = {}
     if recorded and recorded.speaker is not None:
-        voice = torch.cat([voice, recorded.speaker[None]])
-    rows = [opening, voice + pad, code_pad + begin, words + code_pad, code_begin + pad]
+        vectors[len(ids)] = recorded.speaker[None]
+        ids.append((pad, NO_CODE))
+    ids += [(token, codec.codec_pad_id) for token in words]
+    ids.append((pad, codec.codec_bos_id))
     if recorded and recorded.frames is not None:
-        rows.append(recorded.frames + pad)
-    return Prompt(torch.cat(rows), pad)
+        vectors[len(ids)] = recorded.frames
+        ids += [(pad, NO_CODE)] * len(recorded.frames)
+    return Prompt(ids, vectors)

@@ -16,6 +16,7 @@ from inkmill.pipeline.networks.audio.codebooks import Codebooks, take_linear
 from inkmill.pipeline.networks.language.cached import CachedDecoder
 from inkmill.pipeline.weights.stored import Weights
 
+NO_CODE = -1
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary, of which it may only ever say the end code
 
 
@@ -67,6 +68,7 @@ class Talker:
             head = weights.take(f"{at}.lm_head.{group}.weight", predictor.vocab_size, predictor.hidden_size)
             self._predictor_heads.append(self._predictor.head(head, fp32=True))
         self.codebooks = Codebooks(tables)
+        self._first_codes = functional.pad(tables[0], (0, 0, 0, 1))  # The added row is that of NO_CODE.
         narrow = Linear(torch.eye(width, dtype=self.dtype, device=self.device))
         if predictor.hidden_size != width:
             narrow = take_linear(weights, f"{at}.small_to_mtp_projection", width, predictor.hidden_size)
@@ -82,14 +84,13 @@ class Talker:
         self._barred[-_CONTROL_CODES:] = -torch.inf
         self._barred[config.codec_eos_token_id] = 0
 
-    def embed_text(self, ids: list[int]) -> Tensor:
-        x = self._words[upload(torch.tensor([ids]), self.device)]
+    def embed(self, ids: Tensor) -> Tensor:
+        """From [sequences, rows, 2] on the host, a token and a code, to the sums of their vectors."""
+        tokens, codes = upload(ids, self.device).unbind(dim=-1)
+        x = self._words[tokens]
         for layer in self._text_layers:
             x = self._kernels.linear(x, layer)
-        return x[0]
-
-    def embed_controls(self, ids: list[int]) -> Tensor:
-        return self.codebooks.first[upload(torch.tensor(ids), self.device)]
+        return x + self._first_codes[codes]
 
     def next_codes(self, x: Tensor, places: Places, said: Tensor, dials: Tensor) -> tuple[Tensor, Tensor]:
         """One frame's codes for each sequence, and a number that is finite unless the model has failed.

@@ -16,8 +16,9 @@ from inkmill.pipeline.declared import refusal
 from inkmill.pipeline.engine import Artifact, Sample, Task
 from inkmill.pipeline.errors import GenerationError
 from inkmill.pipeline.families.qwen3_tts.config import Config
-from inkmill.pipeline.families.qwen3_tts.frames import PROMPT_ROWS, Utterance
+from inkmill.pipeline.families.qwen3_tts.frames import Utterance
 from inkmill.pipeline.families.qwen3_tts.parts import most_frames, split
+from inkmill.pipeline.families.qwen3_tts.prefill import PROMPT_ROWS
 from inkmill.pipeline.families.qwen3_tts.prompt import Recorded, Script
 from inkmill.pipeline.families.qwen3_tts.request import FRAME_COST, Qwen3TtsInput, check_task, preset_for
 from inkmill.pipeline.families.qwen3_tts.talker import Sampling

@@ -19,7 +19,6 @@ class Codebooks:
         sizes = torch.tensor([len(table) for table in tables], device=self._table.device)
         self._starts = sizes.cumsum(0) - sizes
         self._last_codes = sizes - 1
-        self.first = self._table[: len(tables[0])]
 
     def __call__(self, codes: Tensor) -> Tensor:
         """The sum of each frame's vectors. A code past the end of its table counts as the last."""

@@ -10,8 +10,9 @@ from harness.speech_checkpoint import SENTENCE, SMALL, make_checkpoint, stack
 from inkmill import pipeline
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import GenerationError, InputError, SetupError
-from inkmill.pipeline.families.qwen3_tts import loading
+from inkmill.pipeline.families.qwen3_tts import loading, prefill
 from inkmill.pipeline.families.qwen3_tts.model import Qwen3Tts
+from inkmill.pipeline.families.qwen3_tts.prompt import Prompt
 from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels
 
 
@@ -65,8 +66,11 @@ def test_the_next_frame_is_queued_before_the_host_reads_this_one_and_a_newcomer_
     assert (len(first.codes), len(second.codes)) == (3, 1)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="benchmarks.speech checks this on a GPU")
-def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(tmp_path, monkeypatch):
+@pytest.fixture
+def twins(tmp_path, monkeypatch):
+    """A tiny model with the plain kernels, and with the fused ones in Triton's interpreter."""
+    if torch.cuda.is_available():
+        pytest.skip("benchmarks.speech checks this on a GPU")
     tiny = stack(16, 16, 1, 2, 1, 16)
     vocoder = tiny | {"codebook_dim": 8, "latent_dim": 4, "decoder_dim": 8, "sliding_window": 3}
     size = SMALL | {"codes": 16, "groups": 3, "predictor": tiny}
@@ -74,7 +78,42 @@ def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(tmp_pa
     size["vocoder"] = vocoder | {"upsample_rates": [3], "upsampling_ratios": [2]}
     engine = load(make_checkpoint(tmp_path / "tiny", "custom_voice", size))
     monkeypatch.setattr(loading, "decode_kernels", lambda *_: FusedDecodeKernels())
-    fused = load(tmp_path / "tiny")
+    return engine, load(tmp_path / "tiny")
+
+
+class Replayed:
+    """Stands in for a CUDA graph: it runs its pass again, on the inputs that it was recorded with."""
+
+    def __init__(self, forward, inputs, _pool):
+        self._forward = forward
+        self.inputs = inputs
+
+    def __call__(self, *inputs):
+        for recorded, new in zip(self.inputs, inputs, strict=False):
+            recorded.copy_(new)
+        return self._forward()
+
+
+@torch.inference_mode()
+def test_prompts_that_are_read_together_in_pieces_fill_their_caches_as_they_would_alone(twins, monkeypatch):
+    plain, fused = (engine.frames.talker for engine in twins)
+    monkeypatch.setattr(prefill, "Graph", Replayed)
+    monkeypatch.setattr(prefill, "_GRAPH_PIECES", (2,))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    sound = torch.randn(3, 16, generator=torch.Generator().manual_seed(0))
+    prompts = [Prompt([(7, 1)] * 3), Prompt([(row, row % 4 - 1) for row in range(18)], {15: sound})]
+    together = prefill.PromptReader(fused)
+    together.record_graphs(fused.stack.new_cache(16), None)
+    caches = [fused.stack.new_cache(32) for _ in prompts]
+    last_rows = together(list(zip(prompts, caches, strict=True)))
+    for prompt, cache, last_row in zip(prompts, caches, last_rows, strict=True):
+        alone = plain.stack.new_cache(len(prompt.ids))
+        [wanted] = prefill.PromptReader(plain)([(prompt, alone)])
+        torch.testing.assert_close((cache[: len(alone)], last_row), (alone, wanted), atol=1e-4, rtol=1e-4)
+
+
+def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(twins):
+    engine, fused = twins
     fused.frames.runs_ahead = False
     # The interpreter is slow, so it is given streams that the plain kernels have begun.
     speeches = [start(engine, seed=seed, prompt="The sea" * seed) for seed in (1, 2)]
