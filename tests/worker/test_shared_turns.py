@@ -1,7 +1,7 @@
 from inkmill.infra.queue.job import Priority
 from inkmill.pipeline.engine import Task
 from inkmill.worker.native.ticket import Ticket
-from inkmill.worker.shared.turns import Entry, Turns
+from inkmill.worker.shared.turns import Entry, Interlude, Turns
 
 
 def job(model, since=0, **ticket):
@@ -39,3 +39,15 @@ def test_keys_share_the_steps_equally_however_many_models_each_uses():
         steps.append(dealer.next_step(running))
         dealer.charge([owners[steps[-1]]], 1, running)
     assert (steps.count("a"), steps.count("c")) == (10, 10)
+
+
+def test_speech_gets_as_long_as_a_pictures_step_and_more_for_a_listener_who_would_run_dry():
+    def frames_after_a_step(lead_seconds):
+        interlude, frames = Interlude(step_seconds=1), 0
+        while interlude.goes_on(lead_seconds):
+            interlude.charge(0.25)
+            frames += 1
+        return frames
+
+    assert frames_after_a_step(lead_seconds=5) == 1 + 4
+    assert frames_after_a_step(lead_seconds=1) == 1 + 16

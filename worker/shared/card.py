@@ -15,7 +15,7 @@ from inkmill.pipeline.engine import Engine, EngineOptions
 from inkmill.pipeline.errors import DeviceFault, SetupError
 from inkmill.pipeline.family import NativeModel
 from inkmill.worker.native.ticket import Ticket
-from inkmill.worker.shared.turns import Entry, Turns
+from inkmill.worker.shared.turns import Entry, Interlude, Turns
 
 if TYPE_CHECKING:
     from inkmill.pipeline.device.arena import Arena
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 CACHES_SHARE = 1 / 24  # of a GPU, for all the models' caches together
 _USUAL_JOB_BYTES = 2**30
 _LINGER_SECONDS = 0.05  # The next job of the model that is in place may be on its way from the queue.
-_LEAST_LISTENING_SECONDS = 0.05
 _SMALLER = "Try --offload, --precision int8 or a larger --memory-gib."
 
 
@@ -52,8 +51,7 @@ class Card:
         self._waiting: tuple[Entry, ...] = ()  # replaced under `_wake`
         self._running: list[Entry] = []
         self._caches_bytes = 0
-        self._listening_seconds = 0.0  # what speech may still take before the next picture's step
-        self._spoke_last = False
+        self._interlude = Interlude()
 
     def load(self, models: Sequence[tuple[NativeModel, EngineOptions]]) -> dict[str, str]:
         """Load and warm each model. Gives the cause for each that failed."""
@@ -173,19 +171,18 @@ class Card:
         runner.take(entry.ticket)
 
     def _step(self) -> None:
-        """Speech gets as long between two of a picture's steps as a step took, and so stays far ahead."""
         speaking = [entry for entry in self._running if self.seats[entry.model].engine.streams]
         drawing = [entry for entry in self._running if not self.seats[entry.model].engine.streams]
-        speaks = bool(speaking) and (not drawing or self._listening_seconds > 0)
-        runner = self._runner(self._turns.next_step(speaking if speaks else drawing))
         began = time.monotonic()
-        owners = runner.advance()
+        speaks = bool(speaking)
+        if speaking and drawing:
+            speaks = self._interlude.goes_on(min(entry.ticket.runs_dry_at for entry in speaking) - began)
+        owners = self._runner(self._turns.next_step(speaking if speaks else drawing)).advance()
         seconds = time.monotonic() - began
         if not speaks:
-            self._listening_seconds = max(seconds, _LEAST_LISTENING_SECONDS)
-        elif self._spoke_last and drawing:  # The first step has also waited for the end of the picture's.
-            self._listening_seconds -= seconds
-        self._spoke_last = speaks
+            self._interlude = Interlude(seconds)
+        elif drawing:
+            self._interlude.charge(seconds)
         self._turns.charge(owners, seconds, [*self._running, *self._waiting])
         self._running = [entry for entry in self._running if not entry.ticket.removed]
 

@@ -7,6 +7,9 @@ from inkmill.infra.queue.job import Priority
 from inkmill.worker.native.ticket import Ticket
 
 _RANKS = {priority: rank for rank, priority in enumerate(Priority)}
+_LEAST_STEP_SECONDS = 0.05
+_MARGIN_SECONDS = 0.2  # for a picture's decoding, and for a chunk's way to its listener
+_LONGEST_INTERLUDE = 4  # in a picture's steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,3 +82,22 @@ class Turns:
         if spent is None:
             spent = min(self._spent.values(), default=0)
         return _RANKS[entry.ticket.priority], spent, entry.since
+
+
+class Interlude:
+    """The time that speech gets after one of a picture's steps."""
+
+    def __init__(self, step_seconds: float = 0.0) -> None:
+        self._step_seconds = max(step_seconds, _LEAST_STEP_SECONDS)
+        self._seconds: float | None = None
+
+    def charge(self, seconds: float) -> None:
+        """The first frame is free, since it has also waited for the end of the picture's step."""
+        self._seconds = 0 if self._seconds is None else self._seconds + seconds
+
+    def goes_on(self, lead_seconds: float) -> bool:
+        """It lasts as long as the step, and longer while a listener would run dry during the next one."""
+        steps = 1
+        if lead_seconds < self._step_seconds + _MARGIN_SECONDS:
+            steps = _LONGEST_INTERLUDE
+        return (self._seconds or 0) < steps * self._step_seconds
