@@ -1,4 +1,4 @@
-"""Erases a job, a group, a voice, or all that a key owns."""
+"""Erases a job, a group, a kept file, or all that a key owns."""
 
 import asyncio
 import logging
@@ -8,9 +8,9 @@ from itertools import islice
 
 from inkmill.api.submit.dependents import Dependents
 from inkmill.infra.accounts.api_keys import Keyring
-from inkmill.infra.accounts.journal import Journal
+from inkmill.infra.accounts.journal import Journal, digest_of
 from inkmill.infra.accounts.loras import KeptLoras
-from inkmill.infra.accounts.uploads import Uploads
+from inkmill.infra.accounts.uploads import Upload, Uploads
 from inkmill.infra.accounts.voices import Voice, Voices
 from inkmill.infra.queue.groups import Group, Groups
 from inkmill.infra.queue.jobs import JobQueue
@@ -54,12 +54,37 @@ class Eraser:
             await asyncio.gather(*(self.erase_job(job.id, destinations=destinations) for job in jobs))
             if cursor is None:
                 break
+        await self.journal.note_deleted(group.owner, group)
         await self.groups.erase(group)
         await self._ask_for_scrub("erased_job")
 
     async def erase_voice(self, owner: str, voice: Voice) -> None:
+        await self.journal.note_deleted(owner, voice)
         await self.voices.erase(owner, voice)
         await self._ask_for_scrub("erased_job")
+
+    async def erase_upload(self, owner: str, upload: Upload) -> None:
+        await self.journal.note_deleted(owner, upload)
+        await self.uploads.erase(owner, upload.id)
+        await self._ask_for_scrub("erased_job")
+
+    async def erase_lora(self, owner: str, name: str) -> None:
+        for lora in (await self.loras.all(owner, name)).values():
+            await self.journal.note_deleted(owner, lora)
+        await self.loras.erase(owner, name)
+
+    async def delete_again(self, owner: str, digests: set[str]) -> None:
+        """Erase what the journal has as deleted, and a restored Redis has again."""
+        for upload in await self.uploads.all(owner):
+            if digest_of(upload) in digests:
+                await self.erase_upload(owner, upload)
+        for voice in await self.voices.all(owner):
+            if digest_of(voice) in digests:
+                await self.erase_voice(owner, voice)
+        for group in await self.groups.all(owner):
+            if digest_of(group) in digests:
+                await self.erase_group(group)
+        await self.loras.release_missing(owner)
 
     async def erase_owner(self, owner: str) -> None:
         """Erase all of a revoked key's jobs, groups and files. Its usage stays. It is safe to repeat."""

@@ -27,3 +27,5 @@ async def _replay(service: Service) -> None:
         await service.eraser.erase_owner(owner)
     async for job in service.journal.revived_jobs():
         await service.eraser.erase_job(job.id)
+    for owner, digests in (await service.journal.deletions()).items():
+        await service.eraser.delete_again(owner, digests)

@@ -28,9 +28,10 @@ _SWEPT = (
     layout.VOICES,
     layout.OWNERS,
     layout.ERASURES,
+    layout.DELETIONS,
     layout.PROBES,
 )
-# A job's erasure is remembered for this long after the job would have expired.
+# An erasure is remembered for this long beyond a job's retention.
 _OLDEST_BACKUP_SECONDS = 30 * 86_400
 
 
@@ -91,7 +92,7 @@ class Retention:
             return list(files)
         if folder == layout.OWNERS:
             return await self._idle_notes([file for file in files if self._age(file) > self._image_seconds])
-        if folder == layout.ERASURES:
+        if folder in (layout.ERASURES, layout.DELETIONS):
             return [file for file in files if self._age(file) > self._job_seconds + _OLDEST_BACKUP_SECONDS]
         if folder in (layout.UPLOADS, layout.VOICES):
             find = self._service.uploads.get if folder == layout.UPLOADS else self._service.voices.find

@@ -117,8 +117,8 @@ async def keep_upload(request: Request, caller: Caller, param: str, beside: Coll
 async def delete_file(request: Request, file_id: str) -> Response:
     """Jobs that were submitted with it keep their own copies."""
     caller = await authenticate(request)
-    await find_upload(request, caller, file_id)
-    await service_of(request).uploads.erase(caller.owner, file_id)
+    upload = await find_upload(request, caller, file_id)
+    await service_of(request).eraser.erase_upload(caller.owner, upload)
     return Response(status_code=204)
 
 

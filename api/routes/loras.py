@@ -74,10 +74,10 @@ async def list_loras(request: Request) -> Response:
 async def delete_lora(request: Request, name: str) -> None:
     """A job that asked for it and has not begun will fail."""
     caller = await authenticate(request)
-    kept = service_of(request).kept_loras
-    found = await kept.all(caller.owner, name)
+    service = service_of(request)
+    found = await service.kept_loras.all(caller.owner, name)
     if NAME.fullmatch(name):  # Even with no whole file, an API that died may have left a part of one.
-        await kept.erase(caller.owner, name)
+        await service.eraser.erase_lora(caller.owner, name)
     if not found:
         raise NotFound(f"You have no LoRA {shown(name)}.", param="name", code="unknown_lora")
 

@@ -7,6 +7,10 @@ from collections.abc import AsyncIterator
 from itertools import islice
 
 from inkmill.infra.accounts.api_keys import ApiKey, Keyring
+from inkmill.infra.accounts.loras import KeptLora
+from inkmill.infra.accounts.uploads import Upload
+from inkmill.infra.accounts.voices import Voice
+from inkmill.infra.queue.groups import Group
 from inkmill.infra.queue.job import Job
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
@@ -14,6 +18,7 @@ from inkmill.infra.redis.keyspace import EVERYONE, Key
 from inkmill.infra.store import Store, layout
 
 _PAGE = 200
+Owned = Upload | Voice | KeptLora | Group
 
 
 class Journal:
@@ -41,6 +46,17 @@ class Journal:
 
     async def note_erased_job(self, job: Job) -> None:
         await self._note(_erasure_of(job))
+
+    async def note_deleted(self, owner: str, owned: Owned) -> None:
+        await self._note(f"{layout.DELETIONS}{owner}/{digest_of(owned)}")
+
+    async def deletions(self) -> dict[str, set[str]]:
+        """For each owner, the `digest_of` all that it has deleted."""
+        digests = defaultdict(set)
+        for file in await asyncio.to_thread(list, self._store.scan(layout.DELETIONS)):
+            owner, _, digest = file.key.removeprefix(layout.DELETIONS).partition("/")
+            digests[owner].add(digest)
+        return digests
 
     async def replay_keys(self) -> list[str]:
         """Revoke and rotate again what Redis has forgotten. Returns the keys that must be erased again."""
@@ -82,6 +98,12 @@ class Journal:
 
     async def _note(self, key: str, text: str = "") -> None:
         await asyncio.to_thread(self._store.put, key, text.encode(), "application/octet-stream")
+
+
+def digest_of(owned: Owned) -> str:
+    """It holds none of the owner's words, and differs for whatever later takes the same name."""
+    identity = f"{owned.name}\n{owned.created}" if isinstance(owned, Group) else owned.key
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 def _erasure_of(job: Job) -> str:

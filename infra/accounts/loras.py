@@ -74,6 +74,12 @@ class KeptLoras:
         for name in {file.key.split("/")[2] for file in files}:
             await self.erase(owner, name)
 
+    async def release_missing(self, owner: str) -> None:
+        """Stop counting adapters that the store does not have, as a restored Redis may."""
+        counted = {name for name in await self._storage.names(owner) if name.startswith("lora:")}
+        for name in counted - {f"lora:{name}" for name in await self.all(owner)}:
+            await self._storage.release(owner, name)
+
     async def _settle(self, owner: str, name: str) -> None:
         """Keep and count only the latest whole file, since uploads may fail, or race with each other."""
         versions = await asyncio.to_thread(_versions, self._store, owner, name)

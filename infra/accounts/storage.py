@@ -5,6 +5,7 @@ import asyncio
 from inkmill.infra.errors import KeyRevoked
 from inkmill.infra.queue.quota import storage_refusal
 from inkmill.infra.redis.database import Database
+from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store
 
 
@@ -27,6 +28,9 @@ class Storage:
     async def release(self, owner: str, name: str) -> None:
         """Call it once the file is deleted, or could not be written."""
         await self._database.script("release_storage", owner=owner, name=name)
+
+    async def names(self, owner: str) -> list[str]:
+        return list(await self._database.command("HKEYS", Key.STORED(owner)))
 
     async def recount(self, owner: str, name: str, size: int) -> None:
         """Count a file that is already stored, whatever the limit. Raises KeyRevoked."""

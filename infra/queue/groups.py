@@ -31,6 +31,10 @@ class Groups:
     async def get(self, owner: str, name: str) -> Group | None:
         return _read(await self._database.script("get_group", scope=scope(owner, name)))
 
+    async def all(self, owner: str) -> list[Group]:
+        names = await self._database.command("SMEMBERS", Key.OWNED_GROUPS(owner))
+        return [group for name in names if (group := await self.get(owner, name))]
+
     async def close(self, group: Group, webhook: str | None, receiver: str | None) -> Group | None:
         """A group that is closed already stays as it is."""
         return _read(

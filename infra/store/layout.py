@@ -21,6 +21,7 @@ OWNERS = "owners/"
 HOLDERS = "holders/"
 KEY_EVENTS = "journal/keys/"
 ERASURES = "journal/jobs/"
+DELETIONS = "journal/deleted/"
 
 _OWNER = "(operator|[0-9a-f]{10})"
 _OURS = re.compile(
@@ -30,6 +31,7 @@ _OURS = re.compile(
     rf"|{VOICES}{_OWNER}/voice_[0-9a-f]{{28}}"
     rf"|{OWNERS}{_OWNER}/{ID_PATTERN.pattern}"
     rf"|{ERASURES}[0-9]+-[0-9a-f]{{16}}"
+    rf"|{DELETIONS}{_OWNER}/[0-9a-f]{{32}}"
 )
 
 

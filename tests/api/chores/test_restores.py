@@ -1,14 +1,31 @@
 import shutil
 
+from harness.sounds import wav
 from harness.waiting import until
+from tests.api.routes.test_loras import adapter
 
 
-def test_a_restored_backup_revives_no_secret_no_erased_job_and_no_replaced_file(cluster, tmp_path):
+def test_a_restored_backup_revives_no_secret_nothing_erased_and_no_replaced_file(cluster, tmp_path):
     def new_key():
         secret = cluster.create_key()
         return cluster.client(secret), f"/v1/keys/{secret.split('_')[1]}"
 
+    def keep(name):
+        """Returns the paths that delete what it has kept."""
+        upload = keeper.post("/v1/files", files={"file": (name, b"words")}).json()
+        sample = {"audio_sample": wav(1, seconds=2)}
+        keeper.post("/v1/audio/voices", data={"name": name}, files=sample).raise_for_status()
+        keeper.put(f"/v1/loras/{name}", content=adapter()).raise_for_status()
+        return [f"/v1/files/{upload['id']}", f"/v1/audio/voices/{name}", f"/v1/loras/{name}"]
+
+    def kept_bytes():
+        return cluster.redis.client.hget(f"inkmill:2:stored:{keeper_path.rpartition('/')[2]}", "files")
+
     cluster.start_api()
+    keeper, keeper_path = new_key()
+    deleted = keep("deleted")
+    spared_upload = keep("spared")[0]
+    cluster.submit(http=keeper, group="lot")
     (erased, erased_path), (rotated, rotated_path), (revoked, revoked_path) = (new_key() for _ in range(3))
     cluster.submit(http=erased)
     secret_job = cluster.submit()
@@ -17,6 +34,9 @@ def test_a_restored_backup_revives_no_secret_no_erased_job_and_no_replaced_file(
     shutil.copytree(cluster.redis.folder, tmp_path / "backup")
     cluster.redis.resume()
 
+    for path in (*deleted, "/v1/groups/lot"):
+        keeper.delete(path).raise_for_status()
+    spared_bytes = kept_bytes()
     cluster.cancel(draft)
     worker = cluster.start_worker()
     final = cluster.finish(cluster.submit(destination="final.png", seed=2))
@@ -37,6 +57,10 @@ def test_a_restored_backup_revives_no_secret_no_erased_job_and_no_replaced_file(
     assert [http.get("/v1/me").status_code for http in (erased, rotated, revoked)] == [401] * 3
     assert cluster.client(new_secret).get("/v1/me").status_code == 200
     assert [job["id"] for job in cluster.http.get("/v1/jobs?owner=*").json()["data"]] == [draft["id"]]
+    found = [keeper.get(path).status_code for path in (deleted[0], "/v1/groups/lot", spared_upload)]
+    voices = keeper.get("/v1/audio/voices").json()["uploaded_voices"]
+    assert (found, [voice["name"] for voice in voices]) == ([404, 404, 200], ["spared"])
+    assert kept_bytes() == spared_bytes
     cluster.start_worker()
     cluster.finish(draft)
     assert cluster.read(final["output"][0]) == picture
