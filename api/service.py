@@ -72,7 +72,7 @@ class Service:
         )
         self.dependents = Dependents(self.queue, store, planner, self.models)
         self.journal = Journal(database, store, self.queue)
-        destinations = Destinations(database, store)
+        destinations = Destinations(database, store, self.queue)
         self.eraser = Eraser(
             self.queue,
             self.dependents,

@@ -122,7 +122,7 @@ class Worker:
             backend=await self._load(leases),
             leases=leases,
             store=self._store,
-            destinations=Destinations(self._database, self._store),
+            destinations=Destinations(self._database, self._store, JobQueue(self._database, settings)),
             moderator=Moderator(self._database, settings),
             settings=settings,
             signer=signer,

@@ -5,6 +5,8 @@ A note in the store does too, because Redis forgets with the job, or with a rest
 A worker stages copies under names of its own, and Redis decides which of them go into place. Before a move,
 the worker deletes every copy that was staged earlier for that destination. So a worker that wakes up late
 has nothing left to move.
+
+A name that was asked for goes before one that was derived, whose file then moves aside to a free name.
 """
 
 import asyncio
@@ -12,9 +14,11 @@ import hashlib
 import json
 from collections.abc import Sequence
 from itertools import count
+from typing import TypedDict
 
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.queue.job import Job, Output
+from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store, layout
@@ -26,9 +30,24 @@ class OutputMissing(Exception):
     """The store has lost an output that it had taken."""
 
 
+class _Holder(TypedDict):
+    job: str
+    serial: str
+    index: int
+
+
+class _File(TypedDict):
+    key: str
+    staged: str
+    digest: str
+    noted: str
+    holder: _Holder
+
+
 class Destinations:
-    def __init__(self, database: Database, store: Store) -> None:
+    def __init__(self, database: Database, store: Store, queue: JobQueue) -> None:
         self._database = database
+        self._queue = queue
         self._store = store
 
     async def place(self, job: Job, outputs: Sequence[Output]) -> bool:
@@ -36,11 +55,19 @@ class Destinations:
         files = []
         for output in sorted(outputs, key=lambda output: output.index):
             key = await self._choose_key(job, output.index)
-            await asyncio.to_thread(self._store.check_name, key)
-            staged = await asyncio.to_thread(self._stage, job, output)
-            digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-            files.append({"key": key, "staged": staged, "digest": digest, "noted": await self._noted(key)})
-        verdict = await self._database.script("reserve_destinations", id=job.id, token=job.token, files=files)
+            data = await asyncio.to_thread(self._store.get, output.key)
+            if data is None:
+                raise OutputMissing
+            holder = _Holder(job=job.id, serial=str(job.serial), index=output.index)
+            staged = layout.output_key(job.id, job.token, output.index, "staged")
+            files.append(await self._stage(key, staged, data, output.content_type, holder))
+        held = await self._database.command("HGET", Key.HOLDERS(job.owner), files[0]["key"])
+        aside = await self._stage_aside(job, files[0], held, outputs[0].content_type)
+        verdict = await self._database.script(
+            "reserve_destinations", id=job.id, token=job.token, files=files, held=held, aside=aside
+        )
+        if aside:
+            files.insert(0, aside)
         if verdict == "again":
             cause = "Another job has just taken it, or its file is being erased."
             raise Unavailable("A destination is in use.", code="destination_busy", cause=cause)
@@ -72,20 +99,53 @@ class Destinations:
 
     async def _was_named(self, owner: str, key: str) -> bool:
         """Whether someone asked for this very name. A file with no known holder counts as such."""
-        holder = await self._database.command("HGET", Key.HOLDERS(owner), key)
-        if holder := holder or await self._noted(key):
-            return bool(json.loads(holder)["index"] == 0)
+        if holder := await self._holder(owner, key):
+            return holder["index"] == 0
         return await asyncio.to_thread(self._store.exists, key)
 
-    def _stage(self, job: Job, output: Output) -> str:
-        data = self._store.get(output.key)
+    async def _holder(self, owner: str, key: str) -> _Holder | None:
+        text = await self._database.command("HGET", Key.HOLDERS(owner), key) or await self._noted(key)
+        return _read_holder(text) if text else None
+
+    async def _stage(self, key: str, staged: str, data: bytes, content_type: str, holder: _Holder) -> _File:
+        await asyncio.to_thread(self._store.check_name, key)
+        await asyncio.to_thread(self._store.put, staged, data, content_type)
+        await asyncio.to_thread(
+            self._store.put, staged + _NOTE, json.dumps(holder).encode(), "application/json"
+        )
+        digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+        return _File(key=key, staged=staged, digest=digest, noted=await self._noted(key), holder=holder)
+
+    async def _stage_aside(self, job: Job, first: _File, held: str | None, content_type: str) -> _File | None:
+        """If an output has `first`'s name only by derivation, stage it for a free name."""
+        known = [_read_holder(text) for text in (held, first["noted"]) if text]
+        derived = [holder for holder in known if holder["index"]]
+        if not derived:
+            return None
+        holder = max(derived, key=lambda holder: int(holder["serial"]))
+        data = await self._held_file(first["key"], holder)
         if data is None:
-            raise OutputMissing
-        staged = layout.output_key(job.id, job.token, output.index, "staged")
-        self._store.put(staged, data, output.content_type)
-        holder = {"job": job.id, "serial": str(job.serial), "index": output.index}
-        self._store.put(staged + _NOTE, json.dumps(holder).encode(), "application/json")
-        return staged
+            return None
+        for taken in count(1):
+            key = layout.aside_key(first["key"], taken)
+            if other := await self._holder(job.owner, key):
+                if other == holder:  # An earlier attempt began to move it there.
+                    break
+            elif not await asyncio.to_thread(self._store.exists, key):
+                break
+        staged = layout.output_key(job.id, job.token, 0, "aside")
+        return await self._stage(key, staged, data, content_type, holder)
+
+    async def _held_file(self, key: str, holder: _Holder) -> bytes | None:
+        """A job's own file comes first, because its copy may not be in place yet."""
+        job = await self._queue.get(holder["job"])
+        if job and str(job.serial) == holder["serial"]:
+            own = next(output.key for output in job.outputs if output.index == holder["index"])
+            if data := await asyncio.to_thread(self._store.get, own):
+                return data
+        data = await asyncio.to_thread(self._store.get, key)
+        noted = await self._noted(key)  # A note moves before its file, so it is read after it.
+        return data if not noted or _read_holder(noted) == holder else None
 
     def _move(self, staged: str, key: str, earlier: Sequence[str]) -> None:
         """The note goes first, so that no file is in place without one."""
@@ -104,6 +164,11 @@ class Destinations:
             digest.update(piece)
         if digest.hexdigest() == output.sha256:
             self._store.delete([key, layout.holder_note_key(key)])
+
+
+def _read_holder(text: str) -> _Holder:
+    fields = json.loads(text)
+    return _Holder(job=fields["job"], serial=str(fields["serial"]), index=fields["index"])
 
 
 def _with_notes(staged: Sequence[str]) -> list[str]:

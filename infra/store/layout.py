@@ -70,6 +70,12 @@ def destination_key(owner: str, destination: str, index: int, taken: int = 0) ->
     return f"{DESTINATIONS}{owner}/{name}"
 
 
+def aside_key(key: str, taken: int) -> str:
+    """Where the derived `b-2.png` goes when a job asks for that name: `b-2_1.png`, or the next."""
+    stem, _, extension = key.rpartition(".")
+    return f"{stem}_{taken}.{extension}"
+
+
 def owner_note_key(owner: str, job_id: str) -> str:
     """An empty file that says whose job's files these are, in case Redis no longer knows."""
     return f"{OWNERS}{owner}/{job_id}"

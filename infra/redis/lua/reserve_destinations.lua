@@ -1,6 +1,8 @@
 #!lua flags=allow-oom
 -- Decide which of a job's staged `args.files` go to their destinations. From here on, it cannot be canceled.
 -- For each file, returns false or the staged files that the caller must delete before it moves its own.
+-- `args.held` is the first file's holder as the caller saw it. `args.aside` is that holder's file under a new name,
+-- and its answer comes first.
 local job = load_held(args)
 if not job then return 'lost' end
 
@@ -19,7 +21,34 @@ for i, file in ipairs(args.files) do
   if held[i] and held[i].index == 0 and i > 1 and not job.placed then return 'again' end
 end
 
+local aside = args.aside
+if held[1] and held[1].index > 0 and redis.call('HGET', holders, args.files[1].key) ~= (args.held or false) then
+  return 'again'
+end
+local rival = aside and cjson.decode(redis.call('HGET', holders, aside.key) or 'false')
+if rival and rival.serial ~= aside.holder.serial then return 'again' end
+
+-- Returns the copies that were staged for this destination before.
+local function stage(file)
+  local staged = key.staged(file.digest)
+  redis.call('ZREM', staged, file.staged)
+  local before = redis.call('ZRANGE', staged, 0, -1)
+  redis.call('ZADD', staged, now, file.staged)
+  redis.call('EXPIRE', staged, 7 * 86400) -- by then the sweep has removed what a crash left
+  return before
+end
+
+local function move_aside(holder)
+  local owner = load(holder.job)
+  if not owner or owner.serial ~= holder.serial or not owner.placed then return end
+  local placed = cjson.decode(owner.placed)
+  placed[holder.index + 1] = aside.key
+  save(owner, { placed = cjson.encode(placed) })
+  redis.call('HSET', holders, aside.key, cjson.encode(holder))
+end
+
 local function displace(holder)
+  if aside and holder.serial == aside.holder.serial and holder.index == aside.holder.index then return end
   local loser = load(holder.job)
   if not loser or loser.serial ~= holder.serial then return end
   local displaced = cjson.decode(loser.displaced or '[]')
@@ -29,19 +58,19 @@ end
 
 local placed, earlier = {}, {}
 for i, file in ipairs(args.files) do
-  local holder = { job = job.id, serial = job.serial, index = i - 1 }
+  local holder = file.holder
   placed[i], earlier[i] = file.key, false
   if held[i] and not beats(holder, held[i]) then
     displace(holder)
   else
     if held[i] and held[i].serial ~= job.serial then displace(held[i]) end
     redis.call('HSET', holders, file.key, cjson.encode(holder))
-    local staged = key.staged(file.digest)
-    redis.call('ZREM', staged, file.staged)
-    earlier[i] = redis.call('ZRANGE', staged, 0, -1)
-    redis.call('ZADD', staged, now, file.staged)
-    redis.call('EXPIRE', staged, 7 * 86400) -- by then the sweep has removed what a crash left
+    earlier[i] = stage(file)
   end
+end
+if aside then
+  move_aside(aside.holder)
+  table.insert(earlier, 1, stage(aside))
 end
 save(job, { placed = cjson.encode(placed) })
 redis.call('ZREM', key.deadlines(), job.id)

@@ -63,6 +63,30 @@ def test_a_derived_name_replaces_only_a_derived_one(service, customer):
     assert service.read(named["output"][0]) == service.download(named)
 
 
+@pytest.mark.parametrize("is_erased", [False, True])
+def test_a_derived_file_moves_aside_for_a_job_that_asks_for_its_name(service, customer, is_erased):
+    def made(destination, **more):
+        return service.finish(service.submit(http=customer, destination=destination, **more))
+
+    folder = f"destinations/{customer.owner}/"
+    pair, bystander = made("m.png", n=2), made("m-2_1.png")
+    second = service.download(pair, 1)
+    if is_erased:
+        customer.delete(f"/v1/jobs/{pair['id']}").raise_for_status()
+    for _ in range(2):
+        named = made("m-2.png")
+    assert service.stored(folder) == [f"{folder}m{end}.png" for end in ("-2", "-2_1", "-2_2", "")]
+    assert [service.read(job["output"][0]) for job in (named, bystander)] == [
+        service.download(job) for job in (named, bystander)
+    ]
+    moved = {"key": pair["output"][1]["key"].replace("m-2", "m-2_2")}
+    assert service.read(moved) == second
+    if not is_erased:
+        assert service.get(pair)["output"][1]["key"] == moved["key"]
+        customer.delete(f"/v1/jobs/{pair['id']}?destinations=true").raise_for_status()
+        assert service.stored(folder) == [f"{folder}m-2.png", f"{folder}m-2_1.png"]
+
+
 def test_erasing_removes_only_the_destinations_that_still_hold_the_jobs_files(service, customer):
     def made(destination, **more):
         return service.finish(service.submit(http=customer, destination=destination, seed=1, **more))

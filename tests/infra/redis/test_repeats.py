@@ -106,7 +106,7 @@ async def test_a_worker_that_stalls_just_before_its_move_cannot_overwrite_a_dest
 
     async def meanwhile():
         assert (await desk.queue.cancel(stale.id)).status == "running", "it is too late to cancel"
-        assert await Destinations(desk.database, store).place(*await made(b"fresh"))
+        assert await Destinations(desk.database, store, desk.queue).place(*await made(b"fresh"))
 
     def stall_then_move(source, target):
         asyncio.run_coroutine_threadsafe(meanwhile(), loop).result()
@@ -116,9 +116,9 @@ async def test_a_worker_that_stalls_just_before_its_move_cannot_overwrite_a_dest
     stalling_store.move = stall_then_move
     canceled = await made(b"canceled")
     await desk.queue.cancel(canceled[0].id)
-    assert not await Destinations(desk.database, store).place(*canceled)
+    assert not await Destinations(desk.database, store, desk.queue).place(*canceled)
     assert store.get("destinations/a/a.png") is None
     stale, outputs = await made(b"stale")
-    assert await Destinations(desk.database, stalling_store).place(stale, outputs)
+    assert await Destinations(desk.database, stalling_store, desk.queue).place(stale, outputs)
     assert store.get("destinations/a/a.png") == b"fresh"
     assert list(store.scan("outputs/")) == []
