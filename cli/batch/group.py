@@ -1,14 +1,22 @@
 """The group that a batch's jobs join. Its name is kept in the batch's folder, to resume or to cancel it."""
 
+import re
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from inkmill.cli.batch.ledger import Ledger
 from inkmill.cli.remote import Mistake, describe_group, say
 from inkmill.client import APIError, Client, Group
 from inkmill.client.files import write_whole
 
 _FILE = ".inkmill-batch.group"
+_CANCELED = ".inkmill-batch.canceled"  # It tells a run that is going on to submit no more.
+_OWN_NAME = re.compile(r"batch-[0-9a-f]{12}")
+
+
+class BatchCanceled(Exception):
+    """`--cancel` was given for a batch while it ran."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ def open_group(client: Client, folder: Path, named: str | None) -> BatchGroup:
         if refusal.code != "group_not_found":
             raise
     write_whole(folder / _FILE, name.encode())
+    (folder / _CANCELED).unlink(missing_ok=True)
     return BatchGroup(name, earlier)
 
 
@@ -44,11 +53,29 @@ def close_group(client: Client, name: str) -> Group | None:
 
 
 def cancel_batch(client: Client, folder: Path) -> None:
-    """Cancel a batch's jobs. Its group is closed first, so that a run which is going on submits no more."""
+    """Cancel a batch's jobs. A group that the user named may hold other work, so it is left as it is."""
     name = _recorded(folder)
-    if name is None or close_group(client, name) is None:
+    if name and not _OWN_NAME.fullmatch(name):
+        (folder / _CANCELED).touch()
+        canceled = sum(_cancel(client, job_id) for job_id in Ledger(folder).unfinished_jobs())
+        say(f"{canceled:,} canceled. The group {name} stays as it was for its other jobs.")
+    elif name and close_group(client, name):  # Once it is closed, a run that is going on submits no more.
+        say(describe_group(client.cancel_group(name)))
+    else:
         raise Mistake(f"No batch has jobs that were submitted for {folder}.")
-    say(describe_group(client.cancel_group(name)))
+
+
+def is_canceled(folder: Path) -> bool:
+    return (folder / _CANCELED).exists()
+
+
+def _cancel(client: Client, job_id: str) -> bool:
+    try:
+        return client.cancel(job_id).status == "canceled"
+    except APIError as refusal:
+        if refusal.status != 404:
+            raise
+        return False
 
 
 def _recorded(folder: Path) -> str | None:

@@ -48,7 +48,8 @@ class Ledger:
             raise Mistake(f"Another batch is writing to {self._folder}.") from None
         with ExitStack() as unlock_on_failure:
             unlock_on_failure.push(self._stack)
-            self._load()
+            if not self._load():
+                self._append({"format": _FORMAT, "batch": self._batch_id})
             unlock_on_failure.pop_all()
         return self
 
@@ -78,20 +79,27 @@ class Ledger:
             for path, digest in files
         )
 
-    def _load(self) -> None:
+    def unfinished_jobs(self) -> list[str]:
+        """It takes no lock, so it can be asked while a batch runs. The last to be submitted comes first."""
+        self._load()
+        entries = reversed(self._entries.values())
+        return [entry.job_id for entry in entries if entry.job_id and entry.status == "submitted"]
+
+    def _load(self) -> bool:
+        """Returns False if there is no log yet."""
         lines = []
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
             with suppress(ValueError):  # A kill may have cut the last line short.
                 lines.append(json.loads(line))
         if not lines:
-            self._append({"format": _FORMAT, "batch": self._batch_id})
-            return
+            return False
         if lines[0].get("format") != _FORMAT:
             raise Mistake(f"{self._path} is damaged or from a newer inkmill. Choose another folder.")
         self._batch_id = lines[0]["batch"]
         for each in lines[1:]:
             key = each.pop("row")
             self._entries[key] = Entry(**each)
+        return True
 
     def _append(self, value: dict[str, object]) -> None:
         with self._path.open("a", encoding="ascii") as file:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from inkmill.cli.batch.group import BatchGroup
+from inkmill.cli.batch.group import BatchCanceled, BatchGroup, is_canceled
 from inkmill.cli.batch.ledger import Entry, Ledger
 from inkmill.cli.batch.rows import Row, refuse
 from inkmill.cli.batch.table import Place
@@ -101,10 +101,14 @@ class Batch:
         self._ledger.record(
             row, replace(self._ledger.entry(row), status="submitted", job_id=job.id, error=None)
         )
+        if is_canceled(self._folder):  # `--cancel` may have read the ledger before this job was in it.
+            await self._client.cancel(job)
         return await self._client.wait(job)
 
     async def _submit(self, row: Row) -> Job:
         while True:
+            if is_canceled(self._folder):
+                raise BatchCanceled
             try:
                 return await self._submit_or_find(row)
             except APIError as refusal:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from inkmill.cli.batch.folder import read_folder
-from inkmill.cli.batch.group import cancel_batch, close_group, open_group
+from inkmill.cli.batch.group import BatchCanceled, cancel_batch, close_group, open_group
 from inkmill.cli.batch.ledger import Ledger
 from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
@@ -111,9 +111,9 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         except APIError as refusal:
             if refusal.code != "group_closed":
                 raise
-            left = sum(not ledger.entry(row).job_id for row in rows)
-            say(f"Its group was closed, so {left:,} of {len(rows):,} rows were not submitted.")
-            return 1
+            return _stopped("Its group was closed", rows, ledger)
+        except BatchCanceled:
+            return _stopped("It was canceled", rows, ledger)
         finally:
             if ledger.started:
                 write_manifests(args.output, rows, ledger)
@@ -122,6 +122,12 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
     say(f"{len(rows) - failed:,} of {len(rows):,} rows succeeded.{retry}")
     print(args.output / "manifest.csv")
     return 1 if failed else 0
+
+
+def _stopped(cause: str, rows: list[Row], ledger: Ledger) -> int:
+    left = sum(not ledger.entry(row).job_id for row in rows)
+    say(f"{cause}, so {left:,} of {len(rows):,} rows were not submitted.")
+    return 1
 
 
 async def _check(args: argparse.Namespace, rows: list[Row]) -> None:

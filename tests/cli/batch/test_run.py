@@ -177,6 +177,21 @@ def test_a_running_batch_is_canceled_from_elsewhere_and_can_then_be_resumed(serv
     assert sheet.run().code == 0
 
 
+def test_canceling_a_batch_leaves_a_named_group_open_and_its_other_jobs_alone(service, sheet):
+    sheet.write(["prompt", "steps"], *([f"[slow] {index}", 200] for index in range(4)))
+    sheet.words += ("--group", "spring")
+    command = service.run(*sheet.words, "--parallel", "2", url=service.url, api_key=sheet.key)
+    until(lambda: len(sheet.jobs()) == 2)
+    with service.client(sheet.key) as http:
+        other = service.submit(http=http, group="spring", prompt="[slow]", num_inference_steps=200)
+        assert inkmill(service, "batch", "-o", sheet.out, "--cancel", key=sheet.key).code == 0
+        assert (command.wait(), "2 of 4 rows were not submitted" in command.log) == (1, True)
+        assert [job["status"] == "canceled" for job in sheet.jobs()] == [True, True, False]
+        service.cancel(other)
+    sheet.write(["prompt"], ["red"])
+    assert (sheet.run().code, sheet.jobs()[-1]["group"]) == (0, "spring")
+
+
 def test_a_monthly_cap_stops_a_batch_and_is_not_waited_out(service, tmp_path):
     sheet = Sheet(service, tmp_path, monthly_gpu_seconds=1e-6)
     sheet.write(["prompt"], ["red"], ["blue"])
