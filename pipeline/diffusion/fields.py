@@ -28,7 +28,8 @@ class Request(ImageRequest):
     num_inference_steps: int = Field(40, ge=1, description="More steps take longer and add detail.")
     mask: ImageLink | None = Field(
         None,
-        description="Where the first reference may change: white, or alpha 0. The output keeps its size.",
+        description="Where the first reference, or else `init_image`, may change: white, or alpha 0. The "
+        "output keeps its size.",
         json_schema_extra={"x-mask-of": "images"},
     )
     mask_mode: Literal["auto", "white", "clear", "painted", "prefer_clear", "cutout"] = Field(

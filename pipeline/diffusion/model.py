@@ -88,7 +88,7 @@ class PictureModel(DeclaredModel[Request]):
         if not architecture.alpha:
             unavailable.append("background")
         if not max(architecture.references):
-            unavailable += ["images", "mask", "mask_mode", "draw_size", "reference_seeds"]
+            unavailable += ["images", "reference_seeds"]
         return bounds | dict.fromkeys(unavailable, UNAVAILABLE)
 
     def features(self) -> dict[str, JsonValue]:

@@ -4,7 +4,7 @@
 // These marks in the schema shape a field:
 //
 //   contentMediaType            a drop zone for up to `maxItems` files
-//   "x-mask-of": FIELD          the mask painter, on that field's first picture
+//   "x-mask-of": FIELD          the mask painter, on that field's first picture, or else on that of "x-start"
 //   "x-start"                   the file that Vary this fills
 //   a list of objects           a row for each
 //   "x-listed-as": NAME         a menu of that list in the model's entry in /v1/models, or no control if it is empty.
@@ -32,6 +32,7 @@ export function buildForm(model, onChange) {
   const listed = (field) => model[field["x-listed-as"]];
   const fields = readFields(schema, schema).filter((field) => isOffered(field) && listed(field)?.length !== 0);
   const masks = fields.filter((field) => field["x-mask-of"]);
+  const startField = fields.find((field) => field["x-start"]);
   const followers = fields.filter((field) => field["x-shown-with"]);
   for (const field of fields) {
     if (listed(field)) (field.parts?.find((part) => part.name === "name") ?? field).choices = listed(field);
@@ -42,7 +43,7 @@ export function buildForm(model, onChange) {
   function changed() {
     for (const mask of masks) {
       const marked = fields.find((field) => field.name === mask["x-mask-of"]);
-      mask.control.follow(marked.control.save()[0]?.link);
+      mask.control.follow((marked?.control.save()[0] ?? startField?.control.save()[0])?.link);
     }
     const isFilled = (name) => fields.find((field) => field.name === name)?.control.save().length > 0;
     for (const field of followers) field.row.hidden = ![field.name, ...field["x-shown-with"]].some(isFilled);
@@ -93,7 +94,7 @@ export function buildForm(model, onChange) {
     /** The file field that `target` lies in, or else the first that takes that `kind` of file. */
     fileField,
     editField: fields.find((field) => field.media?.startsWith("image/") && !field["x-mask-of"] && !field["x-start"]),
-    startField: fields.find((field) => field["x-start"]),
+    startField,
 
     /** A job's input as a saved form. It is not whole if the job had uploads, which its input only names. */
     fromInput(input) {

@@ -19,7 +19,8 @@ def refuse_contradictions(request: Request, architecture: Architecture) -> None:
         raise refusal(request, "images", "this model draws from text alone, and cannot edit")
     if request.mask is not None and not request.has_pictures:
         raise InputError(
-            "input.mask marks part of the first reference, but there are no images.", param="input.mask"
+            "input.mask marks part of a picture, but there are no images and no init_image.",
+            param="input.mask",
         )
     if request.mask is not None and request.output == "text":
         raise InputError('input.mask is for edits, but output is "text".', param="input.mask")

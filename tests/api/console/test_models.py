@@ -1,8 +1,11 @@
 from playwright.sync_api import expect
 
 from harness.omni import Omni
+from harness.random_qwen_image import make_checkpoint
 from harness.sounds import wav
 from tests.api.console.actions import button, choose, generate
+from tests.cli.calls import inkmill
+from tests.pipeline.pictures.forms import SCENE, saved
 
 VOICE = "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"
 
@@ -66,6 +69,19 @@ def test_a_voice_is_cloned_designed_or_kept_with_the_fields_in_view(cluster, vis
     button(page, "Delete <b>me").click()
     expect(page.locator("#field-voice")).to_have_count(0)
     expect(form.get_by_label("Name")).to_be_focused()
+
+
+def test_a_mask_is_offered_for_a_starting_picture_whether_or_not_the_model_edits(cluster, visit, tmp_path):
+    cluster.start_api(more_models=f"drawer=qwen-image:{make_checkpoint(tmp_path / 'drawer')}")
+    page = visit(cluster=cluster)
+    for model in ("drawer", "sandbox"):
+        page.get_by_label("Model", exact=True).select_option(model)
+        expect(page.locator("#field-images")).to_have_count(int(model == "sandbox"))
+        expect(button(page, "Paint a mask")).to_be_hidden()
+        choose(page, "init_image", "a.png", saved(SCENE))
+        expect(button(page, "Paint a mask")).to_be_visible()
+        button(page, "Remove a.png").click()
+    assert "--mask " in inkmill(cluster, "generate", "--model", "drawer", "--help").out
 
 
 def test_the_fleet_says_which_models_are_resident(service, visit):
