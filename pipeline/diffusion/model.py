@@ -118,7 +118,10 @@ class PictureModel(DeclaredModel[Request]):
     def cost(self, request: Request, references: Sequence[Size] = ()) -> float:
         """One output's cost, at the request's final size and steps. It has its share of the job's setup."""
         size = drawn_size(self.architecture, request)
-        return self.architecture.price(request, size, references).total(request.n) / request.n
+        costs = self.architecture.price(request, size, references)
+        if request.output == "image":
+            costs = costs._replace(step=costs.step * self._library.slowdown(request.loras))
+        return costs.total(request.n) / request.n
 
     def plan(self, parsed: Request, attachments: Sequence[Attachment]) -> Plan:
         if parsed.loras:  # They may bring defaults of their own.

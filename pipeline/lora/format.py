@@ -46,6 +46,7 @@ _TRAINING_ALPHA = "ss_network_alpha"
 _PEFT_FACTOR = re.compile(r"\.lora_[AB]\.")
 _LAYER_NAME = re.compile(r"[\w.^]{1,200}")
 _MOST_PATTERNS = 256
+MOST_THIN_RANK = 256  # On every layer of Qwen-Image, this already takes gigabytes.
 
 
 class Target(NamedTuple):
@@ -128,6 +129,14 @@ def adapted_layers(
         else:
             layers.append(_two_sided_layer(name, keys, header, _peft_gain(peft_config), targets[_flat(name)]))
     return layers
+
+
+def is_thin(layer: AdaptedLayer, header: Header) -> bool:
+    """Whether it runs as a plain LoRA. If not, its layer takes a second product of its own size."""
+    if not layer.second:
+        return True
+    first, second = (header.tensors[side[0]].shape[1] for side in (layer.first, layer.second))
+    return first * second <= MOST_THIN_RANK
 
 
 def refuse_patterns(header: Header) -> None:

@@ -7,16 +7,17 @@ import difflib
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import PurePosixPath
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from pydantic import BaseModel, JsonValue, create_model
 
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import LoraStore
-from inkmill.pipeline.lora.format import adapted_layers, layer_targets
+from inkmill.pipeline.lora.fields import Lora
+from inkmill.pipeline.lora.format import adapted_layers, is_thin, layer_targets
 from inkmill.pipeline.validation import OTHER_NAMES, shown, validate
 from inkmill.pipeline.weights.headers import Header, parse_header
 from inkmill.pipeline.weights.layouts import Layout
@@ -43,6 +44,11 @@ class AnnotatedLoras(LoraStore, Protocol):
     def peft_config(self, name: str) -> bytes | None: ...
 
 
+class _Inspection(NamedTuple):
+    defaults: Input
+    is_thin: bool
+
+
 class LoraLibrary:
     """Checks the LoRAs that a request names, from their headers alone. Its methods may block."""
 
@@ -62,28 +68,37 @@ class LoraLibrary:
         """Refuse a LoRA that cannot be used, and fill in the defaults of the others. Raises InputError."""
         filled = dict(request)
         for param, name, scale in _named(request):
-            versions = self._store.versions() if self._store else {}
-            if (version := versions.get(name)) is None:
-                raise _unknown(param, name, self.names())
-            try:
-                defaults = self._inspect(name, version)
-            except ValueError as error:
-                raise unusable(param, name, error) from None
+            defaults = self._inspection(param, name).defaults
             if _number(scale) != 0:
                 filled.update(_not_chosen(defaults, filled))
         return filled
+
+    def slowdown(self, loras: Sequence[Lora]) -> int:
+        """About how many times as long a pass takes with these. Raises InputError."""
+        are_thin = all(self._inspection("input.loras", lora.name).is_thin for lora in loras if lora.scale)
+        return 1 if are_thin else 2
 
     def check_fit(self, header: Header) -> None:
         """Raise ValueError, with the reason, if a file with this header cannot be applied."""
         adapted_layers(header, None, self._targets)
 
-    def _inspect_file(self, name: str, _version: float) -> Input:
-        """Check a LoRA's header and return its default inputs. `_version` is there for the cache's key."""
+    def _inspection(self, param: str, name: str) -> _Inspection:
+        versions = self._store.versions() if self._store else {}
+        if (version := versions.get(name)) is None:
+            raise _unknown(param, name, self.names())
+        try:
+            return self._inspect(name, version)
+        except ValueError as error:
+            raise unusable(param, name, error) from None
+
+    def _inspect_file(self, name: str, _version: float) -> _Inspection:
+        """Check a LoRA's header and read its default inputs. `_version` is there for the cache's key."""
         named = _defaults_from_name(name)
         if not isinstance(self._store, AnnotatedLoras):
-            return named  # This store cannot give a header alone. The worker checks the file in any case.
+            # This store cannot give a header alone. The worker checks the file in any case.
+            return _Inspection(named, is_thin=True)
         header = parse_header(partial(self._store.read_start, name))
-        adapted_layers(header, self._store.peft_config(name), self._targets)
+        layers = adapted_layers(header, self._store.peft_config(name), self._targets)
         try:
             given = json.loads(self._store.defaults(name) or "{}")
         except ValueError as error:
@@ -102,7 +117,8 @@ class LoraLibrary:
             validate(self._defaults_type, {"prompt": "any"} | defaults)
         except InputError as error:
             raise ValueError(f"in {name}.json beside it, {str(error).rstrip('.')}") from None
-        return {**_not_chosen(named, defaults), **defaults}
+        defaults = {**_not_chosen(named, defaults), **defaults}
+        return _Inspection(defaults, all(is_thin(layer, header) for layer in layers))
 
 
 def names_for(store: LoraStore, owner: str | None) -> list[str]:

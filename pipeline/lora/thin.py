@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from inkmill.pipeline.kernels.operands import Term
-
-_MOST_RANK = 256  # On every layer of Qwen-Image, this already takes gigabytes.
+from inkmill.pipeline.lora.format import MOST_THIN_RANK
 
 
 def thin_factors(term: Term) -> tuple[Tensor, Tensor] | None:
     """Up and down, whose product is the term's change. None if they would be too wide."""
     if not term.second:
         return term.first[0], term.first[1]
-    if math.prod(side[0].shape[1] for side in (term.first, term.second)) > _MOST_RANK:
+    if math.prod(side[0].shape[1] for side in (term.first, term.second)) > MOST_THIN_RANK:
         return None
     first_up, first_down = _pair(term.first)
     second_up, second_down = _pair(term.second)

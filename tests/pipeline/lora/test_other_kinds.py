@@ -10,10 +10,13 @@ from safetensors.torch import load, save
 from harness.full_size import Bench
 from harness.random_checkpoint import RandomLoras
 from harness.small_checkpoint import pixels
+from inkmill.pipeline.catalog import open_model
 from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.family import Limits
 from inkmill.pipeline.kernels.operands import FullUpdate
 from inkmill.pipeline.lora import thin
 from inkmill.pipeline.lora.format import adapted_layers, layer_targets
+from inkmill.pipeline.lora.store import LinkedFolder, StoredLoras
 from inkmill.pipeline.weights.headers import parse_header
 
 JOB = {"width": 64, "height": 64, "num_inference_steps": 2}
@@ -64,7 +67,7 @@ def adapted(request, qwen_image):
 @pytest.mark.parametrize("most_rank", [0, 10**6])
 def test_it_draws_what_the_same_change_as_a_plain_lora_draws(adapted, kind, most_rank, monkeypatch):
     bench, files, precision = adapted
-    monkeypatch.setattr(thin, "_MOST_RANK", most_rank)
+    monkeypatch.setattr(thin, "MOST_THIN_RANK", most_rank)
     layouts = bench.model.architecture.layouts()
     name = f"{kind}-{most_rank}"
     files[name], files["twin"] = adapter_and_twin(kind, layouts)
@@ -94,6 +97,24 @@ def test_factors_that_do_not_fit_are_refused_from_the_header(adapted, changes, w
     files["unfit"] = save(tensors | {f"{layer}.{role}": each for role, each in changes.items()})
     with pytest.raises(InputError, match=words):
         bench.task(**JOB, loras=[{"name": "unfit"}])
+
+
+@pytest.mark.parametrize(("rank", "scale", "slowdown"), [(16, 1, 1), (17, 1, 2), (17, 0, 1)])
+def test_an_adapter_that_doubles_a_pass_doubles_the_price_of_a_step(
+    qwen_image, tmp_path, rank, scale, slowdown
+):
+    model = open_model(str(qwen_image), None, Limits())
+    layout = next(iter(model.architecture.layouts().values()))
+    layer, columns = next(iter(layout.parts.items()))
+    shapes = {"a": (columns, rank), "b": (rank, layout.inner)}
+    factors = {f"{layer}.hada_w{side}_{half}": torch.ones(shapes[half]) for side in "12" for half in "ab"}
+    (tmp_path / "loha.safetensors").write_bytes(save(factors))
+    model = open_model(str(qwen_image), None, Limits(), StoredLoras(LinkedFolder(str(tmp_path))))
+
+    def cost(**fields):
+        return model.plan(model.parse(JOB | {"prompt": "a"} | fields), []).cost
+
+    assert cost(loras=[{"name": "loha", "scale": scale}]) == cost(num_inference_steps=2 * slowdown)
 
 
 def test_pefts_alpha_is_in_its_configuration(adapted):
