@@ -17,6 +17,7 @@ from inkmill.cli.up.embedded_redis import DURABLE, redis_program
 from inkmill.cli.up.processes import Child
 
 SEAWEEDFS_VERSION = "4.18"
+VALKEY_VERSION = "9.1.0"
 
 
 class Server:
@@ -75,6 +76,18 @@ class RedisServer(Server):
             return self.client.ping()
         except redis.RedisError:
             return False
+
+
+class ValkeyServer(RedisServer):
+    def command(self):
+        return [conda_program("valkey-server", VALKEY_VERSION, "valkey-server"), *super().command()[1:]]
+
+
+class ValkeySentinel(ValkeyServer):
+    def command(self):
+        settings = self.folder / "sentinel.conf"
+        settings.write_text(f"bind 127.0.0.1\nport {self.port}\n")
+        return [super().command()[0], settings, "--sentinel"]
 
 
 class TlsRedisServer(RedisServer):

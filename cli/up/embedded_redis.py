@@ -158,16 +158,33 @@ class EmbeddedRedis:
                     )
 
     def _why_it_ended(self, program: Path) -> str:
-        last_words = "\n".join(self._log.read_text(errors="replace").splitlines()[-3:])
+        said = self._log.read_text(errors="replace")
+        last_words = "\n".join(said.splitlines()[-3:])
         message = f"The embedded Redis did not start. {self._log} ends:\n{last_words}"
-        if re.search("append only file|AOF|RDB", last_words):
-            files = self._folder / "appendonlydir"
+        files = self._folder / "appendonlydir"
+        if self._is_anothers(files, said):
+            message += (
+                f"\nIts files were written by another server than {program}, or by a later version, and need "
+                "no repair. Make that server the only redis-server or valkey-server on the PATH. If inkmill "
+                "had installed it, leave none there."
+            )
+        elif re.search("append only file|AOF|RDB", last_words):
             message += (
                 f"\nIts files are damaged. Restore {files} from a backup. Or copy that folder, and run "
                 f"`{program.with_name(program.name.replace('server', 'check-aof'))} --fix "
                 f"{files / 'appendonly.aof.manifest'}`, which drops every change from the damage on."
             )
         return message
+
+    def _is_anothers(self, files: Path, said: str) -> bool:
+        """Redis and Valkey cannot read each other's newer files, and Redis takes Valkey's for damaged."""
+        if "Can't handle RDB format version" in said:
+            return True
+        for path in files.glob("*.base.rdb"):
+            with path.open("rb") as file:
+                if file.read(6) == b"VALKEY" and "Reading RDB base file" not in said:
+                    return True
+        return False
 
     def _unusable(self, error: OSError) -> Misconfigured:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

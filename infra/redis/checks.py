@@ -33,7 +33,7 @@ def check_server(info: Mapping[str, Any]) -> None:
             "Redis is in cluster mode, where one script cannot change several keys. "
             "Use a single primary, with replicas and Sentinel if it must fail over."
         )
-    if info.get("redis_mode") == "sentinel":
+    if "sentinel" in (info.get("redis_mode"), info.get("server_mode")):  # The second is Valkey's name.
         raise Misconfigured("--redis-url leads to a Sentinel. Write it as redis+sentinel://HOST:PORT/NAME.")
     policy = info.get("maxmemory_policy")
     if info.get("maxmemory") and policy != "noeviction":

@@ -47,6 +47,15 @@ def test_damage_before_the_end_is_named_with_its_remedy_and_left_alone(tmp_path,
     assert log_file.read_bytes() == damaged
 
 
+@pytest.mark.parametrize("start", [b"VALKEY999", b"REDIS0099"])
+def test_another_servers_files_are_not_called_damaged(tmp_path, log_file, start):
+    [base] = log_file.parent.glob("*.base.rdb")
+    base.write_bytes(start + base.read_bytes()[len(start) :])
+    with pytest.raises(Misconfigured, match="another server") as refusal:
+        EmbeddedRedis(tmp_path).start()
+    assert "are damaged" not in str(refusal.value)
+
+
 @pytest.mark.parametrize("room_bytes", [0, 4096])
 def test_a_disk_that_takes_no_more_is_named(tmp_path, room_bytes):
     done = subprocess.run(

@@ -8,7 +8,7 @@ import pytest
 
 import inkmill.infra
 from harness.ports import free_port
-from harness.servers import RedisServer
+from harness.servers import RedisServer, ValkeySentinel, ValkeyServer
 from harness.waiting import until
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.redis.checks import COMMANDS, RIGHTS
@@ -64,6 +64,27 @@ def test_a_replica_stands_in_for_the_file_and_after_a_failover_to_the_last_one_j
     assert cluster.get(job)["status"] == "queued"
     assert "inkmill_redis_replica_missing 1" in cluster.http.get("/metrics").text
     assert cluster.post(strict).status_code == 503
+
+
+def test_valkey_runs_jobs(cluster, tmp_path):
+    cluster.redis.kill()
+    cluster.redis = ValkeyServer(tmp_path / "valkey").start()
+    cluster.settings["redis_url"] = cluster.redis.url
+    cluster.start_api()
+    cluster.start_worker()
+    cluster.finish(cluster.submit(group="lot", destination="a.png"))
+
+
+@pytest.mark.anyio
+async def test_a_sentinel_of_valkeys_is_known_for_one(tmp_path):
+    server = ValkeySentinel(tmp_path).start()
+    database = Database(server.url)
+    try:
+        with pytest.raises(Misconfigured, match="leads to a Sentinel"):
+            await database.open(patience_seconds=0)
+    finally:
+        await database.close()
+        server.kill()
 
 
 def test_a_backup_is_no_replica(redis_server):
