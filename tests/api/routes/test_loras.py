@@ -1,5 +1,6 @@
 """A key's own adapters, on a service that has no --loras."""
 
+import asyncio
 import hashlib
 import json
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
+from harness.cluster import QUICK
+from inkmill.client import APIError, AsyncClient
 from tests.cli.calls import inkmill
 
 LAYER = "transformer_blocks.0.attn.to_v"
@@ -68,6 +71,20 @@ def test_a_bad_file_is_refused_and_the_earlier_one_stays(service, customer, is_c
         assert customer.put(f"/v1/loras/{name}", content=good).json()["error"]["param"] == "name"
     assert [lora["bytes"] for lora in customer.get("/v1/loras").json()["data"]] == [len(good)]
     assert int(stored(service, customer)) == len(good)
+
+
+@pytest.mark.anyio
+async def test_the_async_client_uploads_an_adapter_in_pieces(service, tmp_path):
+    file = tmp_path / "a.safetensors"
+    file.write_bytes(adapter(rank=2000))
+    (tmp_path / "unfit").write_bytes(adapter(rank=9000, width=100))
+    async with AsyncClient(service.url, await asyncio.to_thread(service.create_key)) as client:
+        kept = await client.upload_lora("a", file)
+        with pytest.raises(APIError, match="fits no model"):
+            await client.upload_lora("a", tmp_path / "unfit")
+        assert (await client.loras(), kept.bytes) == ([kept], file.stat().st_size)
+        job = await client.generate(QUICK | {"loras": [{"name": "a"}]})
+    assert list(job.raw["run"]["loras"].values()) == [hashlib.sha256(file.read_bytes()).hexdigest()]
 
 
 def test_the_commands_keep_adapters_within_the_keys_limit(service, tmp_path):

@@ -49,6 +49,16 @@ def test_a_low_strength_keeps_the_picture_and_a_full_one_replaces_it(sandbox):
     )
 
 
+def test_an_edit_starts_from_a_picture_which_is_not_a_reference_and_gives_the_size(editor):
+    reference, photo, other = picture(0, 80, 60), picture(1, 64, 96), picture(2, 64, 96)
+    draw = partial(editor.draw, [reference], resolution=80, num_inference_steps=4)
+    whole = [pixels(draw(init_image=start, strength=1)) for start in (photo, other)]
+    half = [pixels(draw(init_image=start, strength=0.5)) for start in (photo, other)]
+    assert half[0].shape == (96, 64, 4)
+    assert distance(*whole) < 0.1 < 1 < distance(*half)
+    assert distance(whole[0], pixels(draw(size="64x96"))) < 0.1
+
+
 @pytest.mark.parametrize(
     ("computed", "planned"), [(None, None), (9, None), (3, [15, 16, 19]), ([0, 9, 17], [15, 17])]
 )
