@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from harness.signing import read_manifest, signing_settings
+from harness.receiver import Answer, Receiver
+from harness.signing import read_manifest, signing_settings, time_stamps
 from harness.speech_checkpoint import make_checkpoint
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.audio.formats import CONTENT_TYPES
 from inkmill.pipeline.audio.sound import SoundFile
+from inkmill.pipeline.errors import GenerationError
 from inkmill.pipeline.pictures.read import read_picture
 from inkmill.pipeline.pictures.write import write_picture
 from inkmill.worker.signing import Signer
@@ -63,6 +65,21 @@ def test_other_keys_sign_and_one_of_another_certificate_is_refused(tmp_path):
     other = signing_settings(tmp_path / "other", ec.generate_private_key(ec.SECP384R1()))
     with pytest.raises(Misconfigured, match="--signing-key"):
         Signer(Settings(**settings | {"signing_key": other["signing_key"]}))
+
+
+def test_a_time_stamp_is_embedded_and_nothing_is_delivered_without_one(tmp_path):
+    receiver = Receiver()
+    headers = {"Content-Type": "application/timestamp-reply"}
+    url = receiver.serve("/tsa", Answer(503), Answer(200, time_stamps(tmp_path / "tsa", receiver), headers))
+    signer = Signer(Settings(**signing_settings(tmp_path), signing_timestamp_url=url))
+    assert receiver.calls == []
+    with pytest.raises(GenerationError, match="could not be signed"):
+        signer.sign(output("png"), "m")
+    report = read_manifest(signer.sign(output("png"), "m").data, "image/png")
+    receiver.close()
+    assert report["validation_state"] == "Valid"
+    passed = report["validation_results"]["activeManifest"]["success"]
+    assert "timeStamp.validated" in [status["code"] for status in passed]
 
 
 def test_a_listener_gets_the_signed_file_which_names_neither_words_nor_customer(cluster, tmp_path):
