@@ -75,7 +75,9 @@ async function startFrom(field, texts = {}) {
   const now = state.form.save();
   const unsent = state.form.fields.filter(({ name, media }) => !media && pack(now[name]) !== pack(sent[name]));
   const saved = Object.fromEntries(unsent.map(({ name }) => [name, now[name]]).filter(([, value]) => value.length));
-  replaceForm({ ...texts, ...saved, [field.name]: [{ link }] });
+  const { editField } = state.form;
+  const needed = editField?.required ? { [editField.name]: [{ link }] } : {}; // as by a model that only edits
+  replaceForm({ ...texts, ...saved, ...needed, [field.name]: [{ link }] });
 }
 
 /** The form that made the job, if this browser sent it. Otherwise, as much as the job's input shows. */

@@ -7,6 +7,7 @@ from tests.api.console.actions import button, choose, generate
 from tests.cli.calls import inkmill
 from tests.pipeline.pictures.forms import SCENE, saved
 
+EDITOR = "Qwen/Qwen-Image-Edit-2511"
 VOICE = "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"
 
 
@@ -82,6 +83,24 @@ def test_a_mask_is_offered_for_a_starting_picture_whether_or_not_the_model_edits
         expect(button(page, "Paint a mask")).to_be_visible()
         button(page, "Remove a.png").click()
     assert "--mask " in inkmill(cluster, "generate", "--model", "drawer", "--help").out
+
+
+def test_a_model_that_only_edits_varies_a_result_with_it_as_the_reference_too(cluster, visit):
+    omni = Omni(EDITOR).start()
+    cluster.settings.update(family="qwen-image-edit", model=EDITOR)
+    cluster.start_api()
+    cluster.start_worker(upstream=omni.url)
+    page = visit(cluster=cluster)
+    choose(page, "images", "a.png", saved(SCENE))
+    expect(button(page, "Remove a.png")).to_be_visible()
+    page.locator("#field-prompt").fill("a kite")
+    link = f"job:{generate(page)}/0"
+    button(page, "Vary this").click()
+    expect(page.locator("#field-strength")).to_be_visible()
+    expect(page.get_by_role("button", name="Remove job:")).to_have_count(2)
+    varied = cluster.get(generate(page))["input"]
+    assert (varied["images"], varied["init_image"]) == ([link], link)
+    omni.stop()
 
 
 def test_the_fleet_says_which_models_are_resident(service, visit):

@@ -79,6 +79,14 @@ def test_hunyuan_offers_no_lora_and_refuses_one_in_a_job_or_as_an_upload(front):
             assert (refusal.status_code, "takes no LoRA" in refusal.text) == (400, True)
 
 
+def test_a_variation_by_a_model_that_only_edits_has_its_picture_as_the_reference_too(front):
+    given = {"prompt": "a", "image": f"data:image/png;base64,{picture()}", "strength": 0.5}
+    reply = front.http.post("/replicate/v1/models/inkmill/edit/predictions", json={"input": given})
+    job = front.get(reply.raise_for_status().json())
+    front.cancel(job)
+    assert (job["status"], job["input"]["images"]) == ("queued", [job["input"]["init_image"]])
+
+
 def test_the_first_qwen_image_edit_takes_one_reference():
     model = find_family("Qwen-Image-Edit")("Qwen/Qwen-Image-Edit", None, Limits(), None)
     assert len(model.links(model.parse({"prompt": "a", "images": ONE}))) == 1
