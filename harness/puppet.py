@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from harness.cluster import Cluster
 from harness.commands import ROOT, connect, running
 from harness.waiting import until
+from inkmill.api.models import Models
 from inkmill.api.process import serve
 from inkmill.infra.queue.job import Failure, Output, Priority, Run
 from inkmill.infra.queue.leases import Leases
@@ -114,4 +115,5 @@ def puppet_service(folder):
 
 if __name__ == "__main__":
     settings = Settings()
-    uvloop.run(serve({"narrator": Narrator()}, Database(settings.redis_url.get_secret_value()), settings))
+    models = Models({"narrator": Narrator()})
+    uvloop.run(serve(models, Database(settings.redis_url.get_secret_value()), settings))
