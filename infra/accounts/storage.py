@@ -2,7 +2,7 @@
 
 import asyncio
 
-from inkmill.infra.errors import KeyRevoked
+from inkmill.infra.errors import KeyRevoked, ServiceError, TooMany
 from inkmill.infra.queue.quota import storage_refusal
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
@@ -10,7 +10,7 @@ from inkmill.infra.store import Store
 
 
 class Storage:
-    """A name, such as `voice:ID`, stands for one of an owner's files. Each call is safe to repeat."""
+    """A name, such as `lora:NAME`, stands for one of an owner's files. Each call is safe to repeat."""
 
     def __init__(self, database: Database, store: Store) -> None:
         self._database = database
@@ -20,10 +20,8 @@ class Storage:
         """Call it before writing the file. It replaces what the name counted, or raises a ServiceError."""
         await asyncio.to_thread(self._store.check_room, size)
         outcome, limit = await self._database.script("reserve_storage", owner=owner, name=name, bytes=size)
-        if outcome == "revoked":
-            raise KeyRevoked
         if outcome != "reserved":
-            raise storage_refusal(outcome, int(limit))
+            raise file_refusal(outcome, limit)
 
     async def release(self, owner: str, name: str) -> None:
         """Call it once the file is deleted, or could not be written."""
@@ -36,3 +34,13 @@ class Storage:
         """Count a file that is already stored, whatever the limit. Raises KeyRevoked."""
         if await self._database.script("recount_storage", owner=owner, name=name, bytes=size) == "revoked":
             raise KeyRevoked
+
+
+def file_refusal(outcome: str, detail: str, per_minute: int | None = None) -> ServiceError:
+    """The error for a script's refusal to keep a file. `detail` is the seconds to wait, or the limit."""
+    if outcome == "revoked":
+        return KeyRevoked()
+    if outcome == "rate_limited":
+        message = f"This key may upload {per_minute:,} files a minute. Slow down."
+        return TooMany(message, retry_seconds=float(detail))
+    return storage_refusal(outcome, int(detail))

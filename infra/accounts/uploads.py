@@ -6,9 +6,8 @@ import re
 import secrets
 import time
 
-from inkmill.infra.errors import KeyRevoked, TooMany
+from inkmill.infra.accounts.storage import file_refusal
 from inkmill.infra.queue.job import Record
-from inkmill.infra.queue.quota import storage_refusal
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store, StoreAway, layout
@@ -65,17 +64,12 @@ class Uploads:
             bytes=upload.bytes,
             per_minute=per_minute,
         )
-        if outcome == "revoked":
-            raise KeyRevoked
-        if outcome == "rate_limited":
-            message = f"This key may upload {per_minute:,} files a minute. Slow down."
-            raise TooMany(message, retry_seconds=float(detail))
         if outcome != "saved":
-            raise storage_refusal(outcome, int(detail))
+            raise file_refusal(outcome, detail, per_minute)
         try:
             await asyncio.to_thread(self._store.put, upload.key, data, "application/octet-stream")
         except StoreAway:
-            await self._database.script("erase_upload", owner=owner, id=upload.id)
+            await self.forget(owner, upload.id)
             raise
         return upload
 
@@ -100,7 +94,7 @@ class Uploads:
     async def erase(self, owner: str, upload_id: str) -> None:
         if upload := await self.get(owner, upload_id):
             await asyncio.to_thread(self._store.delete, [upload.key])
-        await self._database.script("erase_upload", owner=owner, id=upload_id)
+        await self.forget(owner, upload_id)
 
     async def erase_all(self, owner: str) -> None:
         for upload_id in await self._database.command("HKEYS", Key.UPLOADS(owner)):

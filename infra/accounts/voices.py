@@ -5,9 +5,9 @@ import hashlib
 import time
 import unicodedata
 
-from inkmill.infra.errors import Conflict, KeyRevoked, TooMany
+from inkmill.infra.accounts.storage import file_refusal
+from inkmill.infra.errors import Conflict
 from inkmill.infra.queue.job import Record
-from inkmill.infra.queue.quota import storage_refusal
 from inkmill.infra.redis.database import Database
 from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store, layout
@@ -52,19 +52,16 @@ class Voices:
         )
         if detail == record:
             return voice
+        earlier = Voice.model_validate_json(detail) if outcome == "saved" else None
+        if earlier and (earlier.sha256, earlier.ref_text) == (voice.sha256, voice.ref_text):
+            # Its file may be gone, after a restore of Redis or an erasure that was cut short.
+            await asyncio.to_thread(self._store.move, voice.key, earlier.key)
+            return earlier
         await asyncio.to_thread(self._store.delete, [voice.key])
-        if outcome == "revoked":
-            raise KeyRevoked
-        if outcome == "rate_limited":
-            message = f"This key may upload {per_minute:,} files a minute. Slow down."
-            raise TooMany(message, retry_seconds=float(detail))
-        if outcome != "saved":
-            raise storage_refusal(outcome, int(detail))
-        earlier = Voice.model_validate_json(detail)
-        if (earlier.sha256, earlier.ref_text) != (voice.sha256, voice.ref_text):
+        if earlier:
             message = "You have another voice of that name. Delete it first, or choose another name."
             raise Conflict(message, param="name", code="voice_exists")
-        return earlier
+        raise file_refusal(outcome, detail, per_minute)
 
     async def find(self, owner: str, name_or_id: str) -> Voice | None:
         ids = (name_or_id.encode(errors="replace").decode(), _id_for(owner, name_or_id))

@@ -18,3 +18,15 @@ def test_a_voice_outlives_a_restart_retention_and_the_sweep_that_removes_a_stray
     until(lambda: stray not in cluster.stored("voices/"))
     assert cluster.stored("voices/") == [key]
     assert [each["id"] for each in cluster.http.get("/v1/audio/voices").json()["data"]] == [voice["id"]]
+
+
+def test_sending_a_voice_again_restores_a_recording_that_is_gone(puppet):
+    """A restore of Redis, or a kill while it was being deleted, leaves a voice with no file."""
+    recording = wav(1, seconds=2)
+    form = {"data": {"name": "revived"}, "files": {"audio_sample": recording}}
+    voice = puppet.http.post("/v1/audio/voices", **form).json()
+    [key] = puppet.stored(voice["id"])
+    (puppet.settings["store"] / key).unlink()
+    assert puppet.http.post("/v1/audio/voices", **form).json() == voice
+    assert (puppet.stored(voice["id"]), puppet.read({"key": key})) == ([key], recording)
+    puppet.http.delete("/v1/audio/voices/revived").raise_for_status()
