@@ -26,6 +26,7 @@ _SWEPT = (
     layout.OUTPUTS,
     layout.UPLOADS,
     layout.VOICES,
+    layout.LORAS,
     layout.OWNERS,
     layout.ERASURES,
     layout.DELETIONS,
@@ -88,7 +89,7 @@ class Retention:
             log.info("Swept the store", extra={"files": removed})
 
     async def _unwanted(self, folder: str, files: Sequence[Stored]) -> list[Stored]:
-        if folder == layout.PROBES:
+        if folder in (layout.PROBES, layout.LORAS):  # These are what a killed process left.
             return list(files)
         if folder == layout.OWNERS:
             return await self._idle_notes([file for file in files if self._age(file) > self._image_seconds])

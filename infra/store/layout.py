@@ -29,6 +29,7 @@ _OURS = re.compile(
     rf"|{PROBES}[0-9a-f]{{16}}\.json"
     rf"|{UPLOADS}{_OWNER}/file_[0-9a-f]{{28}}"
     rf"|{VOICES}{_OWNER}/voice_[0-9a-f]{{28}}"
+    rf"|{LORAS}{_OWNER}/[^/]+/[0-9]+-[0-9a-f]{{32}}\.[0-9a-f]{{8}}\.partial"
     rf"|{OWNERS}{_OWNER}/{ID_PATTERN.pattern}"
     rf"|{ERASURES}[0-9]+-[0-9a-f]{{16}}"
     rf"|{DELETIONS}{_OWNER}/[0-9a-f]{{32}}"
@@ -103,7 +104,7 @@ def id_in_marker(marker: bytes | None) -> str | None:
 
 
 def is_ours(key: str) -> bool:
-    """The bucket or the folder may also hold someone else's files."""
+    """Whether the sweep may judge a file. It may be someone else's, or a whole adapter, which stays."""
     return _OURS.match(key) is not None
 
 

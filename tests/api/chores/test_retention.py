@@ -45,7 +45,10 @@ def test_the_sweep_removes_orphans_and_spares_images_kept_for_ever_and_strangers
     nobody = "job_" + "0" * 28
     orphans = [f"inputs/{nobody}/a-0", f"inputs/{waiting['id']}/a-0", f"outputs/{waiting['id']}/stale-0.png"]
     orphans.append(f"probes/{'0' * 16}.json")
+    adapter = f"loras/operator/style/1-{'0' * 32}"
+    orphans.append(f"{adapter}.0123abcd.partial")
     spared = ["notes.txt", "probes/voyager.json", "outputs/holiday/1.png", f"outputs/{nobody}/a-0.png"]
+    spared += [adapter, "loras/theirs.partial"]
     for key in orphans + spared:
         (root / key).parent.mkdir(parents=True, exist_ok=True)
         (root / key).touch()
