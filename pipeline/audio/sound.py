@@ -88,7 +88,7 @@ class SoundFile:
                 self._encode(last=False)
             if len(self._data) == self._header_bytes:
                 return b""
-            return bytes(self._data[start:])
+            return bytes(memoryview(self._data)[start:])
 
     def finish(self, truncated: bool = False) -> Artifact:
         """The whole file as a job's output. Call it once."""
@@ -111,14 +111,17 @@ class SoundFile:
         self._taken += len(samples)
         if self._resampler:
             samples = self._resampler.resample_chunk(samples, last)
-        pcm = (samples * 32767).round().clip(-32768, 32767).astype("<i2")
+        # In place, since fresh memory costs more than the arithmetic does.
+        samples *= 32767
+        samples.clip(-32768, 32767, out=samples)
+        pcm = np.rint(samples, out=np.empty(len(samples), "<i2"), casting="unsafe")
         if self._stretcher:
             pcm = self._stretcher.stretch(pcm, last)
         self._length += len(pcm)
         if self._compressor:
             self._compressor.add(pcm, last)
         else:
-            self._data += pcm.tobytes()
+            self._data += pcm.data
 
 
 def _wav_header(rate: int, comment: str, nbytes: int | None) -> bytes:

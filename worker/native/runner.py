@@ -127,8 +127,9 @@ class Runner:
             if (sample.step == sample.steps or ticket.watched) and not ticket.removed:
                 with self._failing(ticket):
                     self._deliver(ticket, sample)
+        delivered = {ticket for ticket, sample in batch if sample.step == sample.steps}
         for ticket in self._tickets:
-            if not ticket.unfinished:
+            if ticket in delivered and ticket.computed:
                 self._remove(ticket)
 
     def _deliver(self, ticket: Ticket, sample: Sample) -> None:

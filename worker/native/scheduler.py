@@ -26,10 +26,9 @@ def next_batch(tickets: Sequence[Ticket], token_budget: int, memory_bytes: int) 
     batch: Batch = []
     tokens = 0
     admitting = not any(ticket.alone for ticket in started)
-    for ticket in sorted(tickets, key=lambda ticket: not ticket.urgent):
-        unfinished = ticket.unfinished
-        rows = [sample.tokens for sample in unfinished]
-        if 0 in rows and any(other.writing for other, _ in batch):
+    has_writer = False
+    for ticket in sorted(tickets, key=attrgetter("urgent"), reverse=True):
+        if has_writer and ticket.writing:
             admitting = False
             continue
         if not ticket.begun:
@@ -39,9 +38,11 @@ def next_batch(tickets: Sequence[Ticket], token_budget: int, memory_bytes: int) 
                 continue
             free_bytes -= ticket.task.memory_bytes
             admitting = not ticket.alone
-        for sample, more in zip(unfinished, rows, strict=True):
+        for sample in ticket.unfinished:
+            more = sample.tokens
             if tokens and more and tokens + more > token_budget:
                 return batch
             batch.append((ticket, sample))
             tokens += more
+            has_writer = has_writer or not more
     return batch

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from inkmill.infra.queue.job import Priority
 from inkmill.pipeline.engine import Frame, Sample, Task
@@ -32,7 +33,7 @@ class Ticket:
     model_seconds: float = 0.0  # It waited so long for its model, on a shared device.
     results: asyncio.Queue[tuple[int, Frame] | Exception | None] = field(default_factory=asyncio.Queue)
 
-    @property
+    @cached_property
     def urgent(self) -> bool:
         """It takes over from the others at the next step."""
         return self.priority is Priority.HIGH
