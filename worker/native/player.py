@@ -15,6 +15,7 @@ from inkmill.worker.native.pacing import Pacing
 
 _LISTENER_SECONDS = 0.1  # between the first looks for one who comes after the job was submitted
 _LOOK_SECONDS = 0.05  # between looks for chunks that are due, while the device takes no step
+_MOST_FIRST_SECONDS = 1  # of audio that a first chunk waits for
 _MOST_AT_ONCE = 32  # Redis does nothing else while it takes them.
 
 
@@ -40,6 +41,12 @@ class _Stream:
     is_sending: bool = False
     sent_bytes: int = 0
 
+    def is_ready(self, first_seconds: float) -> bool:
+        seconds = self.audio.seconds
+        if self.is_sending or seconds == self.pacing.sent_seconds:
+            return False
+        return self.sent_bytes > 0 or seconds >= first_seconds
+
 
 class Player:
     """The chunks that are due after a step share a call to Redis, so that a crowd costs little."""
@@ -49,6 +56,7 @@ class Player:
         self._streams: set[_Stream] = set()  # those that have a listener
         self._sending: set[asyncio.Task[None]] = set()
         self._next_look: asyncio.TimerHandle | None = None
+        self._call_seconds = 0.0  # what about the last five calls to Redis took
 
     @contextmanager
     def playing(self, job: Job, task: object) -> Iterator[None]:
@@ -68,13 +76,9 @@ class Player:
     def send_due(self) -> None:
         """Call it after each step."""
         now = time.monotonic()
-        due = [
-            each
-            for each in self._streams
-            if each.pacing.due_at <= now
-            and not each.is_sending
-            and each.audio.seconds != each.pacing.sent_seconds
-        ]
+        # Where calls are slow, a first chunk that is too short would run out before the second had come.
+        first_seconds = min(3 * self._call_seconds, _MOST_FIRST_SECONDS)
+        due = [each for each in self._streams if each.pacing.due_at <= now and each.is_ready(first_seconds)]
         cheap = [each for each in due if not each.audio.is_costly]
         groups = [cheap[start : start + _MOST_AT_ONCE] for start in range(0, len(cheap), _MOST_AT_ONCE)]
         groups += [[each] for each in due if each.audio.is_costly]
@@ -103,7 +107,10 @@ class Player:
             self.send_due()
 
     async def _send(self, streams: Sequence[_Stream]) -> None:
-        await play(self._leases, {each.live: await self._take(each) for each in streams})
+        more = {each.live: await self._take(each) for each in streams}
+        began = time.monotonic()
+        await play(self._leases, more)
+        self._call_seconds += (time.monotonic() - began - self._call_seconds) / 5
         for stream in streams:  # After a fault they stay silent, and their listeners get the stored file.
             stream.is_sending = False
 
