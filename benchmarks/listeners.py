@@ -87,7 +87,8 @@ class Service:
         """The medians of the latest jobs that succeeded."""
         url = f"{self.urls[0]}/v1/jobs?status=succeeded&limit=100"
         jobs = httpx.get(url, timeout=60, verify=False, trust_env=False).raise_for_status().json()["data"]
-        return {name: np.median([job["timings"][name] for job in jobs]) for name in jobs[0]["timings"]}
+        names = jobs[0]["timings"] if jobs else ()
+        return {name: np.median([job["timings"][name] for job in jobs]) for name in names}
 
     def _run(self, command, *flags):
         theirs = ("INKMILL_", "REDIS_URL", "PORT")
@@ -179,7 +180,7 @@ def crowd(report, service, clients, seconds, heard_alone):
         for moment in (counted_from, stop):
             time.sleep(max(0, moment - time.monotonic()))
             readings.append(service.spent())
-        timings.update(service.timings())
+        timings.update(until(service.timings, 300))
 
     readings = []
     timings = {}
