@@ -28,9 +28,9 @@ class BatchGroup:
 
 
 def open_group(client: Client, folder: Path, named: str | None) -> BatchGroup:
-    """Choose the group that the user named, or the last run's if it is still open, or a new one."""
+    """Choose the group that the user named, or the batch's own if it is still open, or a new one."""
     earlier = _recorded(folder)
-    name = named or earlier or _new_name()
+    name = named or _own(earlier) or _new_name()
     try:
         if not named and client.group(name).closed:
             name = _new_name()
@@ -55,14 +55,18 @@ def close_group(client: Client, name: str) -> Group | None:
 def cancel_batch(client: Client, folder: Path) -> None:
     """Cancel a batch's jobs. A group that the user named may hold other work, so it is left as it is."""
     name = _recorded(folder)
-    if name and not _OWN_NAME.fullmatch(name):
-        (folder / _CANCELED).touch()
-        canceled = sum(_cancel(client, job_id) for job_id in Ledger(folder).unfinished_jobs())
-        say(f"{canceled:,} canceled. The group {name} stays as it was for its other jobs.")
-    elif name and close_group(client, name):  # Once it is closed, a run that is going on submits no more.
-        say(describe_group(client.cancel_group(name)))
-    else:
+    if name is None:
         raise Mistake(f"No batch has jobs that were submitted for {folder}.")
+    (folder / _CANCELED).touch()
+    group = _own(name) and close_group(client, name)
+    if group:
+        say(describe_group(client.cancel_group(name)))
+    # An earlier run may have put its jobs in another group.
+    canceled = sum(_cancel(client, job_id) for job_id in Ledger(folder).unfinished_jobs())
+    if not _own(name):
+        say(f"{canceled:,} canceled. The group {name} stays as it was for its other jobs.")
+    elif not group:
+        say(f"{canceled:,} canceled.")
 
 
 def is_canceled(folder: Path) -> bool:
@@ -81,6 +85,11 @@ def _cancel(client: Client, job_id: str) -> bool:
 def _recorded(folder: Path) -> str | None:
     path = folder / _FILE
     return path.read_text(encoding="utf-8") if path.is_file() else None
+
+
+def _own(name: str | None) -> str | None:
+    """The name, unless the user chose it."""
+    return name if name and _OWN_NAME.fullmatch(name) else None
 
 
 def _new_name() -> str:

@@ -192,6 +192,21 @@ def test_canceling_a_batch_leaves_a_named_group_open_and_its_other_jobs_alone(se
     assert (sheet.run().code, sheet.jobs()[-1]["group"]) == (0, "spring")
 
 
+def test_a_run_without_the_named_group_leaves_it_open_and_can_still_cancel_its_jobs_there(service, sheet):
+    sheet.write(["prompt", "steps"], ["[slow]", 200])
+    first = service.run(*sheet.words, "--group", "spring", url=service.url, api_key=sheet.key)
+    until(lambda: first.log and "submitted" in (sheet.out / ".inkmill-batch.jsonl").read_text())
+    first.kill()
+    sheet.write(["prompt", "steps"], ["[slow]", 200], ["[slow] too", 200])
+    second = service.run(*sheet.words, url=service.url, api_key=sheet.key)
+    until(lambda: len(sheet.jobs()) == 2)
+    assert inkmill(service, "batch", "-o", sheet.out, "--cancel", key=sheet.key).code == 0
+    assert (second.wait(), [job["status"] for job in sheet.jobs()]) == (1, ["canceled"] * 2)
+    assert [job["group"] == "spring" for job in sheet.jobs()] == [True, False]
+    with service.client(sheet.key) as http:
+        assert not http.get("/v1/groups/spring").json()["closed"]
+
+
 def test_a_monthly_cap_stops_a_batch_and_is_not_waited_out(service, tmp_path):
     sheet = Sheet(service, tmp_path, monthly_gpu_seconds=1e-6)
     sheet.write(["prompt"], ["red"], ["blue"])
