@@ -52,9 +52,11 @@ class Destinations:
 
     async def place(self, job: Job, outputs: Sequence[Output]) -> bool:
         """Copy all of a job's outputs to their destinations. Returns False if the claim no longer stands."""
+        latest = await self._queue.get(job.id)  # An output may have moved aside since the claim.
+        placed = latest.placed if latest else []
         files = []
         for output in sorted(outputs, key=lambda output: output.index):
-            key = await self._choose_key(job, output.index)
+            key = placed[output.index] if placed else await self._choose_key(job, output.index)
             data = await asyncio.to_thread(self._store.get, output.key)
             if data is None:
                 raise OutputMissing
@@ -62,6 +64,8 @@ class Destinations:
             staged = layout.output_key(job.id, job.token, output.index, "staged")
             files.append(await self._stage(key, staged, data, output.content_type, holder))
         held = await self._database.command("HGET", Key.HOLDERS(job.owner), files[0]["key"])
+        if held and await self._is_still_arriving(held, job):
+            raise _busy()
         aside = await self._stage_aside(job, files[0], held, outputs[0].content_type)
         verdict = await self._database.script(
             "reserve_destinations", id=job.id, token=job.token, files=files, held=held, aside=aside
@@ -69,12 +73,13 @@ class Destinations:
         if aside:
             files.insert(0, aside)
         if verdict == "again":
-            cause = "Another job has just taken it, or its file is being erased."
-            raise Unavailable("A destination is in use.", code="destination_busy", cause=cause)
+            raise _busy()
         if verdict != "lost":
             for file, earlier in zip(files, verdict, strict=True):
                 if earlier is not None:
-                    await asyncio.to_thread(self._move, file["staged"], file["key"], earlier)
+                    is_moved = await asyncio.to_thread(self._move, file["staged"], file["key"], earlier)
+                    if file is aside and not is_moved:  # The worker that took this over may never finish.
+                        raise _busy()
                     done = [*earlier, file["staged"]]
                     await self._database.script("forget_staged", destination=file["digest"], staged=done)
         await asyncio.to_thread(self._store.delete, _with_notes([file["staged"] for file in files]))
@@ -89,8 +94,6 @@ class Destinations:
 
     async def _choose_key(self, job: Job, index: int) -> str:
         assert job.order.destination
-        if job.placed:
-            return job.placed[index]
         for taken in count():
             key = layout.destination_key(job.owner, job.order.destination, index, taken)
             if index == 0 or not await self._was_named(job.owner, key):
@@ -104,8 +107,18 @@ class Destinations:
         return await asyncio.to_thread(self._store.exists, key)
 
     async def _holder(self, owner: str, key: str) -> _Holder | None:
-        text = await self._database.command("HGET", Key.HOLDERS(owner), key) or await self._noted(key)
-        return _read_holder(text) if text else None
+        """Where Redis and the note differ, as after a restore, it judges as the script does."""
+        texts = (await self._database.command("HGET", Key.HOLDERS(owner), key), await self._noted(key))
+        known = [_read_holder(text) for text in texts if text]
+        return max(known, key=lambda holder: (holder["index"] == 0, int(holder["serial"])), default=None)
+
+    async def _is_still_arriving(self, held: str, job: Job) -> bool:
+        """Whether another job is moving a file aside to this name. Until then, it cannot be moved on."""
+        mover_id = json.loads(held).get("mover")
+        if mover_id in (None, job.id):
+            return False
+        mover = await self._queue.get(mover_id)
+        return bool(mover and mover.placed and not mover.status.ended)
 
     async def _stage(self, key: str, staged: str, data: bytes, content_type: str, holder: _Holder) -> _File:
         await asyncio.to_thread(self._store.check_name, key)
@@ -140,18 +153,18 @@ class Destinations:
         """A job's own file comes first, because its copy may not be in place yet."""
         job = await self._queue.get(holder["job"])
         if job and str(job.serial) == holder["serial"]:
-            own = next(output.key for output in job.outputs if output.index == holder["index"])
-            if data := await asyncio.to_thread(self._store.get, own):
+            own = [output.key for output in job.outputs if output.index == holder["index"]]
+            if own and (data := await asyncio.to_thread(self._store.get, own[0])):  # A backup may lack it.
                 return data
         data = await asyncio.to_thread(self._store.get, key)
         noted = await self._noted(key)  # A note moves before its file, so it is read after it.
         return data if not noted or _read_holder(noted) == holder else None
 
-    def _move(self, staged: str, key: str, earlier: Sequence[str]) -> None:
+    def _move(self, staged: str, key: str, earlier: Sequence[str]) -> bool:
         """The note goes first, so that no file is in place without one."""
         self._store.delete(_with_notes(earlier))
         self._store.move(staged + _NOTE, layout.holder_note_key(key))
-        self._store.move(staged, key)
+        return self._store.move(staged, key)
 
     async def _noted(self, key: str) -> str:
         """A destination's holder by the store's own note, as JSON. It is empty if there is none."""
@@ -164,6 +177,11 @@ class Destinations:
             digest.update(piece)
         if digest.hexdigest() == output.sha256:
             self._store.delete([key, layout.holder_note_key(key)])
+
+
+def _busy() -> Unavailable:
+    cause = "Another job has just taken it, or its file is being moved or erased."
+    return Unavailable("A destination is in use.", code="destination_busy", cause=cause)
 
 
 def _read_holder(text: str) -> _Holder:

@@ -16,6 +16,8 @@ if job then
       redis.call('HDEL', key.holders(job.owner), destination)
     end
   end
+  local moved = job.aside and redis.call('HGET', key.holders(job.owner), job.aside)
+  if moved and cjson.decode(moved).mover == job.id then redis.call('HDEL', key.holders(job.owner), job.aside) end
   redis.call('DEL', key.job(job.id))
   count_stored(job.owner, job.id, 0, 0)
   unmirror_job(job)

@@ -13,7 +13,9 @@ local function beats(one, other)
 end
 
 local holders, held = key.holders(job.owner), {}
+local placed_before = cjson.decode(job.placed or '[]')
 for i, file in ipairs(args.files) do
+  if placed_before[i] and placed_before[i] ~= file.key then return 'again' end -- it has just moved aside
   held[i] = cjson.decode(redis.call('HGET', holders, file.key) or 'false')
   if held[i] and (held[i].erasing_until or 0) > now then return 'again' end
   local noted = file.noted ~= '' and cjson.decode(file.noted)
@@ -38,13 +40,15 @@ local function stage(file)
   return before
 end
 
+-- The new name is taken even if the file's job is gone. Then it is this job that frees it in the end.
 local function move_aside(holder)
+  local held_there = { job = holder.job, serial = holder.serial, index = holder.index, mover = job.id }
+  redis.call('HSET', holders, aside.key, cjson.encode(held_there))
   local owner = load(holder.job)
-  if not owner or owner.serial ~= holder.serial or not owner.placed then return end
+  if not owner or owner.serial ~= holder.serial or not owner.placed then return save(job, { aside = aside.key }) end
   local placed = cjson.decode(owner.placed)
   placed[holder.index + 1] = aside.key
   save(owner, { placed = cjson.encode(placed) })
-  redis.call('HSET', holders, aside.key, cjson.encode(holder))
 end
 
 local function displace(holder)
