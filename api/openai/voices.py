@@ -121,6 +121,7 @@ async def keep_voice(request: Request) -> Response:
         await asyncio.to_thread(decode_recording, recording, "audio_sample")
     ref_text = (form.ref_text or "").strip() or None
     voice = await service.voices.add(caller.owner, form.name, recording, ref_text, caller.quota.per_minute)
+    await service.journal.note_kept(caller.owner, voice)
     return as_response(NewVoice(**dict(_view(voice)), warnings=_warnings(service, form, voice)))
 
 

@@ -14,15 +14,15 @@ from inkmill.infra.queue.groups import Group
 from inkmill.infra.queue.job import Job
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
-from inkmill.infra.redis.keyspace import EVERYONE, Key
+from inkmill.infra.redis.keyspace import Key
 from inkmill.infra.store import Store, layout
 
-_PAGE = 200
+_PAGE = 500
 Owned = Upload | Voice | KeptLora | Group
 
 
 class Journal:
-    """Files are only ever added, so two processes cannot undo each other's."""
+    """No file is ever changed, so two processes cannot undo each other's."""
 
     def __init__(self, database: Database, store: Store, queue: JobQueue) -> None:
         self._database = database
@@ -48,7 +48,11 @@ class Journal:
         await self._note(_erasure_of(job))
 
     async def note_deleted(self, owner: str, owned: Owned) -> None:
-        await self._note(f"{layout.DELETIONS}{owner}/{digest_of(owned)}")
+        await self._note(_deletion_of(owner, owned))
+
+    async def note_kept(self, owner: str, voice: Voice) -> None:
+        """A voice that is sent again keeps its record, so a deletion that failed halfway must not go on."""
+        await asyncio.to_thread(self._store.delete, [_deletion_of(owner, voice)])
 
     async def deletions(self) -> dict[str, set[str]]:
         """For each owner, the `digest_of` all that it has deleted."""
@@ -76,8 +80,11 @@ class Journal:
         """The jobs that were erased, and that Redis has again."""
         found = self._store.scan(layout.ERASURES)
         while page := await asyncio.to_thread(list, islice(found, _PAGE)):
-            for job in await asyncio.gather(*(self._job_named_by(file.key) for file in page)):
-                if job:
+            erasures = {file.key for file in page if layout.is_ours(file.key)}
+            serials = [erasure.removeprefix(layout.ERASURES).partition("-")[0] for erasure in erasures]
+            ids = await self._database.script("with_serials", serials=serials)
+            for job in await self._queue.get_many(ids) if ids else ():
+                if job and _erasure_of(job) in erasures:
                     yield job
 
     async def _replay_key(self, key: ApiKey, events: set[str]) -> None:
@@ -88,14 +95,6 @@ class Journal:
         if events & {"revoked", "erased"} and not key.revoked:
             await self._keyring.revoke(key)
 
-    async def _job_named_by(self, erasure: str) -> Job | None:
-        if not layout.is_ours(erasure):
-            return None
-        serial = int(erasure.removeprefix(layout.ERASURES).partition("-")[0])
-        ids = await self._database.command("ZRANGEBYSCORE", Key.OWNED(EVERYONE, "any"), serial, serial)
-        job = await self._queue.get(ids[0]) if ids else None
-        return job if job and _erasure_of(job) == erasure else None
-
     async def _note(self, key: str, text: str = "") -> None:
         await asyncio.to_thread(self._store.put, key, text.encode(), "application/octet-stream")
 
@@ -104,6 +103,10 @@ def digest_of(owned: Owned) -> str:
     """It holds none of the owner's words, and differs for whatever later takes the same name."""
     identity = f"{owned.name}\n{owned.created}" if isinstance(owned, Group) else owned.key
     return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+def _deletion_of(owner: str, owned: Owned) -> str:
+    return f"{layout.DELETIONS}{owner}/{digest_of(owned)}"
 
 
 def _erasure_of(job: Job) -> str:

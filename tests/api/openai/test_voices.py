@@ -1,4 +1,5 @@
 import signal
+from hashlib import sha256
 
 from harness.sounds import wav
 from harness.waiting import until
@@ -27,6 +28,11 @@ def test_sending_a_voice_again_restores_a_recording_that_is_gone(puppet):
     voice = puppet.http.post("/v1/audio/voices", **form).json()
     [key] = puppet.stored(voice["id"])
     (puppet.settings["store"] / key).unlink()
+    note = puppet.settings["store"] / "journal/deleted/operator" / sha256(key.encode()).hexdigest()[:32]
+    note.parent.mkdir(parents=True, exist_ok=True)
+    note.touch()
     assert puppet.http.post("/v1/audio/voices", **form).json() == voice
+    assert not note.exists(), "it would delete the voice at Redis's next start"
     assert (puppet.stored(voice["id"]), puppet.read({"key": key})) == ([key], recording)
     puppet.http.delete("/v1/audio/voices/revived").raise_for_status()
+    assert note.exists()
