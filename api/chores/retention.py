@@ -34,6 +34,8 @@ _SWEPT = (
 )
 # An erasure is remembered for this long beyond a job's retention.
 _OLDEST_BACKUP_SECONDS = 30 * 86_400
+# An adapter can take hours on a slow line, and a bucket does not say whether it is still arriving.
+_LONGEST_UPLOAD_SWEEPS = 24
 
 
 class Retention:
@@ -87,6 +89,10 @@ class Retention:
                     removed += len(keys)
         if removed:
             log.info("Swept the store", extra={"files": removed})
+        loras = self._service.kept_loras
+        await self._service.pairing.check()
+        await loras.settle_abandoned(self._sweep_seconds)
+        await loras.abort_begun_before(self._swept_at - _LONGEST_UPLOAD_SWEEPS * self._sweep_seconds)
 
     async def _unwanted(self, folder: str, files: Sequence[Stored]) -> list[Stored]:
         if folder in (layout.PROBES, layout.LORAS):  # These are what a killed process left.

@@ -5,6 +5,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from inkmill.infra.accounts.storage import Storage
@@ -65,20 +66,37 @@ class KeptLoras:
         return lora
 
     async def erase(self, owner: str, name: str) -> None:
+        await self._abort_uploads(layout.lora_folder(owner, name))
         files = await asyncio.to_thread(list, self._store.scan(layout.lora_folder(owner, name)))
         await asyncio.to_thread(self._store.delete, [file.key for file in files])
         await self._storage.release(owner, f"lora:{name}")
 
     async def erase_all(self, owner: str) -> None:
+        await self._abort_uploads(layout.lora_folder(owner))
         files = await asyncio.to_thread(list, self._store.scan(layout.lora_folder(owner)))
         for name in {file.key.split("/")[2] for file in files}:
             await self.erase(owner, name)
+        await self.release_missing(owner)
+
+    async def settle_abandoned(self, age_seconds: float) -> None:
+        """Count what is really stored for uploads that began this long ago, and whose end nobody saw."""
+        while reservations := await self._storage.overdue(age_seconds):
+            for owner, name in reservations:
+                with suppress(KeyRevoked):
+                    await self._settle(owner, name.removeprefix("lora:"))
+
+    async def abort_begun_before(self, moment: float) -> None:
+        is_unwanted = partial(layout.lora_begun_before, moment=moment)
+        await asyncio.to_thread(self._store.abort_streams, layout.LORAS, is_unwanted)
 
     async def release_missing(self, owner: str) -> None:
         """Stop counting adapters that the store does not have, as a restored Redis may."""
         counted = {name for name in await self._storage.names(owner) if name.startswith("lora:")}
         for name in counted - {f"lora:{name}" for name in await self.all(owner)}:
             await self._storage.release(owner, name)
+
+    async def _abort_uploads(self, folder: str) -> None:
+        await asyncio.to_thread(self._store.abort_streams, folder, lambda key: True)
 
     async def _settle(self, owner: str, name: str) -> None:
         """Keep and count only the latest whole file, since uploads may fail, or race with each other."""

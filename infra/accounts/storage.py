@@ -27,6 +27,11 @@ class Storage:
         """Call it once the file is deleted, or could not be written."""
         await self._database.script("release_storage", owner=owner, name=name)
 
+    async def overdue(self, age_seconds: float) -> list[tuple[str, str]]:
+        """The owner and name of some old reservations that were neither released nor recounted."""
+        found = await self._database.script("expired", part="reservations", age_seconds=age_seconds, limit=99)
+        return [tuple(each.split("/")) for each in found]
+
     async def names(self, owner: str) -> list[str]:
         return list(await self._database.command("HKEYS", Key.STORED(owner)))
 

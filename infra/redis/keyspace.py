@@ -36,7 +36,7 @@ class Key(Enum):
     DEADLINES = "inkmill:2:deadlines"
     ENDED_PARENTS = "inkmill:2:ended_parents"  # ended jobs that others wait for, by when an API should look
     OWED = "inkmill:2:owed:%s"  # the webhooks owed to one receiver, by when they are due
-    RETAINED = "inkmill:2:retained:%s"  # `records`, `files`, `groups` or `uploads`, by when their time began
+    RETAINED = "inkmill:2:retained:%s"  # `records`, `files`, `groups`, `uploads` or `reservations`, by age
 
     # Other sorted sets.
     TURNS = "inkmill:2:turns:%s"  # the owners that wait at a level, by their next turn

@@ -1,6 +1,6 @@
 """Where images live: S3, or a folder. Every call blocks, and raises Unavailable when the store is away."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Protocol
@@ -26,6 +26,9 @@ class Store(Protocol):
 
     def put_stream(self, key: str, source: BinaryIO) -> None:
         """Store a file that is too large to hold. If reading it fails, nothing is stored."""
+
+    def abort_streams(self, folder: str, is_unwanted: Callable[[str], bool]) -> None:
+        """Drop, by its key, what an unfinished `put_stream` holds where `scan` does not show it."""
 
     def get(self, key: str) -> bytes | None: ...
 

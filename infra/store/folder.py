@@ -5,7 +5,7 @@ import io
 import os
 import secrets
 import shutil
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -55,6 +55,9 @@ class FolderStore:
                 partial.unlink(missing_ok=True)
             if key != layout.MARKER:
                 self._require_marker()
+
+    def abort_streams(self, folder: str, is_unwanted: Callable[[str], bool]) -> None:
+        pass  # What they leave in a folder is a file.
 
     def get(self, key: str) -> bytes | None:
         with _outages():
@@ -127,10 +130,11 @@ class FolderStore:
     def scan(self, folder: str) -> Iterator[Stored]:
         with _outages():
             for parent, _, names in os.walk(self.root / folder):
-                for path in (Path(parent, name) for name in names):
+                prefix = Path(parent).relative_to(self.root).as_posix()
+                for name in names:  # A Path for each file would take most of the time.
                     with suppress(FileNotFoundError):
-                        facts = path.stat()
-                        yield Stored(path.relative_to(self.root).as_posix(), facts.st_mtime, facts.st_size)
+                        facts = os.stat(f"{parent}/{name}")  # noqa: PTH116
+                        yield Stored(f"{prefix}/{name}".removeprefix("./"), facts.st_mtime, facts.st_size)
 
     def full_key(self, key: str) -> str:
         return key

@@ -24,12 +24,13 @@ ERASURES = "journal/jobs/"
 DELETIONS = "journal/deleted/"
 
 _OWNER = "(operator|[0-9a-f]{10})"
+_LORA = re.compile(rf"{LORAS}{_OWNER}/[^/]+/(?P<version>[0-9]+)-[0-9a-f]{{32}}")
 _OURS = re.compile(
     rf"({INPUTS}|{OUTPUTS}){ID_PATTERN.pattern}/"
     rf"|{PROBES}[0-9a-f]{{16}}\.json"
     rf"|{UPLOADS}{_OWNER}/file_[0-9a-f]{{28}}"
     rf"|{VOICES}{_OWNER}/voice_[0-9a-f]{{28}}"
-    rf"|{LORAS}{_OWNER}/[^/]+/[0-9]+-[0-9a-f]{{32}}\.[0-9a-f]{{8}}\.partial"
+    rf"|{_LORA.pattern}\.[0-9a-f]{{8}}\.partial"
     rf"|{OWNERS}{_OWNER}/{ID_PATTERN.pattern}"
     rf"|{ERASURES}[0-9]+-[0-9a-f]{{16}}"
     rf"|{DELETIONS}{_OWNER}/[0-9a-f]{{32}}"
@@ -61,6 +62,12 @@ def lora_folder(owner: str, name: str | None = None) -> str:
 
 def new_lora_key(owner: str, name: str, version: int) -> str:
     return f"{lora_folder(owner, name)}{version}-{secrets.token_hex(16)}"
+
+
+def lora_begun_before(key: str, moment: float) -> bool:
+    """Whether this is the key of an adapter whose upload began before then."""
+    found = _LORA.fullmatch(key)
+    return found is not None and int(found["version"]) < moment * 1e6
 
 
 def destination_key(owner: str, destination: str, index: int, taken: int = 0) -> str:

@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
+import logging
 import os
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -31,6 +32,8 @@ from inkmill.infra.store.s3_links import LinkPresigner
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+log = logging.getLogger(__name__)
 
 _CONFIG = Config(
     signature_version="s3v4",
@@ -90,6 +93,18 @@ class S3Store:
     def put_stream(self, key: str, source: BinaryIO) -> None:
         with _outages():
             self._client.upload_fileobj(source, self._bucket, self.full_key(key), Config=_ONE_PART_AT_A_TIME)
+
+    def abort_streams(self, folder: str, is_unwanted: Callable[[str], bool]) -> None:
+        pages = self._client.get_paginator("list_multipart_uploads")
+        with _outages():
+            try:
+                for page in pages.paginate(Bucket=self._bucket, Prefix=self.full_key(folder)):
+                    for upload in page.get("Uploads", []):
+                        if is_unwanted(upload["Key"].removeprefix(self._prefix)):
+                            self._abort(upload["Key"], upload["UploadId"])
+            except ClientError as error:
+                # A refusal must not keep the rest of a key from being erased. Each sweep tries again.
+                log.warning("Unfinished uploads cannot be removed", extra={"cause": str(error)})
 
     def get(self, key: str) -> bytes | None:
         with _outages():
@@ -176,6 +191,10 @@ class S3Store:
         with _outages():
             direct = self._presigner.link(self._bucket, self.full_key(key))
         return direct or f"{api_url}{LINK_ROUTE}{quote(key)}?{self._api_signer.query(key)}"
+
+    def _abort(self, full_key: str, upload_id: str) -> None:
+        with suppress(self._client.exceptions.NoSuchUpload):
+            self._client.abort_multipart_upload(Bucket=self._bucket, Key=full_key, UploadId=upload_id)
 
     def _use_region(self, region: str | None) -> None:
         client = _connect(None, region, boto3.Session())

@@ -3,12 +3,15 @@
 import asyncio
 import hashlib
 import json
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
 from safetensors.numpy import save
 
 from harness.cluster import QUICK
+from harness.waiting import until
 from inkmill.client import APIError, AsyncClient
 from tests.cli.calls import inkmill
 
@@ -71,6 +74,40 @@ def test_a_bad_file_is_refused_and_the_earlier_one_stays(service, customer, is_c
         assert customer.put(f"/v1/loras/{name}", content=good).json()["error"]["param"] == "name"
     assert [lora["bytes"] for lora in customer.get("/v1/loras").json()["data"]] == [len(good)]
     assert int(stored(service, customer)) == len(good)
+
+
+def test_what_a_killed_api_left_of_an_upload_is_neither_counted_nor_kept(cluster, s3):
+    def unfinished():
+        prefix = cluster.settings["store"].rpartition("/")[2] + "/"
+        found = s3.client.list_multipart_uploads(Bucket=s3.bucket, Prefix=prefix).get("Uploads", [])
+        return sorted(upload["Key"].split("/")[-2] for upload in found)
+
+    def counted(owner):
+        return int(cluster.redis.client.hget(f"inkmill:2:stored:{owner}", "files") or 0)
+
+    cluster.use_s3(s3)
+    cluster.start_api()
+    keys = {name: cluster.create_key() for name in ("erased", "replaced", "new")}
+    owners = {name: key.split("_")[1] for name, key in keys.items()}
+    small, large = adapter(), adapter(rank=5000)
+    cluster.client(keys["replaced"]).put("/v1/loras/replaced", content=small).raise_for_status()
+    with ExitStack() as connections:
+        for name, key in keys.items():
+            connection = connections.enter_context(closing(HTTPConnection("127.0.0.1", cluster.port)))
+            headers = {"Authorization": f"Bearer {key}", "Content-Length": str(len(large))}
+            connection.request("PUT", f"/v1/loras/{name}", large[:-1], headers)
+        until(lambda: unfinished() == sorted(keys))
+        cluster.api.kill()
+    theirs = f"cluster-{cluster.port}/loras/theirs/1"
+    s3.client.create_multipart_upload(Bucket=s3.bucket, Key=theirs)
+
+    cluster.start_api()
+    cluster.http.delete(f"/v1/keys/{owners['erased']}?erase=true").raise_for_status()
+    assert (unfinished(), counted(owners["new"])) == (["new", "replaced", "theirs"], len(large))
+    cluster.api.kill()
+    cluster.start_api(sweep_seconds=0.1)
+    until(lambda: [counted(owner) for owner in owners.values()] == [0, len(small), 0], 15)
+    until(lambda: unfinished() == ["theirs"], 15)
 
 
 @pytest.mark.anyio

@@ -114,6 +114,13 @@ def test_a_404_for_a_missing_key_is_no_error_and_one_refusal_stops_no_other_dele
     assert (aws.calls[-1].method, aws.calls[-1].path) == ("DELETE", "/bucket/free")
 
 
+def test_a_bucket_that_forbids_listing_unfinished_uploads_is_warned_of_and_holds_up_nothing(aws, caplog):
+    store = opened()
+    aws.serve("/bucket", refusal(403, "AccessDenied"))
+    store.abort_streams("loras/", bool)
+    assert "AccessDenied" in caplog.records[-1].cause
+
+
 def test_the_checks_of_a_store_notice_a_link_that_does_not_download(aws, s3, monkeypatch):
     for name, value in s3.variables.items():
         monkeypatch.setenv(name, value)
