@@ -104,4 +104,10 @@ canvas.addEventListener("lostpointercapture", (event) => event.pointerId === poi
 byId("painter-undo").addEventListener("click", undo);
 byId("painter-clear").addEventListener("click", () => change([]));
 byId("painter-keep").addEventListener("click", () => dialog.close("keep"));
-addView(({ form }) => form || dialog.close());
+addView(({ form }) => {
+  if (form) return; // Without one, the key has changed, and its picture and strokes must go.
+  dialog.close();
+  picture.removeAttribute("src");
+  states = [[]];
+  refresh();
+});

@@ -26,7 +26,7 @@ def sign_in(page, key):
 def expect_nothing_kept(page):
     expect(page.locator("#field-prompt")).to_have_value("")
     expect(page.locator("#jobs a, .references li, #stage .tile")).to_have_count(0)
-    assert not re.search(r"a secret|secret\.png", page.content())
+    assert not re.search(r"a secret|secret\.png|;base64,", page.content())
 
 
 def test_a_second_key_sees_nothing_of_the_first_whose_form_waits_for_its_return(service, visit):
@@ -35,6 +35,9 @@ def test_a_second_key_sees_nothing_of_the_first_whose_form_waits_for_its_return(
     fill(page, prompt="a secret")
     choose(page, "images", "secret.png", saved(SCENE))
     expect(page.locator(".references li")).to_have_count(1)
+    button(page, "Paint a mask").click()
+    expect(page.locator("#painter")).to_be_visible()
+    page.keyboard.press("Escape")
     service.finish(generate(page))
     tab = another_tab(page)
     expect(tab.locator("#jobs a")).to_have_count(1)
