@@ -1,5 +1,6 @@
 """Turns --redis-url into a pool of connections: to one server, or to the primary that Sentinels name."""
 
+import re
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -15,6 +16,8 @@ from inkmill.infra.errors import Misconfigured
 TIMEOUT_SECONDS = 5
 _SENTINEL_PORT = 26379
 _SENTINEL_TIMEOUT_SECONDS = 1  # It is short because there are other Sentinels to ask.
+# A /, # or ? ends the address early, so the start of the password would be taken for a port.
+_BARE_PASSWORD = re.compile(r"rediss?://[^@/?#]*(/[^?]*|#.*|\?[^=]*)@")
 
 
 def is_sentinel(url: str) -> bool:
@@ -23,6 +26,8 @@ def is_sentinel(url: str) -> bool:
 
 def open_pool(url: str) -> ConnectionPool:
     """It connects to nothing yet. Raises Misconfigured, which never quotes the URL."""
+    if _BARE_PASSWORD.match(url):
+        raise Misconfigured("In --redis-url, percent-encode a password's /, # and ? as %2F, %23 and %3F.")
     options: dict[str, Any] = {
         "socket_timeout": TIMEOUT_SECONDS,
         "socket_connect_timeout": TIMEOUT_SECONDS,

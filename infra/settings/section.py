@@ -36,8 +36,15 @@ def _trimmed(secret: SecretStr) -> SecretStr:
     return SecretStr(value)
 
 
+def _fits_a_header(secret: SecretStr) -> SecretStr:
+    if not ((value := secret.get_secret_value()).isascii() and value.isprintable()):
+        raise ValueError("should be printable ASCII")
+    return secret
+
+
 WebAddress = Annotated[str, AfterValidator(_web_address)]
 Secret = Annotated[SecretStr, AfterValidator(_trimmed)]
+BearerKey = Annotated[Secret, AfterValidator(_fits_a_header)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 

@@ -12,7 +12,7 @@ from pydantic import (
     PositiveFloat,
 )
 
-from inkmill.infra.settings.section import DAY_SECONDS, Port, Secret, Section, WebAddress
+from inkmill.infra.settings.section import DAY_SECONDS, BearerKey, Port, Secret, Section, WebAddress
 
 
 class RedisSection(Section):
@@ -50,7 +50,7 @@ class ModerationSection(Section):
 
     moderation_url: WebAddress | None = None
     """The whole URL of a service in OpenAI's moderations format, which checks each input and output."""
-    moderation_api_key: Secret | None = None
+    moderation_api_key: BearerKey | None = None
     """The bearer key for that service."""
     moderation_model: str | None = None
     """The `model` to ask it for. Default: the service's own."""

@@ -7,10 +7,9 @@ from pydantic import (
     AfterValidator,
     PositiveFloat,
     PositiveInt,
-    SecretStr,
 )
 
-from inkmill.infra.settings.section import Secret, Section, WebAddress
+from inkmill.infra.settings.section import BearerKey, Section, WebAddress
 
 
 def _ends_in_v1(url: str) -> str:
@@ -19,18 +18,12 @@ def _ends_in_v1(url: str) -> str:
     return url
 
 
-def _fits_a_header(secret: SecretStr) -> SecretStr:
-    if not ((value := secret.get_secret_value()).isascii() and value.isprintable()):
-        raise ValueError("should be printable ASCII")
-    return secret
-
-
 class UpstreamSection(Section):
     """Upstream"""
 
     upstream: Annotated[WebAddress, AfterValidator(_ends_in_v1)] | None = None
     """The OpenAI-compatible server that a forwarded family's jobs go to, ending in /v1."""
-    upstream_api_key: Annotated[Secret, AfterValidator(_fits_a_header)] | None = None
+    upstream_api_key: BearerKey | None = None
     """The key for that server."""
     upstream_jobs: PositiveInt = 4
     """How many jobs one worker has there at a time."""

@@ -51,6 +51,7 @@ def test_settings_survive_the_trip_to_a_child_process(read):
         (["--webhook-secret=hunter2"], "whsec_"),
         (["--cdn-url=cdn.invalid"], "https://"),
         (["--no-auth", "--api-key=hunter2"], "contradict"),
+        (["--moderation-api-key=hunter2\u200b"], "--moderation-api-key.*ASCII"),
     ],
 )
 def test_a_bad_setting_is_named_and_never_quoted(read, words, complaint):

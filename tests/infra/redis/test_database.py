@@ -85,6 +85,12 @@ def test_a_url_that_cannot_work_is_refused_at_once(url):
         Database(url)
 
 
+@pytest.mark.parametrize("password", ["ab/cd", "/abcd", "12/ab", "12#ab", "12?ab"])
+def test_a_password_that_would_be_read_as_the_address_is_explained(password):
+    with pytest.raises(Misconfigured, match="percent-encode"):
+        Database(f"redis://:{password}@redis.invalid")
+
+
 async def test_commands_at_once_share_a_trip_and_each_gets_its_own_reply_or_error(desk):
     def reads():
         return desk.redis.info("stats")["total_reads_processed"]
