@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from inkmill.cli.up.processes import Tether
 from inkmill.client import Client, InkmillError
 from inkmill.infra.errors import Misconfigured
 
@@ -26,8 +27,9 @@ def private_service(*flags: str, ready: bool = True) -> Iterator[Client]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_THEIR_SETTINGS)}
     with tempfile.TemporaryDirectory() as data, Client(f"http://127.0.0.1:{port}", retry_seconds=0) as client:
         own = ("--data", data, "--port", str(port), "--log-level", "warning")
-        command = [sys.executable, "-m", "inkmill.cli", "up", *own, *flags]
+        command = [sys.executable, "-P", "-m", "inkmill.cli", "up", *own, *flags]
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as up:
+            tether = Tether(up.pid)  # If the command is killed, its service must not keep the GPU.
             try:
                 while not _answers(client, ready):
                     if up.poll() is not None:
@@ -38,6 +40,7 @@ def private_service(*flags: str, ready: bool = True) -> Iterator[Client]:
                 yield client
             finally:
                 up.terminate()
+                tether.cut()
 
 
 def _answers(client: Client, with_idle_worker: bool) -> bool:
