@@ -14,7 +14,7 @@ from inkmill.infra.queue.groups import Group
 from inkmill.infra.queue.job import Job
 from inkmill.infra.queue.jobs import JobQueue
 from inkmill.infra.redis.database import Database
-from inkmill.infra.redis.keyspace import Key
+from inkmill.infra.redis.keyspace import EVERYONE, Key
 from inkmill.infra.store import Store, layout
 
 _PAGE = 500
@@ -77,8 +77,11 @@ class Journal:
         return unerased
 
     async def revived_jobs(self) -> AsyncIterator[Job]:
-        """The jobs that were erased, and that Redis has again."""
-        found = self._store.scan(layout.ERASURES)
+        """The jobs that were erased, and that Redis has again. None is older than its oldest job."""
+        oldest = await self._database.command("ZRANGE", Key.OWNED(EVERYONE, "any"), 0, 0, "WITHSCORES")
+        if not oldest:
+            return
+        found = self._store.scan(layout.ERASURES, after=_erasures_from(int(oldest[1])))
         while page := await asyncio.to_thread(list, islice(found, _PAGE)):
             erasures = {file.key for file in page if layout.is_ours(file.key)}
             serials = [erasure.removeprefix(layout.ERASURES).partition("-")[0] for erasure in erasures]
@@ -111,4 +114,9 @@ def _deletion_of(owner: str, owned: Owned) -> str:
 
 def _erasure_of(job: Job) -> str:
     """It has the serial number, because a later job with the same idempotency key has the same id."""
-    return f"{layout.ERASURES}{job.serial}-{hashlib.sha256(job.id.encode()).hexdigest()[:16]}"
+    return f"{_erasures_from(job.serial)}-{hashlib.sha256(job.id.encode()).hexdigest()[:16]}"
+
+
+def _erasures_from(serial: int) -> str:
+    """The number is padded, so that the store lists erasures in the order of their jobs."""
+    return f"{layout.ERASURES}{serial:016}"

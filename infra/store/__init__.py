@@ -58,8 +58,8 @@ class Store(Protocol):
     def refresh(self) -> None:
         """Learn what `link` needs to know. Call it at the start, and every few seconds."""
 
-    def scan(self, folder: str) -> Iterator[Stored]:
-        """Everything under `folder`, which ends in a slash."""
+    def scan(self, folder: str, after: str = "") -> Iterator[Stored]:
+        """Everything under `folder`, which ends in a slash, whose key sorts later than `after`."""
 
     def full_key(self, key: str) -> str:
         """The key as seen from outside: within the bucket, or the folder."""

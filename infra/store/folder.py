@@ -127,14 +127,15 @@ class FolderStore:
             if refusal:
                 raise refusal
 
-    def scan(self, folder: str) -> Iterator[Stored]:
+    def scan(self, folder: str, after: str = "") -> Iterator[Stored]:
         with _outages():
             for parent, _, names in os.walk(self.root / folder):
                 prefix = Path(parent).relative_to(self.root).as_posix()
                 for name in names:  # A Path for each file would take most of the time.
-                    with suppress(FileNotFoundError):
-                        facts = os.stat(f"{parent}/{name}")  # noqa: PTH116
-                        yield Stored(f"{prefix}/{name}".removeprefix("./"), facts.st_mtime, facts.st_size)
+                    if (key := f"{prefix}/{name}".removeprefix("./")) > after:
+                        with suppress(FileNotFoundError):
+                            facts = os.stat(f"{parent}/{name}")  # noqa: PTH116
+                            yield Stored(key, facts.st_mtime, facts.st_size)
 
     def full_key(self, key: str) -> str:
         return key

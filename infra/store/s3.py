@@ -176,10 +176,11 @@ class S3Store:
             if refusal:
                 raise refusal
 
-    def scan(self, folder: str) -> Iterator[Stored]:
+    def scan(self, folder: str, after: str = "") -> Iterator[Stored]:
         pages = self._client.get_paginator("list_objects_v2")
+        start: dict[str, Any] = {"StartAfter": self.full_key(after)} if after else {}
         with _outages():
-            for page in pages.paginate(Bucket=self._bucket, Prefix=self.full_key(folder)):
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self.full_key(folder), **start):
                 for found in page.get("Contents", []):
                     key = found["Key"].removeprefix(self._prefix)
                     yield Stored(key, found["LastModified"].timestamp(), found["Size"])

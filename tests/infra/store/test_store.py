@@ -95,3 +95,10 @@ def test_wrong_credentials_are_told_from_an_outage(open_s3, monkeypatch, size_by
 def test_a_web_address_is_not_taken_for_a_folder():
     with pytest.raises(Misconfigured, match="AWS_ENDPOINT_URL"):
         open_store(Settings(store="https://bucket.invalid/images"))
+
+
+def test_a_scan_can_begin_after_a_key_that_is_not_there(store):
+    for name in ("09-a", "10-a", "11-a"):
+        store.put(f"sorted/{name}", b"", "text/plain")
+    found = store.scan("sorted/", after="sorted/10")
+    assert sorted(file.key for file in found) == ["sorted/10-a", "sorted/11-a"]
