@@ -68,6 +68,7 @@ class JobView(BaseModel):
     queue_position: int | None = Field(description="How many waiting jobs go before it; 0 is next.")
     eta_seconds: float | None = Field(description="Until it ends. Null while it waits for a worker.")
     waiting_for_worker: bool = Field(description="It is queued, and no worker of its model is ready.")
+    waiting_for_model: bool = Field(description="A worker has it, but other models fill that device for now.")
     waiting_for_jobs: list[str] = Field(description="The unfinished jobs whose outputs it needs.")
     progress: ProgressView
     output: list[OutputView] = Field(description="Empty unless it has succeeded.")
@@ -136,6 +137,7 @@ class LoadView(BaseModel):
     backlog_seconds: float
     arriving_seconds_per_second: float
     desired_workers: int
+    counted_with: str | None = Field(None, description="The model whose `desired_workers` covers this one.")
 
 
 class FleetView(BaseModel):
@@ -184,6 +186,7 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
         queue_position=job.position,
         eta_seconds=None if job.eta_seconds is None else round(max(job.eta_seconds, 0), 3),
         waiting_for_worker=job.waiting_for_worker,
+        waiting_for_model=job.waiting_for_model,
         waiting_for_jobs=[] if job.status.ended else job.blocked,
         progress=ProgressView(step=order.steps if succeeded else job.step, steps=order.steps),
         output=[view_output(output) for output in job.outputs if succeeded],

@@ -135,12 +135,13 @@ def open_more_models(settings: Settings) -> dict[str, Model]:
 def _declared(flag: str, declarations: str, taken: Container[str]) -> Iterator[tuple[str, str, str]]:
     """Each model's name, family and source."""
     for declaration in comma_separated(declarations):
-        if not (parts := _DECLARATION.fullmatch(declaration)):
+        parts = _DECLARATION.fullmatch(declaration)
+        if not parts or "/" in parts["family"]:
             raise Misconfigured(f"{flag} has {declaration}, which is not [NAME=]FAMILY[:MODEL].")
         catalog.find_family(parts["family"])  # A misspelt one stops the start, whatever the others are.
         source = parts["source"] or catalog.usual_model(parts["family"])
         if (name := parts["name"] or _usual_name(source)) in taken:
-            raise Misconfigured(f"Two models are called {name}. In {flag}, put NAME= before one.")
+            raise Misconfigured(f"Two models are called {name}. In {flag}, give each its own NAME=.")
         yield name, parts["family"], source
 
 

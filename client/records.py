@@ -48,12 +48,14 @@ class Progress:
     waiting_for_worker: bool
     step: int
     steps: int
+    waiting_for_model: bool = False
 
     @classmethod
     def parse(cls, data: Json) -> Self:
         counts = data.get("progress") or {}
         place = data.get("queue_position"), data.get("eta_seconds"), data.get("waiting_for_worker", False)
-        return cls(data["status"], *place, counts.get("step", 0), counts.get("steps", 0))
+        steps = counts.get("step", 0), counts.get("steps", 0)
+        return cls(data["status"], *place, *steps, data.get("waiting_for_model", False))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
+from pydantic import ValidationError
+
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.outages import persist
 from inkmill.infra.queue.job import Failure, Job, Output, Priority, Run, TimedRun
@@ -166,7 +168,11 @@ class Attempt:
         if self._moderator:
             await self._moderate(partial(self._moderator.check_input, job, files))
         prepare = partial(self._backend.prepare, job, files, tuple(self._missing))
-        work = await self._use_store(prepare)  # it may read adapters
+        try:
+            work = await self._use_store(prepare)  # it may read adapters
+        except ValidationError:
+            message = f"{job.model} is now another kind of model than the one that this job was submitted to."
+            raise InputError(message, param="model", code="wrong_model") from None
         del files, prepare
         if self._winding_up:
             raise _Abandoned

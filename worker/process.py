@@ -172,10 +172,6 @@ class Worker:
             await persist(partial(asyncio.to_thread, self._model.note_weights))
 
     @property
-    def _switch_seconds(self) -> float | None:
-        return None
-
-    @property
     def state(self) -> WorkerState:
         return self._work_loop.state if self._work_loop else WorkerState.LOADING
 
@@ -184,23 +180,23 @@ class Worker:
             self._work_loop.hear(news)
 
     async def _report(self) -> None:
+        await self._fleet.report(await self._describe())
+
+    async def _describe(self) -> WorkerReport:
         made = self._provenance
-        await self._fleet.report(
-            WorkerReport(
-                id=self._id,
-                model=self._name,
-                family=self._settings.family or self._model.family,
-                source=self._source,
-                revision=self._settings.revision,
-                native=not self._settings.upstream,
-                state=self.state,
-                switch_seconds=self._switch_seconds,
-                jobs=self._work_loop.jobs if self._work_loop else 0,
-                device=made.device if made else None,
-                precision=made.precision if made else None,
-                version=self._version,
-                uptime_seconds=round(time.monotonic() - self._born, 1),
-                host=socket.gethostname(),
-                pid=os.getpid(),
-            )
+        return WorkerReport(
+            id=self._id,
+            model=self._name,
+            family=self._settings.family or self._model.family,
+            source=self._source,
+            revision=self._settings.revision,
+            native=not self._settings.upstream,
+            state=self.state,
+            jobs=self._work_loop.jobs if self._work_loop else 0,
+            device=made.device if made else None,
+            precision=made.precision if made else None,
+            version=self._version,
+            uptime_seconds=round(time.monotonic() - self._born, 1),
+            host=socket.gethostname(),
+            pid=os.getpid(),
         )

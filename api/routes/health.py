@@ -62,12 +62,20 @@ async def _health(service: Service) -> Health:
 
 
 async def _survey(service: Service) -> FleetView:
-    workers, loads = await service.fleet.survey(list(service.models))
+    """A model that is no longer served is listed for as long as jobs wait for it."""
+    names = dict.fromkeys([*service.models, *await service.fleet.carded_models()])
+    workers, loads = await service.fleet.survey(list(names))
     targets = service.settings.target_utilization, service.settings.target_wait_seconds
-    desired = {name: load.desired_workers(*targets) for name, load in loads.items()}
+    models = {
+        name: LoadView(**dict(load), desired_workers=load.desired_workers(*targets))
+        for name, load in loads.items()
+        if name in service.models or load.queued
+    }
     # One worker serves all of --models, so only the first of them asks for any.
-    if sharing := [name for name in service.models.sharing if name in loads]:
-        desired |= dict.fromkeys(sharing, 0)
-        desired[sharing[0]] = reduce(Load.plus, (loads[name] for name in sharing)).desired_workers(*targets)
-    models = {name: LoadView(**dict(load), desired_workers=desired[name]) for name, load in loads.items()}
+    if sharing := [name for name in service.models.sharing if name in models]:
+        together = reduce(Load.plus, (loads[name] for name in sharing))
+        models[sharing[0]].desired_workers = together.desired_workers(*targets)
+        for name in sharing[1:]:
+            models[name].desired_workers = 0
+            models[name].counted_with = sharing[0]
     return FleetView(workers=workers, models=models)

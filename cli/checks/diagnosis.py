@@ -77,10 +77,11 @@ class Doctor:
         usable = self.examine("machine", Doctor(doctors[0]._settings).machine)
         sound = []
         for doctor in doctors:
-            if self.examine("model", doctor.model_fits) and usable:
-                self.examine("kernels", doctor.kernels)
-                if self.examine("job", doctor.job):
+            if doctor.examine("model", doctor.model_fits) and usable:
+                doctor.examine("kernels", doctor.kernels)
+                if doctor.examine("job", doctor.job):
                     sound.append(doctor)
+            self.faults += [f"{subject} ({model_name(doctor._settings)})" for subject in doctor.faults]
         if len(sound) > 1:
             self.examine("sharing", partial(self._sharing, sound))
 
@@ -90,7 +91,12 @@ class Doctor:
         budget_bytes = gpu.memory_bytes if gpu else host_budget_bytes()
         if options.memory_gib:
             budget_bytes = min(budget_bytes, int(options.memory_gib * 2**30))
-        needs = {model_name(each._settings): Need.of(each._model, each._options[0]) for each in doctors}
+        needs = {}
+        for doctor in doctors:
+            own = doctor._options[0]
+            if not gpu:
+                own = replace(own, precision=own.precision or "fp32")
+            needs[model_name(doctor._settings)] = Need.of(doctor._model, own)
         return describe_sharing(needs, budget_bytes)
 
     def machine(self) -> str:
@@ -122,7 +128,10 @@ class Doctor:
 
         assert isinstance(self._model, NativeModel)
         source = model_source(self._settings)
-        return " ".join(run_trial_job(self._model, source, options) for options in self._options)
+        trials = self._options
+        if self._shares:  # On a shared CPU, --memory-gib bounds the weights and not the jobs.
+            trials = [each if chosen_gpu(each.device) else replace(each, memory_gib=None) for each in trials]
+        return " ".join(run_trial_job(self._model, source, options) for options in trials)
 
     def kernels(self) -> str:
         on_gpus = [options for options in self._options if chosen_gpu(options.device)]

@@ -7,7 +7,7 @@ from itertools import combinations
 from inkmill.pipeline.diffusion.model import PictureModel
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Model
-from inkmill.worker.shared.card import CACHES_SHARE
+from inkmill.worker.shared.seats import CACHES_SHARE
 
 _OTHER_MODEL_BYTES = 5 * 2**30  # about what the largest Qwen3-TTS takes
 

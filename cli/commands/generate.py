@@ -146,6 +146,8 @@ def _watch(client: Client, job: Job, typing: bool) -> Job:
 
 
 def _stage(progress: Progress) -> str:
+    if progress.waiting_for_model:
+        return "Waiting for its model"
     if progress.status == "running":
         return "Running"
     place = f"{progress.queue_position} ahead" if progress.queue_position else "next in line"

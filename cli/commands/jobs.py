@@ -163,6 +163,8 @@ def _gist(job: Job) -> str:
 
 
 def _state(job: Job) -> str:
+    if job.progress.waiting_for_model:
+        return "waiting for its model"
     if job.status == "running":
         return f"running {job.progress.step}/{job.progress.steps}"
     if job.raw.get("waiting_for_jobs"):

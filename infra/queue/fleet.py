@@ -42,6 +42,7 @@ class WorkerReport(Record):
     revision: str | None = None
     native: bool = True  # It runs the model itself, and has no upstream.
     switch_seconds: float | None = None  # If its device is shared, how long a job would wait for the model.
+    resident: bool = True  # All its weights are on the device.
     fault: str | None = None  # Why it failed.
 
 
@@ -95,6 +96,7 @@ class Fleet:
             ready=worker.state.ready,
             native=worker.native,
             switch_seconds=worker.switch_seconds,
+            resident=worker.resident,
             host=worker.host,
             pid=worker.pid,
             lease_seconds=self._settings.lease_seconds,
@@ -110,9 +112,16 @@ class Fleet:
         stored = await self._database.command("HGET", Key.CARDS(), model)
         return ModelCard.model_validate_json(stored) if stored else None
 
-    async def survey(self, models: Sequence[str]) -> tuple[list[WorkerReport], dict[str, Load]]:
+    async def carded_models(self) -> list[str]:
+        """Every model that has ever had a worker."""
+        return sorted(await self._database.command("HKEYS", Key.CARDS()))
+
+    async def survey(
+        self, models: Sequence[str], with_workers: bool = True
+    ) -> tuple[list[WorkerReport], dict[str, Load]]:
+        window_seconds = self._settings.arrival_window_seconds
         workers, loads = await self._database.script(
-            "fleet", models=list(models), window_seconds=self._settings.arrival_window_seconds
+            "fleet", models=list(models), with_workers=with_workers, window_seconds=window_seconds
         )
         return (
             sorted(map(WorkerReport.model_validate_json, workers), key=lambda worker: worker.id),

@@ -173,6 +173,7 @@ class Job(Record):
     position: int | None = None
     eta_seconds: float | None = None
     waiting_for_worker: bool = False
+    waiting_for_model: bool = False
     previewed: bool = False
     moderated: bool = False  # The installation had a moderation service when it was claimed.
 

@@ -7,7 +7,7 @@ goes. A network passes its large weights through `lodged` as it loads, which doe
 import gc
 import hashlib
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -39,17 +39,18 @@ def held_once(weight: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 class Arena:
-    """One thread calls its methods, but for `missing_bytes`. On a CPU, only weights count in the budget."""
+    """One thread changes it, and any may count its bytes. On a CPU, only weights count in the budget."""
 
     def __init__(self, device: torch.device, cap_gib: float | None) -> None:
         self.device = device
         self.on_gpu = device.type == "cuda"
-        self.bytes_per_second = 2e10 if self.on_gpu else 1e9  # until a switch has been timed
+        self._bytes_per_second = 2e10 if self.on_gpu else 1e9  # until a switch has been timed
         self._pages: Pages = GpuPages(device) if self.on_gpu else HostPages()
         self._link = torch.cuda.Stream(device) if self.on_gpu else None
         self._copies = Copies(device)
         self._cap_bytes = int(cap_gib * 2**30) if cap_gib else None
-        self._models: dict[str, set[int]] = {}  # each one's pages; the one that ran last is last
+        # Each model's pages. The one that ran last is last.
+        self._models: OrderedDict[str, set[int]] = OrderedDict()
         self._mapped: set[int] = set()
         self._lodged: defaultdict[Hashable, list[tuple[Tensor, range]]] = defaultdict(list)
         self._on_host: dict[Hashable, Tensor] = {}
@@ -74,6 +75,9 @@ class Arena:
 
     def missing_bytes(self, model: str) -> int:
         return self._bytes(self._models.get(model, set()) - self._mapped)
+
+    def seconds_to_bring(self, model: str) -> float:
+        return self.missing_bytes(model) / self._bytes_per_second
 
     def room_bytes(self) -> int:
         """What the model that is loading would leave for jobs, with no other in place."""
@@ -153,7 +157,7 @@ class Arena:
     @torch.inference_mode()
     def fetch(self, model: str, beside: Collection[str], job_bytes: int) -> int:
         """Start to bring as much of a model as fits with those `beside` it and the jobs. Gives the bytes."""
-        self._models[model] = self._models.pop(model)
+        self._models.move_to_end(model)
         kept = self._pages_of([model, *beside])
         most = max(0, self.budget_bytes - job_bytes) // self._pages.page_bytes
         wanted = sorted(self._models[model] - self._mapped)[: max(0, most - len(kept & self._mapped))]
@@ -175,7 +179,7 @@ class Arena:
             raise RuntimeError(f"There is no room for {model}.")
         self._finish_copies()
         if count > self.weight_bytes([model]) // 4:
-            self.bytes_per_second = count / (time.perf_counter() - began)
+            self._bytes_per_second = count / (time.perf_counter() - began)
         return count
 
     def _make_loading_room(self, coming_bytes: int) -> None:

@@ -84,6 +84,8 @@ def chosen_gpu(device: str | None) -> Gpu | None:
 
 
 def gib(size_bytes: float) -> str:
+    if 0 < size_bytes < 2**30 / 10:
+        return f"{size_bytes / 2**20:.1f} MiB"
     return f"{size_bytes / 2**30:.1f} GiB"
 
 

@@ -96,6 +96,51 @@ def test_a_flood_for_one_model_does_not_starve_another_and_the_card_counts_once(
     assert sum(timings[part] for part in parts) <= timings["run_seconds"]
 
 
+def test_a_job_says_that_it_waits_for_its_model_and_an_outranked_one_stays_queued(studio, tmp_path):
+    tally = tmp_path / "steps"
+    drawing = studio.submit(model="draw", prompt=f"[count]{tally}")
+    until(tally.exists)
+    low = studio.submit(model="speech", priority="low", **JOBS["speech"])
+    other = studio.submit(model="both")
+    until(lambda: studio.get(other)["waiting_for_model"])
+    until(lambda: {each["model"] for each in studio.fleet()["workers"] if each["resident"]} == {"draw"})
+    assert not studio.get(drawing)["waiting_for_model"]
+    assert studio.get(low)["status"] == "queued"
+    tally.with_suffix(".go").touch()
+    assert studio.finish(low)["started_at"] >= studio.finish(other)["started_at"]
+
+
+def test_an_estimate_counts_the_queued_jobs_that_will_go_before_a_switch(folders, cluster, tmp_path):
+    declared = models.declared({name: folders[name] for name in ("draw", "both")})
+    cluster.settings |= {"model": None, "models": declared, "memory_gib": models.BUDGET_GIB}
+    cluster.start_api()
+    cluster.start_worker(switch_wait_seconds=10_000)
+    cluster.submit(model="draw", prompt=f"[count]{tmp_path / 'steps'}")
+    until((tmp_path / "steps").exists)
+    for _ in range(20):
+        cluster.submit(model="draw", num_inference_steps=200)
+    other = cluster.submit(model="both")
+    backlog_seconds = cluster.fleet()["models"]["draw"]["backlog_seconds"]
+    until(lambda: cluster.get(other)["eta_seconds"] > 0.9 * backlog_seconds > 0)
+
+
+def test_jobs_under_a_name_that_has_changed_are_listed_or_told_so(folders, cluster):
+    cluster.settings |= {"model": None, "models": f"old=qwen-image:{folders['draw']},voice=qwen3-tts"}
+    cluster.start_api()
+    worker = cluster.start_worker(models=f"old=qwen-image:{folders['draw']}")
+    worker.terminate()
+    worker.wait()
+    cluster.submit(model="old")
+    speech = cluster.submit(model="voice", **JOBS["speech"])
+    cluster.api.terminate()
+    cluster.api.wait()
+    cluster.settings["models"] = f"voice=qwen-image:{folders['draw']}"
+    cluster.start_api()
+    cluster.start_worker()
+    assert cluster.finish(speech, "failed")["error"]["code"] == "wrong_model"
+    assert cluster.fleet()["models"]["old"]["queued"] == 1
+
+
 def test_a_kill_during_a_switch_loses_nothing(studio):
     wanted = one_by_one(studio)
     (studio.folder / "kill").touch()
@@ -106,11 +151,12 @@ def test_a_kill_during_a_switch_loses_nothing(studio):
 
 
 def test_doctor_checks_every_model_and_says_which_take_turns(studio):
-    doctor = studio.run("doctor", memory_gib=1)
+    doctor = studio.run("doctor")
     assert doctor.wait() == 1
     assert doctor.log.count("its tokenizer works") == len(FAMILIES) - 1
     assert doctor.log.count("FAILED") == len(BROKEN)
-    assert "draw and both stay resident together. draw and speech take turns." in doctor.log
+    assert "draw and speech take turns." in doctor.log
+    assert "Not well: job (no-weights), model (no-folder)." in doctor.log
 
 
 def test_up_names_a_model_that_it_cannot_serve_and_serves_the_other(folders, tmp_path):

@@ -27,6 +27,12 @@ def test_priority_holds_across_models_but_never_switches_under_a_job():
     assert turns().next_in([draw, urgent], [], ["draw"], 99)[0] is urgent
 
 
+def test_a_low_job_that_has_been_claimed_waits_no_longer_than_any_other():
+    low, draw = job("edit", priority=Priority.LOW), job("draw", 5)
+    assert turns().next_in([low, draw], [], ["edit"], 9)[0] is draw
+    assert turns().next_in([low, draw], [], ["draw"], 10)[0] is low
+
+
 def test_a_job_that_was_in_a_crash_shares_the_device_with_no_other_model():
     speech = job("speech")
     assert turns().next_in([speech], [job("draw", alone=True)], ["draw", "speech"], 0) == (None, speech)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from inkmill.infra.errors import Unavailable
-from inkmill.infra.queue.job import Job
+from inkmill.infra.queue.job import Job, Priority
 from inkmill.infra.queue.leases import Leases, Progress
 from inkmill.pipeline.errors import DeviceFault
 from inkmill.worker.native.backend import NativeBackend, NativeWork
@@ -18,9 +18,15 @@ _REPORT_SECONDS = 2
 
 class SharedBackend(NativeBackend):
     def __init__(self, card: Card, model: str, leases: Leases, hang_seconds: float) -> None:
-        seat = card.seats[model]
-        super().__init__(seat.engine, leases, hang_seconds)
-        self.runner = seat.runner = SeatedRunner(card, model, leases)
+        super().__init__(card.seats[model].engine, leases, hang_seconds)
+        self.runner = card.runners[model] = SeatedRunner(card, model, leases)
+        self._card = card
+        self._model = model
+
+    def room(self, unfinished: int, waiting: Sequence[Priority]) -> list[Priority]:
+        """A job that another model's jobs outrank stays queued, and so takes none of its key's slots."""
+        room = super().room(unfinished, waiting)
+        return [priority for priority in room if not self._card.outranks(self._model, priority)]
 
 
 class SeatedRunner(Runner):
@@ -31,6 +37,7 @@ class SeatedRunner(Runner):
         self._card = card
         self._model = model
         self._leases = leases
+        self._on_change = lambda: None
 
     async def start(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
@@ -51,6 +58,9 @@ class SeatedRunner(Runner):
 
     def switching(self, seconds: float) -> AbstractContextManager[None]:
         return self._watched(seconds / self._engine.pace)
+
+    def look_for_work(self) -> None:
+        self._notify(self._on_change)
 
     def dismiss(self, ticket: Ticket) -> None:
         self._remove(ticket)

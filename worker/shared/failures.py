@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 
@@ -27,24 +27,27 @@ class Failures:
         self._reports: list[WorkerReport] = []
         self._added = asyncio.Event()
 
-    def add(self, faults: Mapping[str, str]) -> None:
-        for model, fault in faults.items():
-            report = WorkerReport(
-                id=f"worker_{secrets.token_hex(6)}",
-                model=model,
-                state=WorkerState.FAILED,
-                fault=fault[:_MOST_CHARACTERS],
-                jobs=0,
-                device=None,
-                precision=None,
-                version=version("inkmill"),
-                uptime_seconds=0,
-                host=socket.gethostname(),
-                pid=os.getpid(),
-            )
-            log.error("A model cannot be loaded", extra={"model": model, "cause": report.fault})
-            self._reports.append(report)
-            self._added.set()
+    def __str__(self) -> str:
+        return " ".join(f"{report.model}: {report.fault}" for report in self._reports)
+
+    def add(self, model: str, fault: str) -> None:
+        report = WorkerReport(
+            id=f"worker_{secrets.token_hex(6)}",
+            model=model,
+            state=WorkerState.FAILED,
+            resident=False,
+            fault=fault[:_MOST_CHARACTERS],
+            jobs=0,
+            device=None,
+            precision=None,
+            version=version("inkmill"),
+            uptime_seconds=0,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
+        log.error("A model cannot be loaded", extra={"model": model, "cause": report.fault})
+        self._reports.append(report)
+        self._added.set()
 
     @asynccontextmanager
     async def reported(self) -> AsyncIterator[None]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from inkmill.infra.queue.fleet import WorkerState
+from inkmill.infra.queue.fleet import Load, WorkerReport, WorkerState
 from inkmill.infra.queue.leases import Leases
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
@@ -51,8 +51,10 @@ class SharedWorker:
         self.card = Card(open_arena, self._settings.switch_wait_seconds)
         self._members = [_Member(self, each, database) for each in served]
         self._failures = Failures(database, self._settings)
-        self._failures.add(faults)
-        self._loading: asyncio.Task[None] | None = None
+        for model, fault in faults.items():
+            self._failures.add(model, fault)
+        self._refusals: dict[str, asyncio.Future[None]] = {}  # Each is done once its model has failed.
+        self._loading: asyncio.Future[None] | None = None
 
     async def run(self, ready_file: Path | None = None) -> bool:
         """Like `Worker.run`. It raises SetupError only if no model can be loaded."""
@@ -69,26 +71,37 @@ class SharedWorker:
             return is_sound
 
         async with self._failures.reported():
-            return all(await asyncio.gather(*map(serve, self._members)))
+            are_sound = await asyncio.gather(*map(serve, self._members))
+        if not self._members:
+            raise SetupError(str(self._failures))
+        return all(are_sound)
 
     async def seat(self, model: str, leases: Leases) -> Backend:
         """Return once all the models are warm, since no graph can be recorded beside running jobs."""
-        self._loading = self._loading or asyncio.create_task(self._load())
-        await asyncio.shield(self._loading)
-        if model not in self.card.seats:
+        self._loading = self._loading or self._start_loading()
+        await asyncio.wait([self._loading, self._refusals[model]], return_when=asyncio.FIRST_COMPLETED)
+        if self._refusals[model].done():
             raise _NotLoaded
+        self._loading.result()
         backend = SharedBackend(self.card, model, leases, self._settings.hang_seconds)
-        if all(seat.runner for seat in self.card.seats.values()):
+        if len(self.card.runners) == len(self.card.seats):
             self.card.thread.submit(self.card.run)
         return backend
 
-    async def _load(self) -> None:
+    def _start_loading(self) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        self._refusals = {each.options.model_name: loop.create_future() for each in self._served}
+
+        def refuse(model: str, fault: str) -> None:
+            self._failures.add(model, fault)
+            self._refusals[model].set_result(None)
+
+        def on_fault(model: str, fault: str) -> None:
+            loop.call_soon_threadsafe(refuse, model, fault)
+
         bound_kernel_caches()
         models = [(cast(NativeModel, each.model), each.options) for each in self._served]
-        faults = await asyncio.wrap_future(self.card.thread.submit(self.card.load, models))
-        if not self.card.seats:
-            raise SetupError(" ".join(f"{name}: {fault}" for name, fault in faults.items()))
-        self._failures.add(faults)
+        return loop.run_in_executor(self.card.thread, self.card.seats.load, models, on_fault)
 
     def _state(self) -> WorkerState:
         """The state of the member that is least well."""
@@ -107,6 +120,16 @@ class _Member(Worker):
         await self._note_weights()
         return backend
 
-    @property
-    def _switch_seconds(self) -> float:
-        return round(self._process.card.switch_seconds(self._name), 3) if self._work_loop else 0
+    async def _describe(self) -> WorkerReport:
+        card = self._process.card
+        seconds = 0.0
+        resident = False
+        if self._work_loop:
+            loads: dict[str, Load] = {}
+            if rivals := card.rivals(self._name):
+                _, loads = await self._fleet.survey(rivals, with_workers=False)
+            backlog = sum(load.backlog_seconds / max(1, load.ready_workers) for load in loads.values())
+            seconds = round(card.switch_seconds(self._name, backlog), 3)
+            resident = card.is_resident(self._name)
+        report = await super()._describe()
+        return report.model_copy(update={"switch_seconds": seconds, "resident": resident})

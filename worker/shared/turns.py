@@ -22,7 +22,7 @@ class Entry:
 
 
 class Turns:
-    """Priority comes first. Within one, keys share the device's time equally, whichever models they use."""
+    """Urgent jobs come first. Otherwise keys share the device's time equally, whichever models they use."""
 
     def __init__(self, patience_seconds: float, fit: Callable[[Sequence[Entry]], bool]) -> None:
         """`fit` says whether some jobs and their models can be on the device together."""
@@ -35,17 +35,18 @@ class Turns:
     ) -> tuple[Entry | None, Entry | None]:
         """The job that may go in now, and the first that has to wait for room.
 
-        The jobs of a model that is in place pass the others, until one of those has run out of patience.
+        Jobs of a higher priority, and then those of a model that is in place, pass the others until one of
+        those has run out of patience. Only an urgent job passes it then.
         """
 
         def is_overdue(entry: Entry) -> bool:
             return now - entry.since >= self._patience_seconds
 
         def place(entry: Entry) -> tuple[float, ...]:
-            rank, spent, since = self._place(entry)
+            can_wait, spent, since = self._place(entry)
             if is_overdue(entry):
-                return rank, 0, since
-            return rank, 1, entry.model not in in_place, spent, since
+                return can_wait, 0, since
+            return can_wait, 1, _RANKS[entry.ticket.priority], entry.model not in in_place, spent, since
 
         stuck: Entry | None = None
         for entry in sorted(waiting, key=place):
@@ -77,11 +78,11 @@ class Turns:
             return True
         return not any(entry.ticket.alone for entry in entries) and self._fit(entries)
 
-    def _place(self, entry: Entry) -> tuple[int, float, float]:
+    def _place(self, entry: Entry) -> tuple[bool, float, float]:
         spent = self._spent.get(entry.ticket.owner)
         if spent is None:
             spent = min(self._spent.values(), default=0)
-        return _RANKS[entry.ticket.priority], spent, entry.since
+        return not entry.ticket.urgent, spent, entry.since
 
 
 class Interlude:

@@ -88,6 +88,7 @@ local function snapshot(job)
     place_and_estimate(job)
   elseif job.status == 'started' then
     job.eta_seconds = math.max(0, job.due - now)
+    job.waiting_for_model = not job.begun and redis.call('HGET', key.worker(job.worker_name), 'resident') == '0'
   end
   local kept = {}
   for index = 0, job.output_count - 1 do

@@ -1,7 +1,8 @@
 #!lua flags=no-writes
 -- Each live worker's report, and each model's load.
 local workers, loads = {}, {}
-for _, member in ipairs(redis.call('ZRANGEBYSCORE', key.alive(), now, '+inf')) do
+local alive = args.with_workers and redis.call('ZRANGEBYSCORE', key.alive(), now, '+inf') or {}
+for _, member in ipairs(alive) do
   workers[#workers + 1] = redis.call('HGET', key.worker(member:match('^%S+')), 'report') or nil
 end
 for i, model in ipairs(args.models) do
