@@ -2,7 +2,8 @@
 
 import { call } from "./api.js";
 import { arrange, byId, element, redraw, show } from "./dom.js";
-import { buildForm } from "./form.js";
+import { hasFailed } from "./fleet.js";
+import { buildForm, canEdit, canVary } from "./form.js";
 import { followAddress, referenceTo, remember } from "./jobs.js";
 import { addView, change, openJob, state } from "./state.js";
 import { attemptKey, loadDraft, loadRequest, pack, saveDraft, saveRequest, settleAttempt } from "./storage.js";
@@ -51,48 +52,80 @@ export async function generate() {
   }
 }
 
-function replaceForm(saved) {
-  const before = state.form.save();
+async function switchTo(id) {
+  if (id !== state.model.id) await chooseModel(id);
+}
+
+/** Fills the form that is in view. `from` is the model that was chosen before the button was pressed. */
+function replaceForm(saved, from) {
+  const before = { id: state.model.id, saved: state.form.save(), from };
   state.form.restore(saved);
   change({ undo: before });
   state.form.focus();
 }
 
 /** Swaps the two forms, so that a second press brings back whatever was entered in between. */
-export const undo = () => replaceForm(state.undo);
+export async function undo() {
+  const { id, saved, from } = state.undo;
+  const current = state.model.id;
+  await switchTo(id);
+  replaceForm(saved, current);
+  const redo = state.undo;
+  await switchTo(from);
+  change({ undo: redo });
+}
 
-export const editResult = () => startFrom(state.form.editField);
-export const varyResult = () => startFrom(state.form.startField, { prompt: openJob().input.prompt });
+/** The first of the `preferred` models that is able, or else any that is. One that failed to load comes last. */
+function ableModel(isAble, preferred) {
+  const able = state.models.filter(isAble).map(({ id }) => id);
+  const ranked = [...preferred.filter((id) => able.includes(id)), ...able];
+  return ranked.find((id) => !hasFailed(id)) ?? ranked[0];
+}
+
+export const editResult = () => startFrom(ableModel(canEdit, [state.model.id, openJob().model]), "editField");
+
+/** The job's prompt was written for its own model, so that one is preferred. */
+export function varyResult() {
+  const { model, input } = openJob();
+  return startFrom(ableModel(canVary, [model, state.model.id]), "startField", { prompt: input.prompt });
+}
 
 /**
- * Makes the open picture the form's only file. What went into its job, such as its seed, is dropped,
- * and the texts that have been entered since are kept.
+ * Makes the open picture the only file in the form of the model `id`. What went into its job, such as its seed,
+ * is dropped. The texts that have been entered since are kept, unless they were for a third model.
  */
-async function startFrom(field, texts = {}) {
+async function startFrom(id, role, texts = {}) {
   const job = openJob();
   const link = `job:${job.id}/${state.variant ?? 0}`;
+  const from = state.model.id;
+  const entered = [id, job.model].includes(from) ? await enteredSince(job) : {};
+  await switchTo(id);
+  const { editField, [role]: field } = state.form;
+  const needed = editField?.required ? { [editField.name]: [{ link }] } : {}; // as by a model that only edits
+  replaceForm({ ...texts, ...entered, ...needed, [field.name]: [{ link }] }, from);
+}
+
+async function enteredSince(job) {
   const sent = (await loadRequest(job.id)) ?? state.form.fromInput(job.input).saved;
   const now = state.form.save();
   const unsent = state.form.fields.filter(({ name, media }) => !media && pack(now[name]) !== pack(sent[name]));
-  const saved = Object.fromEntries(unsent.map(({ name }) => [name, now[name]]).filter(([, value]) => value.length));
-  const { editField } = state.form;
-  const needed = editField?.required ? { [editField.name]: [{ link }] } : {}; // as by a model that only edits
-  replaceForm({ ...texts, ...saved, ...needed, [field.name]: [{ link }] });
+  return Object.fromEntries(unsent.map(({ name }) => [name, now[name]]).filter(([, value]) => value.length));
 }
 
 /** The form that made the job, if this browser sent it. Otherwise, as much as the job's input shows. */
 export async function reuse() {
   const job = openJob();
   const { variant } = state;
-  if (job.model !== state.model.id) await chooseModel(job.model);
-  if (job.model !== state.model.id) throw new Error(`${job.model} is no longer served.`);
+  const from = state.model.id;
+  if (!state.models.some(({ id }) => id === job.model)) throw new Error(`${job.model} is no longer served.`);
+  await switchTo(job.model);
   const { form } = state;
   const derived = form.fromInput(job.input);
   const request = await loadRequest(job.id);
   const saved = request ?? derived.saved;
   if ("seed" in job.input && job.input.output !== "text") saved.seed = String(job.output[variant]?.seed ?? job.input.seed);
   if (variant !== null) saved.n = "";
-  replaceForm(saved);
+  replaceForm(saved, from);
   if (request) return;
   // Clear the settings that had no effect. An edit that lacks its uploads would lose settings that it needs.
   if (derived.isWhole || job.input.output === "text") form.clear(await idleFields());

@@ -30,9 +30,9 @@ const SETTINGS_IN_VIEW = 6;
 export function buildForm(model, onChange) {
   const schema = model.input_schema;
   const listed = (field) => model[field["x-listed-as"]];
-  const fields = readFields(schema, schema).filter((field) => isOffered(field) && listed(field)?.length !== 0);
+  const fields = offered(model).filter((field) => listed(field)?.length !== 0);
   const masks = fields.filter((field) => field["x-mask-of"]);
-  const startField = fields.find((field) => field["x-start"]);
+  const startField = fields.find(isStart);
   const followers = fields.filter((field) => field["x-shown-with"]);
   for (const field of fields) {
     if (listed(field)) (field.parts?.find((part) => part.name === "name") ?? field).choices = listed(field);
@@ -93,7 +93,7 @@ export function buildForm(model, onChange) {
 
     /** The file field that `target` lies in, or else the first that takes that `kind` of file. */
     fileField,
-    editField: fields.find((field) => field.media?.startsWith("image/") && !field["x-mask-of"] && !field["x-start"]),
+    editField: fields.find(isReference),
     startField,
 
     /** A job's input as a saved form. It is not whole if the job had uploads, which its input only names. */
@@ -133,6 +133,13 @@ export function buildForm(model, onChange) {
 
 const isOffered = (field) =>
   !field["x-alias"] && !field["x-unavailable"] && (field.required || !("const" in field));
+
+const isStart = (field) => field["x-start"];
+const isReference = (field) => field.media?.startsWith("image/") && !field["x-mask-of"] && !isStart(field);
+const offered = ({ input_schema: schema }) => readFields(schema, schema).filter(isOffered);
+
+export const canEdit = (model) => offered(model).some(isReference);
+export const canVary = (model) => offered(model).some(isStart);
 
 function makeControl(field, changed, inspect) {
   if (field["x-mask-of"]) return maskControl(field, changed, inspect);

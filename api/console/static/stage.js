@@ -2,13 +2,14 @@
 
 import { fetchFile } from "./api.js";
 import { arrange, byId, duration, element, plural, redraw, show } from "./dom.js";
+import { canEdit, canVary } from "./form.js";
 import { pickVariant, renewLinks } from "./jobs.js";
 import { followSpeech, handOver, toggleSpeech } from "./speech.js";
 import { addView, hasEnded, openJob, state } from "./state.js";
 
 let shown = { id: null, parts: new Map(), phase: null }; // The parts are the stage's elements, by name.
 
-addView(({ openId, model, form, variant, previews, group }) => {
+addView(({ openId, models, model, form, variant, previews, group }) => {
   const job = openJob();
   if (shown.id !== openId) shown = { id: openId, parts: new Map(), phase: null };
   const isPlaying = followSpeech(job);
@@ -43,8 +44,8 @@ addView(({ openId, model, form, variant, previews, group }) => {
   show(byId("caption-state"), isWhole ? factsOf(job, job.output[chosen]) : stateOf(job) + timeLeft(job));
   byId("cancel").hidden = hasEnded(job);
   byId("delete").hidden = byId("reuse").hidden = !hasEnded(job);
-  byId("edit").hidden = !(isWhole && first.width && form?.editField);
-  byId("vary").hidden = !(isWhole && first.width && form?.startField);
+  byId("edit").hidden = !(isWhole && first.width && form && models.some(canEdit));
+  byId("vary").hidden = !(isWhole && first.width && form && models.some(canVary));
   byId("captions").hidden = !(isWhole && first.sentences);
   byId("download").hidden = !isWhole;
   if (isWhole) byId("download").href = job.output[chosen].url;
@@ -64,6 +65,7 @@ function keepInView(phase) {
 }
 
 export function stateOf(job) {
+  if (job.status === "running" && job.waiting_for_model) return "Waiting for its model";
   if (job.status === "running" && (job.input.output === "text" || (job.text && !job.progress.step))) return "Writing";
   if (job.status === "running" && job.progress.steps <= 1) return "Running";
   if (job.status === "running") return `Step ${job.progress.step} of ${job.progress.steps}`;

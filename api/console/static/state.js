@@ -12,7 +12,7 @@ const empty = () => ({
   form: null,
   sending: false,
   refusal: null, // the last action's error
-  undo: null, // the form as it was before a button replaced it
+  undo: null, // the form and the chosen model as they were before a button replaced them
   jobs: new Map(), // by id
   listings: [], // what the history shows, each {owner, ids, cursor}
   search: "",

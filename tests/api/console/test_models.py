@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 from harness.omni import Omni
 from harness.random_qwen_image import make_checkpoint
 from harness.sounds import wav
-from tests.api.console.actions import button, choose, generate
+from tests.api.console.actions import button, choose, fill, generate
 from tests.cli.calls import inkmill
 from tests.pipeline.pictures.forms import SCENE, saved
 
@@ -103,10 +103,71 @@ def test_a_model_that_only_edits_varies_a_result_with_it_as_the_reference_too(cl
     omni.stop()
 
 
-def test_the_fleet_says_which_models_are_resident(service, visit):
+def test_a_result_is_edited_and_varied_by_a_model_that_can(cluster, visit, tmp_path):
+    cluster.settings.update(model=make_checkpoint(tmp_path / "draw"), model_name="draw")
+    cluster.start_api(more_models=f"speech=qwen3-tts:{VOICE},edit=qwen-image-edit:{EDITOR}")
+    cluster.start_worker()
+    page = visit(cluster=cluster)
+    menu, prompt = page.get_by_label("Model", exact=True), page.locator("#field-prompt")
+    fill(page, prompt="a kite")
+    drawn = generate(page)
+    prompt.fill("make it blue")
+    for name, model in (("Edit this", "edit"), ("Restore it", "draw"), ("Restore it", "edit")):
+        button(page, name).click()
+        expect(menu).to_have_value(model)
+        expect(prompt).to_have_value("make it blue")
+        expect(page.locator(".references li")).to_have_count(int(model == "edit"))
+    edit = cluster.get(generate(page))
+    assert (edit["model"], edit["input"]["images"]) == ("edit", [f"job:{drawn}/0"])
+
+    page.locator(f"#jobs a[href='#{drawn}']").click()
+    menu.select_option("speech")
+    expect(page.locator("#field-voice")).to_be_attached()
+    prompt.fill("Hello.")
+    button(page, "Vary this").click()
+    expect(menu).to_have_value("draw")
+    expect(prompt).to_have_value("a kite")
+    expect(page.locator("#field-strength")).to_be_visible()
+
+
+def test_the_fleet_explains_models_that_share_a_worker_fail_or_are_gone(service, visit):
     fleet = service.fleet()
-    fleet["workers"].append(fleet["workers"][0] | {"model": "edit", "switch_seconds": 0.8})
+    worker, load = fleet["workers"][0], fleet["models"]["sandbox"] | {"desired_workers": 1}
+    fleet["workers"] = [
+        worker | {"switch_seconds": 0.3},
+        worker | {"model": "edit", "resident": False, "switch_seconds": 0.8},
+        worker | {"model": "draw", "state": "failed", "fault": "<b>No weights."},
+    ]
+    gone = load | {"queued": 2, "ready_workers": 0}
+    fleet["models"] = {"sandbox": load, "edit": load | {"counted_with": "sandbox"}, "gone": gone}
+    listing = service.http.get("/v1/models").json()
+    listing["data"].append(listing["data"][0] | {"id": "edit"})
+    listed = []
     page = visit()
     page.route("**/v1/fleet", lambda route: route.fulfill(json=fleet))
-    page.locator("#fleet-button").click()
-    expect(page.locator("#fleet td[data-heading=Weights]")).to_have_text(["resident", "away, back in 0.8 s"])
+    page.route("**/v1/models", lambda route: listed.append(1) or route.fulfill(json=listing))
+    expect(page.locator("#field-prompt")).to_be_visible()
+    page.reload()
+    header = page.locator("#fleet-button")
+    expect(header).to_have_text("2 models ready · 2 queued · draw failed to load")
+    expect(header).to_have_attribute("data-health", "waiting")
+    header.click()
+    weights = ["resident", "away, back in 0.8 s", "\N{EN DASH}"]
+    expect(page.locator("#fleet td[data-heading=Weights]")).to_have_text(weights)
+    expect(page.locator("#fleet td[data-heading='Workers wanted']")).to_have_text(["1", "with sandbox", "1"])
+    expect(page.locator("#fleet .notice")).to_have_text("draw failed to load: <b>No weights.")
+    listed.clear()
+    gone["queued"] = 3
+    expect(header).to_contain_text("3 queued")
+    expect(page.get_by_label("Model", exact=True).locator("option")).to_have_text(["sandbox", "edit"])
+    assert listed == []
+
+
+def test_a_job_that_waits_for_its_model_says_so(service, visit):
+    job = service.finish(service.submit())
+    job |= {"id": "job_waits", "status": "running", "waiting_for_model": True, "output": []}
+    page = visit()
+    page.route("**/v1/jobs/job_waits", lambda route: route.fulfill(json=job))
+    expect(page.locator("#field-prompt")).to_be_visible()
+    page.evaluate("location.hash = 'job_waits'")
+    expect(page.locator("#caption-state")).to_have_text("Waiting for its model")

@@ -155,17 +155,16 @@ def test_reusing_a_text_job_fills_in_only_what_it_used(writer, visit):
     assert (again["text"], again["warnings"]) == (job["text"], [])
 
 
-def test_whether_a_picture_can_be_edited_follows_the_chosen_model(service, visit):
-    job, listing = service.finish(service.submit()), service.http.get("/v1/models").json()
-    listing["data"].append({"id": "mute", "input_schema": {"properties": {"prompt": {"type": "string"}}}})
+def test_a_picture_cannot_be_edited_or_varied_where_no_model_can(service, visit):
+    job = service.finish(service.submit())
+    listing = {"data": [{"id": "mute", "input_schema": {"properties": {"prompt": {"type": "string"}}}}]}
     page = visit()
     page.route("**/v1/models", lambda route: route.fulfill(json=listing))
     page.locator(f"#jobs a[href='#{job['id']}']").click()
+    expect(button(page, "Edit this")).to_be_visible()
     page.reload()
-    for model, editable in (("mute", False), ("sandbox", True)):
-        expect(button(page, "Reuse")).to_be_visible()
-        page.get_by_label("Model", exact=True).select_option(model)
-        expect(button(page, "Edit this")).to_be_visible(visible=editable)
+    expect(button(page, "Reuse")).to_be_visible()
+    expect(page.locator("#edit:visible, #vary:visible")).to_have_count(0)
 
 
 def test_a_space_is_a_negative_prompt_and_a_lapsed_link_still_downloads(writer, visit):
