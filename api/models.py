@@ -20,9 +20,13 @@ class Models(UserDict[str, Model]):
     def add(self, name: str, model: Model) -> None:
         self.data = {**self.data, name: model}  # A route may be going through the old ones.
 
+    @property
+    def not_loaded(self) -> list[str]:
+        return [name for name in self.sharing if name in self.failed or name not in self]
+
     def choose(self, name: str | None) -> tuple[str, Model]:
         name = self.default if name is None else name
-        if name in self.failed or (name in self.sharing and name not in self):
+        if name in self.not_loaded:
             message = f"The model {name} failed to load. `inkmill status` shows an operator why."
             raise BadRequest(message, param="model", code="model_not_loaded")
         if name is None or name not in self:

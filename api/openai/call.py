@@ -58,7 +58,8 @@ class Call:
             # Name the field as the caller wrote it: at the top level, and perhaps by another name.
             if error.param and error.param.startswith("input."):
                 respell = partial(_FIELD.sub, lambda found: translation.spelt.get(found[1], found[1]))
-                error.args, error.param = (respell(str(error)),), respell(error.param)
+                error.args = (respell(str(error)) + translation.note,)
+                error.param = respell(error.param)
             raise
         return cls(request, caller, job.id, resumable=key is not None)
 

@@ -18,17 +18,29 @@ def candidates(service: Service, fields: Fields, kinds: Sequence[str]) -> list[S
     name = fields.pop("model", None)
     if not isinstance(name, str | None):
         raise BadRequest(f"model is {shown(name)}, but should be a model's name.", param="model")
-    served = [Served(each, model.input_type) for each, model in service.models.items()]
+    served = [Served(each, model.input_type, _note(service, each)) for each, model in service.models.items()]
     served.sort(key=lambda model: model.name in service.models.failed)
     able = [model for model in served if set(kinds) & set(model.makes)]
     found = able or served
     if name and (name in service.models or not name.lower().startswith(_OPENAI_MODELS)):
         found = [Served(name, service.models.choose(name)[1].input_type)]
-    if found[0] not in able:
-        offer = f"Use {', '.join(model.name for model in able)}." if able else "No model on this server does."
+    if not set(kinds) & set(found[0].makes):
+        offer = f"No model on this server does.{_failures(service)}"
+        if able:
+            offer = f"Use {', '.join(model.name for model in able)}."
         message = f"model is {shown(found[0].name)}, which makes no {' or '.join(kinds)}. {offer}"
         raise BadRequest(message, param="model", code="wrong_model")
     return found
+
+
+def _note(service: Service, name: str) -> str:
+    if len({*service.models, *service.models.sharing}) == 1:
+        return ""
+    return f" The request went to the model {name}.{_failures(service)}"
+
+
+def _failures(service: Service) -> str:
+    return "".join(f" The model {name} failed to load." for name in service.models.not_loaded)
 
 
 def first_able(
@@ -38,15 +50,17 @@ def first_able(
 
     If none does, it is translated for the one that lacks the fewest of its fields, whose refusal says most.
     """
-    if len(models) == 1:
-        return translate(models[0])
     refused = []
-    for model in models:
+    for model in models if len(models) > 1 else ():
         with suppress(BadRequest, InputError):
             translation = translate(model)
             refused.append((len(translation.input.keys() - model.usable), translation))
             service.models[model.name].parse(translation.input)
             return translation
-    if not refused:
+    if refused:
+        return min(refused, key=lambda pair: pair[0])[1]
+    try:
         return translate(models[0])
-    return min(refused, key=lambda pair: pair[0])[1]
+    except (BadRequest, InputError) as error:
+        error.args = (f"{error}{models[0].note}",)
+        raise

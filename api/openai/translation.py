@@ -36,6 +36,7 @@ class Translation:
     uploads: dict[str, bytes]
     warnings: list[str]
     spelt: dict[str, str]  # the caller's name for each field that has another in the job
+    note: str = ""  # what a refusal should add about the model
 
     @property
     def input(self) -> Fields:
@@ -48,6 +49,7 @@ class Served:
 
     name: str
     declaration: type[BaseModel]
+    note: str = ""  # If the caller did not choose it, a refusal adds this to say which model it is about.
 
     @property
     def usable(self) -> set[str]:
@@ -134,7 +136,7 @@ def translate(
         job["metadata"] = who | metadata
     job["input"] = {each: value for each, value in fields.items() if each in declared}
     warnings += check_unknown(fields, declared, kind)
-    return Translation(job, body.uploads, warnings, spelt)
+    return Translation(job, body.uploads, warnings, spelt, model.note)
 
 
 def start_from_first(model: Served, pictures: list[JsonValue]) -> Fields:

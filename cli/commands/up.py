@@ -3,10 +3,13 @@
 import argparse
 from collections.abc import Sequence
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from inkmill.cli.flags import SECTIONS, Subparsers, add_settings, calls_for_sandbox, read_settings
 from inkmill.infra.settings import Settings
+
+if TYPE_CHECKING:
+    from inkmill.pipeline.family import Model
 
 
 def register(subparsers: Subparsers) -> None:
@@ -48,15 +51,16 @@ def _supervise(args: argparse.Namespace) -> int:
         from inkmill.cli.wiring import try_each_model
 
         found, faults = try_each_model(settings, partial(_check_model, devices, bool(settings.models)))
-        notes.extend(f"{name}: {description}" for name, description in found.items())
+        notes.extend(f"{name}: {model.description}" for name, model in found.items())
         notes.extend(f"{name} is not served: {fault}" for name, fault in faults.items())
-        return Announcement(next(iter(found)), notes)
+        able = (name for name, model in found.items() if _runs_the_sample(model))
+        return Announcement(next(able, None), notes)
 
     return Supervisor(settings, devices).run(partial(migrate, settings), check)
 
 
-def _check_model(devices: Sequence[str | None], shares: bool, settings: Settings) -> str:
-    """The model's description. Raises SetupError if it cannot be opened or cannot run there."""
+def _check_model(devices: Sequence[str | None], shares: bool, settings: Settings) -> "Model":
+    """Open the model. Raises SetupError if it cannot be opened or cannot run there."""
     from inkmill.cli import wiring
     from inkmill.pipeline.family import NativeModel
 
@@ -65,4 +69,15 @@ def _check_model(devices: Sequence[str | None], shares: bool, settings: Settings
         own = settings.model_copy(update={"device": device})
         options = wiring.shared_options(model, own) if shares else wiring.engine_options(own)
         cast(NativeModel, model).check_device(options)
-    return model.description
+    return model
+
+
+def _runs_the_sample(model: "Model") -> bool:
+    from inkmill.cli.up.supervisor import SAMPLE_INPUT
+    from inkmill.pipeline.errors import InputError
+
+    try:
+        model.parse(dict(SAMPLE_INPUT))
+    except InputError:
+        return False
+    return True

@@ -24,6 +24,8 @@ from inkmill.infra.settings.section import ENV_PREFIX
 
 log = logging.getLogger(__name__)
 
+SAMPLE_INPUT = {"prompt": "a red circle on a white background"}
+
 _STEADY_SECONDS = 60  # A process that lasted this long starts its backoff afresh.
 _LONGEST_BACKOFF_SECONDS = 30
 _STOP_SECONDS = 8
@@ -65,7 +67,7 @@ class _Process:
 class Announcement:
     """What the banner says about the model."""
 
-    model_name: str
+    model_name: str | None  # One that can run the sample, if any needs no more than a prompt.
     notes: Sequence[str]
 
 
@@ -195,13 +197,16 @@ class Supervisor:
         key = ' -H "Authorization: Bearer $INKMILL_API_KEY"' if self._settings.api_key else ""
         has_several = self._settings.models or self._settings.more_models
         named = {"model": announcement.model_name} if has_several else {}
-        body = json.dumps({**named, "input": {"prompt": "a red circle on a white background"}})
+        body = json.dumps({**named, "input": SAMPLE_INPUT})
+        sample = f"curl {url}/v1/jobs{key} -H 'Prefer: wait=60' -d '{body}'"
+        if announcement.model_name is None:
+            sample = f"curl {url}/v1/models{key}"
         lines = [
             f"inkmill is up at {url}",
             *announcement.notes,
             f"Its data is in {self._settings.data}." if self._redis else "",
             "Jobs are taken now, and run once a worker has loaded. Open that address in a browser, or try:",
-            f"  curl {url}/v1/jobs{key} -H 'Prefer: wait=60' -d '{body}'",
+            f"  {sample}",
         ]
         return "\n" + "\n".join(filter(None, lines)) + "\n"
 

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -62,3 +63,20 @@ def test_up_stops_with_the_reason_when_a_restart_would_not_help(tmp_path):
         True,
         False,
     )
+
+
+def test_with_its_drawing_model_failed_the_banner_and_refusals_name_the_right_models(tmp_path):
+    port, log = free_port(), tmp_path / "up.log"
+    models = (
+        f"draw=qwen-image:{tmp_path / 'absent'}",
+        "edit=qwen-image-edit:Qwen/Qwen-Image-Edit-2511",
+        "speech=qwen3-tts:Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice",
+    )
+    flags = ["--workers=0", f"--models={','.join(models)}", f"--port={port}", f"--data={tmp_path / 'data'}"]
+    with running([INKMILL, "up", *flags], clean_environment(), log) as up:
+        http = connect(port, up)
+        sample = until(lambda: re.search("-d '(.*)'", log.read_text()))[1]
+        assert http.post("/v1/jobs", content=sample).json()["model"] == "speech"
+        assert http.post("/v1/images/generations", json={"prompt": "a"}).json()["error"]["message"] == (
+            "images is required. The request went to the model edit. The model draw failed to load."
+        )
