@@ -226,7 +226,14 @@ class Flows(AccountFlows):
         for model in known:
             if model.id == name or (name is None and model.default):
                 return model
-        fault = "No model was named" if name is None else f"There is no model {json.dumps(name)}"
+        fault = "No model was named"
+        if name is not None:
+            fault = f"There is no model {json.dumps(name)}"
+            try:  # The list lacks a model that failed to load, and only the service can say so.
+                return build(Model, (yield from self._json(self._request("GET", path_to("models", name)))))
+            except APIError as refusal:
+                if refusal.status != 404:
+                    raise
         names = ", ".join(model.id for model in known)
         raise APIError(f"{fault}. The service has: {names}.", 400, "model_not_found", "model")
 

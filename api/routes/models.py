@@ -31,9 +31,10 @@ async def list_models(request: Request) -> Response:
 async def get_model(request: Request, name: str) -> Response:
     caller = await authenticate(request)
     service = service_of(request)
-    if name not in service.models:
+    if name not in (*service.models, *service.models.not_loaded):
         message = f"There is no model {shown(name)}. This server has {', '.join(service.models)}."
         raise NotFound(message, param="model", code="model_not_found")
+    service.models.choose(name)  # One that failed to load is refused as its jobs are.
     return as_response(await _view_model(service, caller, name))
 
 

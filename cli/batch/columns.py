@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from inkmill.cli.inputs.flags import Fields, nickname
+from inkmill.cli.inputs.later_fields import LATER_IN_SOME_FAMILY
 from inkmill.client.schema import read_fields
 
 FILE_NAME = "filename"
@@ -39,7 +40,7 @@ def recognise(heading: str, fields: Fields) -> str | None:
     # An older sheet may have a column of its own that reads like a newer field: `quality`, `Exact size` or
     # `temperature`. So such a field answers only to a heading that nobody writes by chance.
     exact = heading.strip().removeprefix("input.")
-    if exact in fields and fields[exact].exact_name_only and re.search("[._]", heading):
+    if exact in fields and exact in LATER_IN_SOME_FAMILY and re.search("[._]", heading):
         return exact
     fields = _loosely_named(fields)
     key = _key(heading[:100])

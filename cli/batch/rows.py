@@ -53,14 +53,14 @@ def read_rows(
     records: list[Record],
     fields_of: Callable[[str | None], Fields],
     folder: Path,
-    defaults: Json,
+    flags: Json,
     options: Options,
     columns: Sequence[str] = (),
     template: Template | None = None,
 ) -> list[Row]:
     """Turn records into rows. Raises Mistake.
 
-    `defaults` and `options` fill in what a row leaves out. Paths are relative to `folder`, and `columns` are
+    `flags` and `options` fill in what a row leaves out. Paths are relative to `folder`, and `columns` are
     the values of --column.
     """
     headings = {heading for record in records for heading, _ in record.cells}
@@ -68,6 +68,7 @@ def read_rows(
     naming = {heading for heading in headings - quoted if recognise(heading, {}) == "model"}
     models = [_cell(record, naming) or options.get("model") for record in records]
     declared = _declared(records, models, fields_of)
+    defaults = _share_out(flags, declared)
     words = _read_as_words(template, headings, declared) if template else set()
     meanings = read_headings(records, declared, columns, folder, words)
     rows: list[Row] = []
@@ -88,19 +89,20 @@ def read_rows(
             faults.append((record.place, f"{fault}."))
             continue
         own = {each: values.pop(each) for each in AROUND if each in values}
-        request = [defaults | values, own.get("model", options.get("model")), name]
+        # A flag for another model's field is no part of the key, so changing it does not run this row again.
+        known = {each: value for each, value in flags.items() if each in fields}
+        request = [known | values, own.get("model", options.get("model")), name]
+        values = defaults[model] | values
         # The same picture in another place is another row.
         if options.get("destination") or "destination" in own:
             request += [options.get("destination"), own.get("destination")]
         if store_folder := options.get("destination"):
-            usual = stem + _suffix(defaults | values, fields)
+            usual = stem + _suffix(values, fields)
             own["destination"] = f"{store_folder.rstrip('/')}/{own.get('destination', usual)}"
         around = cast(Options, options | own)
         digest = hashlib.sha256(json.dumps(request, sort_keys=True, default=file_digest).encode()).hexdigest()
         repeats[digest] += 1
-        rows.append(
-            Row(record.place, defaults | values, around, notes, stem, f"{digest[:32]}-{repeats[digest]}")
-        )
+        rows.append(Row(record.place, values, around, notes, stem, f"{digest[:32]}-{repeats[digest]}"))
     if faults:
         refuse(faults)
     return rows
@@ -137,15 +139,31 @@ def _declared(
     records: list[Record], models: list[str | None], fields_of: Callable[[str | None], Fields]
 ) -> dict[str | None, Fields]:
     declared = {}
+    faults: list[tuple[Place, str]] = []
     for model in dict.fromkeys(models):
         try:
             declared[model] = fields_of(model)
         except APIError as refusal:
-            if refusal.code != "model_not_found":
+            if refusal.param != "model" or not any(models):
                 raise
             places = (record.place for record, named in zip(records, models, strict=True) if named == model)
-            refuse([(place, refusal.message) for place in places])
+            faults += [(place, refusal.message) for place in places]
+    if faults:
+        refuse(faults)
     return declared
+
+
+def _share_out(flags: Json, declared: dict[str | None, Fields]) -> dict[str | None, Json]:
+    """Give each flag to the models that have its field. Raises Mistake if none has."""
+    shares: dict[str | None, Json] = {model: {} for model in declared}
+    for name, value in flags.items():
+        having = [model for model, fields in declared.items() if name in fields]
+        if not having:
+            raise Mistake(f"A flag sets {name}, but no row's model has that field.")
+        able = [model for model in having if declared[model][name].available]
+        for model in able or having:  # If none can use it, the service says why not.
+            shares[model][name] = value
+    return shares
 
 
 def _values(

@@ -13,6 +13,7 @@ from pathlib import Path
 from inkmill.cli.batch.columns import names_media, recognise
 from inkmill.cli.batch.template import Template
 from inkmill.cli.inputs.flags import Fields
+from inkmill.cli.inputs.later_fields import LATER_IN_SOME_FAMILY
 from inkmill.cli.remote import Mistake
 from inkmill.client.files import is_file
 
@@ -135,7 +136,7 @@ def _from_json(text: str, fields: Fields) -> Iterator[Record]:
             yield Record(line, [], "it should be a JSON object")
         elif value:
             nested = value.pop("input") if isinstance(value.get("input"), dict) else {}
-            exact = {name: f"input.{name}" for name, field in fields.items() if field.exact_name_only}
+            exact = {name: f"input.{name}" for name in fields.keys() & LATER_IN_SOME_FAMILY}
             yield Record(line, [*value.items(), *((exact.get(name, name), nested[name]) for name in nested)])
 
 

@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from inkmill.cli.batch.folder import read_folder
@@ -12,12 +12,11 @@ from inkmill.cli.batch.ledger import Ledger
 from inkmill.cli.batch.manifest import write_manifests
 from inkmill.cli.batch.rows import Row, read_rows
 from inkmill.cli.batch.run import Batch, check_rows
-from inkmill.cli.batch.table import read_table
+from inkmill.cli.batch.table import Record, read_table
 from inkmill.cli.batch.template import Template
 from inkmill.cli.flags import Subparsers
 from inkmill.cli.inputs.decoding import add_encoding, decode
-from inkmill.cli.inputs.flags import Fields, add_command, job_options
-from inkmill.cli.inputs.later_fields import fields_of
+from inkmill.cli.inputs.flags import Fields, add_command, job_options, model_fields
 from inkmill.cli.main import INTERRUPTED
 from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, address, connect, local_path, print_json, say
 from inkmill.client import APIError, AsyncClient
@@ -27,7 +26,7 @@ _MAX_FILE_BYTES = 100_000_000
 
 
 def register(subparsers: Subparsers) -> None:
-    add_command(subparsers, "batch", "run one job for each row of a file", _declare, _run)
+    add_command(subparsers, "batch", "run one job for each row of a file", _declare, _run, mixes_models=True)
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
@@ -75,25 +74,15 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
         raise Mistake("Name the file that holds the rows.")
     if args.parallel < 1:
         raise Mistake(f"--parallel is {args.parallel}, but should be at least 1.")
-    if not args.file.is_dir():
-        text = decode(_read(args.file), args.file.name, args.encoding)
-        table = read_table(text, args.file, fields, args.prompt)
-    elif not args.prompt:
-        raise Mistake(f"{args.file} is a folder. Say what to do with its pictures with --prompt.")
-    elif args.output and args.output.resolve() == args.file.resolve():
-        raise Mistake(
-            "-o is the folder of the pictures, where results would be taken for more. Name another."
-        )
-    else:
-        table = read_folder(args.file, fields, args.input)
     with connect(args) as client:
-
-        @cache
-        def model_fields(model: str | None) -> Fields:
-            return fields if model == args.model else fields_of(client.model(model))
-
+        fields_of = cache(partial(model_fields, client))
+        if args.file.is_dir():
+            table = _read_folder(args, fields_of(args.model))
+        else:
+            text = decode(_read(args.file), args.file.name, args.encoding)
+            table = read_table(text, args.file, fields, args.prompt)
         rows = read_rows(
-            table, model_fields, args.file.parent, args.input, job_options(args), args.column, args.prompt
+            table, fields_of, args.file.parent, args.input, job_options(args), args.column, args.prompt
         )
     if args.check:
         asyncio.run(_check(args, rows))
@@ -122,6 +111,16 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
     say(f"{len(rows) - failed:,} of {len(rows):,} rows succeeded.{retry}")
     print(args.output / "manifest.csv")
     return 1 if failed else 0
+
+
+def _read_folder(args: argparse.Namespace, fields: Fields) -> list[Record]:
+    if not args.prompt:
+        raise Mistake(f"{args.file} is a folder. Say what to do with its pictures with --prompt.")
+    if args.output and args.output.resolve() == args.file.resolve():
+        raise Mistake(
+            "-o is the folder of the pictures, where results would be taken for more. Name another."
+        )
+    return read_folder(args.file, fields, args.input)
 
 
 def _stopped(cause: str, rows: list[Row], ledger: Ledger) -> int:

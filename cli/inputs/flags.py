@@ -1,7 +1,7 @@
 """Commands whose flags include the model's input fields, which only the service knows."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ from inkmill.cli.flags import Subparsers
 from inkmill.cli.inputs.later_fields import fields_of
 from inkmill.cli.inputs.values import parse_value
 from inkmill.cli.remote import add_address, connect, reporting
-from inkmill.client import InkmillError, Unreachable
+from inkmill.client import APIError, Client, InkmillError, Unreachable
 from inkmill.client.flows import Options
+from inkmill.client.records import Model
 from inkmill.client.schema import Field
 
 Fields = dict[str, Field]
@@ -35,10 +36,13 @@ def add_command(
     summary: str,
     declare: Callable[[argparse.ArgumentParser], None],
     run: Callable[[argparse.Namespace, Fields], int],
+    *,
+    mixes_models: bool = False,
 ) -> None:
     """Add a command that has a flag for each field of the model.
 
     `declare` adds the command's own arguments. `run` finds the model's values in `args.input`.
+    A command that `mixes_models` needs no model, and has the fields of them all.
     """
 
     @reporting
@@ -63,7 +67,9 @@ def add_command(
         declare(parser)
         try:
             with connect(early) as client:
-                fields = fields_of(client.model(early.model))
+                models = client.models() if mixes_models else []
+                has_own = early.model or not models or any(model.default for model in models)
+                own = model_fields(client, early.model) if has_own else {}
         except InkmillError as error:
             if not rest or {"-h", "--help"} & set(rest):
                 parser.epilog = f"The model's own fields are flags too, but could not be listed. {error}"
@@ -73,7 +79,12 @@ def add_command(
                     f"{error} Start a service with `inkmill up`, or name one with --url."
                 ) from None
             raise
-        _add_fields(parser, fields)
+        # The chosen model's fields come first, so that no other model takes a short flag from it.
+        others = _fields_of_all(models)
+        fields = others | own
+        _add_fields(parser, "the model's fields", own.values(), own)
+        more = [field for name, field in others.items() if name not in own]
+        _add_fields(parser, "the fields of models that rows may name", more, fields)
         args = parser.parse_args(outer.words)
         args.input = {
             name: value for name in fields if (value := getattr(args, f"input.{name}", None)) is not None
@@ -84,6 +95,27 @@ def add_command(
     parser = subparsers.add_parser(name, help=summary, add_help=False, prefix_chars="\0")
     parser.add_argument("words", nargs=argparse.REMAINDER)
     parser.set_defaults(run=parse_and_run)
+
+
+def model_fields(client: Client, name: str | None) -> Fields:
+    """The fields of that model, or of the service's only one. Raises APIError."""
+    try:
+        return fields_of(client.model(name))
+    except APIError as refusal:
+        if name is not None or refusal.code != "model_not_found":
+            raise
+        message = f"{refusal.message} Choose one with --model."
+        raise APIError(message, refusal.status, refusal.code, "model") from None
+
+
+def _fields_of_all(models: Iterable[Model]) -> Fields:
+    """Of several fields with one name, it has the first that is available."""
+    fields: Fields = {}
+    for model in models:
+        for name, field in fields_of(model).items():
+            if name not in fields or not fields[name].available:
+                fields[name] = field
+    return fields
 
 
 def job_options(args: argparse.Namespace) -> Options:
@@ -126,14 +158,16 @@ def nickname(field: Field, fields: Fields) -> str | None:
     return None if short == field.name or has_rival else short
 
 
-def _add_fields(parser: _Parser, fields: Fields) -> None:
+def _add_fields(parser: _Parser, title: str, added: Iterable[Field], fields: Fields) -> None:
+    """Give each of `added` the flags that are still free. A short one must be unique among `fields`."""
     taken = parser.flags
-    group = parser.add_argument_group("the model's fields")
-    if "output" in fields and "text" in fields["output"].choices:  # `--output` is where the result goes
+    group = parser.add_argument_group(title)
+    writes = "output" in fields and "text" in fields["output"].choices
+    if writes and "--text" not in taken:  # `--output` is where the result goes
         meaning = "Answer in words." if fields["output"].available else argparse.SUPPRESS
         group.add_argument("--text", dest="input.output", action="store_const", const="text", help=meaning)
         taken.add("--text")
-    for field in sorted(fields.values(), key=lambda field: field.exact_name_only):
+    for field in sorted(added, key=lambda field: field.exact_name_only):
         names = [nickname(field, fields), field.name.replace("_", "-")]
         if field.name == "true_cfg_scale" and "guidance_scale" not in fields:
             names.append("guidance-scale")  # Most other tools call it so.

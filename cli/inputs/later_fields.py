@@ -20,6 +20,7 @@ _OF_ONE_FAMILY = {
         *("rewrite", "step_cache", "system_prompt"),
     },
 }
+LATER_IN_SOME_FAMILY = _OF_ANY_FAMILY.union(*_OF_ONE_FAMILY.values())
 
 
 def fields_of(model: Model) -> dict[str, Field]:

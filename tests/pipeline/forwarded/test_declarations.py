@@ -119,7 +119,6 @@ def test_each_row_of_a_sheet_has_the_fields_of_its_own_model(front, tmp_path):
     stray = check("a,,ryan,\nb,preset,ryan,\n", "--model", "plain")
     assert "line 2: voice is 'ryan', but its model has no such field" in stray.err
     assert 'line 3: There is no model "flux"' in check("a,,,\nb,flux,,\n", "--model", "plain").err
-    assert "No model was named" in check("a,,,\n").err
 
 
 @pytest.mark.parametrize("model", ["plain", "edit", "hunyuan"])
