@@ -103,7 +103,7 @@ def test_a_jobs_predicted_memory_covers_its_prefix(bench):
 
 def test_a_job_that_could_never_fit_is_refused_with_the_numbers(bench, monkeypatch):
     monkeypatch.setattr(bench.engine, "memory_bytes", 2**20)
-    with pytest.raises(InputError, match=r"needs \d+\.\d GiB .* has 0\.0 GiB .*it is 1024"):
+    with pytest.raises(InputError, match=r"needs \d+\.\d MiB .* has 1\.0 MiB .*it is 1024"):
         bench.task([A], resolution=1024)
 
 
