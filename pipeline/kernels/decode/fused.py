@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from inkmill.pipeline.kernels.decode.plain import (
     Attention,
@@ -17,6 +16,7 @@ from inkmill.pipeline.kernels.decode.plain import (
     new_output,
 )
 from inkmill.pipeline.kernels.pack import Places
+from inkmill.pipeline.kernels.triton.overlap import follow, overlapping
 
 FEW_ROWS = 32  # in one sequence; up to here a product is bound by reading its weights
 
@@ -28,10 +28,6 @@ class FusedDecodeKernels(DecodeKernels):
     batches = True
     largest_batch = 64
     overlap = False  # whether a kernel is launched while the one before it still runs, which needs Hopper
-
-    @property
-    def _options(self) -> dict[str, bool]:
-        return {"overlap": self.overlap, "launch_pdl": self.overlap}
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         sequences, given, channels = x.shape
@@ -62,7 +58,7 @@ class FusedDecodeKernels(DecodeKernels):
             tile_columns=tile_columns,
             depth=depth,
             num_stages=stages,
-            **self._options,
+            **overlapping(self.overlap),
         )
         return out
 
@@ -93,7 +89,7 @@ class FusedDecodeKernels(DecodeKernels):
                 stores=stores,
                 reads=reads,
                 num_warps=8 if tile > 32 else 2,
-                **self._options,
+                **overlapping(self.overlap),
             )
         return out
 
@@ -114,7 +110,7 @@ class FusedDecodeKernels(DecodeKernels):
             channels,
             rows,
             columns,
-            **self._options,
+            **overlapping(self.overlap),
         )
         return out
 
@@ -129,7 +125,7 @@ class FusedDecodeKernels(DecodeKernels):
     def _copy_rows(self, places: Places, rows: Tensor, stores: bool) -> None:
         sequences, width = rows.shape
         grid = (triton.cdiv(width, 2048), sequences)
-        _copy_rows[grid](places.table, rows, width, 2048, stores, **self._options)
+        _copy_rows[grid](places.table, rows, width, 2048, stores, **overlapping(self.overlap))
 
     def sample(self, logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
         sequences, codes = logits.shape
@@ -137,7 +133,15 @@ class FusedDecodeKernels(DecodeKernels):
         out = torch.empty(sequences, dtype=torch.int64, device=logits.device)
         block = triton.next_power_of_2(codes)
         _sample[(sequences,)](
-            logits, temperature, top_k, uniform, out, uniform.stride(0), codes, block, **self._options
+            logits,
+            temperature,
+            top_k,
+            uniform,
+            out,
+            uniform.stride(0),
+            codes,
+            block,
+            **overlapping(self.overlap),
         )
         return out
 
@@ -154,14 +158,6 @@ def _tiling(sequences: int, length: int, outputs: int, channels: int) -> tuple[i
     if outputs >= 4096:
         return 16, 32, min(depth, 256), 4
     return 16, 16, min(depth, 256), 6
-
-
-@triton.jit
-def _follow(overlap: tl.constexpr) -> None:
-    """Wait for the kernel before this one, and let the next one be launched."""
-    if overlap:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -194,7 +190,7 @@ def _linear(
     steps: tl.constexpr = (channels + depth - 1) // depth
     total = tl.zeros([tile_rows, tile_columns], tl.float32)
     squares = tl.zeros([tile_rows, depth], tl.float32)
-    _follow(overlap)
+    follow(overlap)
     for step in range(taps * steps):
         tap = step // steps
         start = step % steps * depth
@@ -276,7 +272,7 @@ def _attend(
     head = tl.program_id(1)
     key_head = head // (heads // key_heads)
     channel = tl.arange(0, head_dim)
-    _follow(overlap)
+    follow(overlap)
     entry = table + row // length * 2
     cache = tl.multiple_of(tl.load(entry).to(qkv.dtype), 16) + layer * (2 * width) + key_head * head_dim
     position = tl.load(entry + 1).to(tl.int32) + offset + row % length
@@ -331,7 +327,7 @@ def _snake(
     frequency = tl.load(shape + channel, channel < channels)
     amplitude = tl.load(shape + channels + channel, channel < channels)
     inside = (row < reach + length) & (channel < channels)
-    _follow(overlap)
+    follow(overlap)
     source = x + (sequence * length + row - reach) * channels + channel
     values = tl.load(source, inside & (row >= reach), other=0).to(tl.float32)
     wave = tl.sin(values * frequency)
@@ -353,7 +349,7 @@ def _copy_rows(
 ) -> None:
     sequence = tl.program_id(1)
     column = tl.program_id(0) * block + tl.arange(0, block)
-    _follow(overlap)
+    follow(overlap)
     matrix = tl.multiple_of(tl.load(table + 2 * sequence).to(rows.dtype), 16)
     own = matrix + tl.load(table + 2 * sequence + 1) * width + column
     batched = rows + sequence * width + column
@@ -377,7 +373,7 @@ def _sample(
 ) -> None:
     row = tl.program_id(0)
     code = tl.arange(0, block)
-    _follow(overlap)
+    follow(overlap)
     scores = tl.load(logits + row * codes + code, code < codes, other=float("-inf"))
     temperature = tl.load(temperatures + row * stride)
     peak = tl.max(scores, axis=0)
