@@ -65,7 +65,7 @@ class Eraser:
 
     async def erase_upload(self, owner: str, upload: Upload) -> None:
         await self.journal.note_deleted(owner, upload)
-        await self.uploads.erase(owner, upload.id)
+        await self.uploads.erase(owner, upload)
         await self._ask_for_scrub("erased_job")
 
     async def erase_lora(self, owner: str, name: str) -> None:

@@ -56,18 +56,11 @@ class Journal:
 
     async def deletions(self) -> dict[str, set[str]]:
         """For each owner, the `digest_of` all that it has deleted."""
-        digests = defaultdict(set)
-        for file in await asyncio.to_thread(list, self._store.scan(layout.DELETIONS)):
-            owner, _, digest = file.key.removeprefix(layout.DELETIONS).partition("/")
-            digests[owner].add(digest)
-        return digests
+        return await self._by_owner(layout.DELETIONS)
 
     async def replay_keys(self) -> list[str]:
         """Revoke and rotate again what Redis has forgotten. Returns the keys that must be erased again."""
-        events = defaultdict(set)
-        for file in await asyncio.to_thread(list, self._store.scan(layout.KEY_EVENTS)):
-            key_id, _, event = file.key.removeprefix(layout.KEY_EVENTS).partition("/")
-            events[key_id].add(event)
+        events = await self._by_owner(layout.KEY_EVENTS)
         unerased = []
         for key in await asyncio.gather(*map(self._keyring.get, events)):
             if key:
@@ -97,6 +90,14 @@ class Journal:
             await self._keyring.change(key, digest=(digest or b"").decode(), rotations=rotations)
         if events & {"revoked", "erased"} and not key.revoked:
             await self._keyring.revoke(key)
+
+    async def _by_owner(self, folder: str) -> dict[str, set[str]]:
+        """The names of the files that each owner has in a folder of the journal."""
+        names = defaultdict(set)
+        for file in await asyncio.to_thread(list, self._store.scan(folder)):
+            owner, _, name = file.key.removeprefix(folder).partition("/")
+            names[owner].add(name)
+        return names
 
     async def _note(self, key: str, text: str = "") -> None:
         await asyncio.to_thread(self._store.put, key, text.encode(), "application/octet-stream")

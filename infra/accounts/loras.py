@@ -66,16 +66,11 @@ class KeptLoras:
         return lora
 
     async def erase(self, owner: str, name: str) -> None:
-        await self._abort_uploads(layout.lora_folder(owner, name))
-        files = await asyncio.to_thread(list, self._store.scan(layout.lora_folder(owner, name)))
-        await asyncio.to_thread(self._store.delete, [file.key for file in files])
+        await self._empty(layout.lora_folder(owner, name))
         await self._storage.release(owner, f"lora:{name}")
 
     async def erase_all(self, owner: str) -> None:
-        await self._abort_uploads(layout.lora_folder(owner))
-        files = await asyncio.to_thread(list, self._store.scan(layout.lora_folder(owner)))
-        for name in {file.key.split("/")[2] for file in files}:
-            await self.erase(owner, name)
+        await self._empty(layout.lora_folder(owner))
         await self.release_missing(owner)
 
     async def settle_abandoned(self, age_seconds: float) -> None:
@@ -95,8 +90,11 @@ class KeptLoras:
         for name in counted - {f"lora:{name}" for name in await self.all(owner)}:
             await self._storage.release(owner, name)
 
-    async def _abort_uploads(self, folder: str) -> None:
+    async def _empty(self, folder: str) -> None:
+        """Uploads that are still unfinished go too."""
         await asyncio.to_thread(self._store.abort_streams, folder, lambda key: True)
+        files = await asyncio.to_thread(list, self._store.scan(folder))
+        await asyncio.to_thread(self._store.delete, [file.key for file in files])
 
     async def _settle(self, owner: str, name: str) -> None:
         """Keep and count only the latest whole file, since uploads may fail, or race with each other."""

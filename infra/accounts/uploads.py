@@ -91,14 +91,13 @@ class Uploads:
             return None
         return await asyncio.to_thread(self._store.get, Upload.model_validate_json(stored).key)
 
-    async def erase(self, owner: str, upload_id: str) -> None:
-        if upload := await self.get(owner, upload_id):
-            await asyncio.to_thread(self._store.delete, [upload.key])
-        await self.forget(owner, upload_id)
+    async def erase(self, owner: str, upload: Upload) -> None:
+        await asyncio.to_thread(self._store.delete, [upload.key])
+        await self.forget(owner, upload.id)
 
     async def erase_all(self, owner: str) -> None:
-        for upload_id in await self._database.command("HKEYS", Key.UPLOADS(owner)):
-            await self.erase(owner, upload_id)
+        for upload in await self.all(owner):
+            await self.erase(owner, upload)
 
     async def expired(self, age_seconds: float, limit: int) -> list[tuple[str, str]]:
         """The owner and id of uploads that have not been used for `age_seconds`."""
