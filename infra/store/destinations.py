@@ -126,7 +126,7 @@ class Destinations:
         await asyncio.to_thread(
             self._store.put, staged + _NOTE, json.dumps(holder).encode(), "application/json"
         )
-        digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+        digest = layout.destination_digest(key)
         return _File(key=key, staged=staged, digest=digest, noted=await self._noted(key), holder=holder)
 
     async def _stage_aside(self, job: Job, first: _File, held: str | None, content_type: str) -> _File | None:

@@ -89,9 +89,14 @@ def owner_note_key(owner: str, job_id: str) -> str:
     return f"{OWNERS}{owner}/{job_id}"
 
 
+def destination_digest(destination: str) -> str:
+    """What stands for a destination's key in other names, which must hold none of a user's words."""
+    return hashlib.sha256(destination.encode()).hexdigest()[:32]
+
+
 def holder_note_key(destination: str) -> str:
     """The file that says which output is in a destination, which is given by its key."""
-    return f"{HOLDERS}{destination.split('/')[1]}/{hashlib.sha256(destination.encode()).hexdigest()[:32]}"
+    return f"{HOLDERS}{destination.split('/')[1]}/{destination_digest(destination)}"
 
 
 def probe_key(nonce: str) -> str:

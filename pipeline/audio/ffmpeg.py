@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inkmill.pipeline.audio.formats import AudioFormat
+from inkmill.pipeline.pictures.write import AI_GENERATED
 
-_SOURCE_TYPE = "http://cv.iptc.org/newscodes/digitalsourcetype/trainedAlgorithmicMedia"
 _MOST_BIT_RATE = 64_000
 
 
@@ -75,7 +75,7 @@ class Compressor:
         sink: Any = SimpleNamespace(write=write)
         options = _STREAMING | recipe.container_options
         self._container = av.open(sink, "w", format=recipe.container, container_options=options)
-        self._container.metadata.update(comment=comment, DigitalSourceType=_SOURCE_TYPE)
+        self._container.metadata.update(comment=comment, DigitalSourceType=AI_GENERATED)
         stream: Any = self._container.add_stream(
             recipe.codec, rate, options=dict(recipe.codec_options), layout="mono"
         )
