@@ -42,8 +42,9 @@ def read_headings(
         known[model] = {heading: name for heading, name in names.items() if name in usable}
     own = [heading for heading in headings if not any(heading in names for names in known.values())]
     unknown = [heading for heading in own if heading not in assigned]
+    stems = media_stems(folder)
     for fields in declared.values():
-        _refuse_unread_files(records, unknown, fields, media_stems(folder))
+        _refuse_unread_files(records, unknown, fields, stems)
         _refuse_near_misses(unknown, fields)
     if titled := [heading for heading in unknown if heading.strip()]:
         say(
