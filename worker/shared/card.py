@@ -48,9 +48,9 @@ class Card:
     def rivals(self, model: str) -> list[str]:
         """The models whose running jobs leave no room for this one."""
         running = self._running
-        others = {entry.model for entry in running} - {model}
-        needed = self.seats.arena.weight_bytes([model, *others]) + self.seats.job_bytes(running)
-        return sorted(others) if needed > self.seats.arena.budget_bytes else []
+        if self.seats.fit(running, model):
+            return []
+        return sorted({entry.model for entry in running} - {model})
 
     def outranks(self, model: str, priority: Priority) -> bool:
         """Whether another model's job would keep one of this priority waiting."""

@@ -71,8 +71,8 @@ class Seats(UserDict[str, Seat]):
         if self:
             self._prepare_turns()
 
-    def fit(self, entries: Sequence[Entry]) -> bool:
-        weight_bytes = self.arena.weight_bytes({entry.model for entry in entries})
+    def fit(self, entries: Sequence[Entry], *more_models: str) -> bool:
+        weight_bytes = self.arena.weight_bytes({*more_models, *(entry.model for entry in entries)})
         return weight_bytes + self.job_bytes(entries) <= self.arena.budget_bytes
 
     def job_bytes(self, entries: Sequence[Entry]) -> int:
