@@ -52,6 +52,7 @@ class Key(Enum):
 
     # Sets.
     DEPENDENTS = "inkmill:2:dependents:%s"  # the jobs that wait for one job
+    ERASING = "inkmill:2:erasing:%s"  # the jobs whose files are being deleted at one destination
     OWNED_GROUPS = "inkmill:2:owned_groups:%s"  # the names of an owner's groups
     LABELLED = "inkmill:2:labelled:%s"  # the ids of the API keys that have one label
     UNJOURNALED = "inkmill:2:unjournaled"  # the revoked or rotated keys that the store has yet to hear of
@@ -84,6 +85,7 @@ class Key(Enum):
 
     # Strings that expire.
     PREVIEW = "inkmill:2:preview:%s"
+    PINNED = "inkmill:2:pinned:%s"  # the serial number of a job that is erased with its destinations
     CHORE = "inkmill:2:chore:%s"  # held by the process that does a chore this time
     RECEIPT = "inkmill:2:receipt:%s"  # what one call of a script did, in case it is sent again
 

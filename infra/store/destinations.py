@@ -13,6 +13,7 @@ import asyncio
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import TypedDict
 
@@ -77,9 +78,8 @@ class Destinations:
         if verdict != "lost":
             for file, earlier in zip(files, verdict, strict=True):
                 if earlier is not None:
-                    is_moved = await asyncio.to_thread(self._move, file["staged"], file["key"], earlier)
-                    if file is aside and not is_moved:  # The worker that took this over may never finish.
-                        raise _busy()
+                    if not await asyncio.to_thread(self._move, file["staged"], file["key"], earlier):
+                        raise _busy()  # Whoever deleted the copy may put nothing in its place.
                     done = [*earlier, file["staged"]]
                     await self._database.script("forget_staged", destination=file["digest"], staged=done)
         await asyncio.to_thread(self._store.delete, _with_notes([file["staged"] for file in files]))
@@ -87,10 +87,20 @@ class Destinations:
 
     async def erase(self, job: Job) -> None:
         """Delete those of an ended job's destinations that still hold its files."""
-        for key, output in zip(job.placed, job.outputs, strict=False):
-            if await self._database.script("erase_destination", id=job.id, key=key):
-                await asyncio.to_thread(self._delete_if_same, key, output)
-                await self._database.script("erase_destination", id=job.id, key=key, deleted=True)
+        placed = await self._database.script("pin_destinations", id=job.id)
+        for key, output in zip(placed, job.outputs, strict=False):
+            for each in layout.with_former_keys(key) if output.index else [key]:
+                await self._erase_at(each, job, output)
+
+    async def _erase_at(self, key: str, job: Job, output: Output) -> None:
+        """The staged copies go first, so that nothing arrives meanwhile. Their workers try again."""
+        erasing = partial(
+            self._database.script, "erase_destination", id=job.id, digest=layout.destination_digest(key)
+        )
+        await asyncio.to_thread(self._store.delete, _with_notes(await erasing()))
+        if str(job.serial) in (holder["serial"] for holder in await self._known_holders(job.owner, key)):
+            await asyncio.to_thread(self._delete_if_same, key, output)
+        await erasing(done=True)
 
     async def _choose_key(self, job: Job, index: int) -> str:
         assert job.order.destination
@@ -108,9 +118,12 @@ class Destinations:
 
     async def _holder(self, owner: str, key: str) -> _Holder | None:
         """Where Redis and the note differ, as after a restore, it judges as the script does."""
-        texts = (await self._database.command("HGET", Key.HOLDERS(owner), key), await self._noted(key))
-        known = [_read_holder(text) for text in texts if text]
+        known = await self._known_holders(owner, key)
         return max(known, key=lambda holder: (holder["index"] == 0, int(holder["serial"])), default=None)
+
+    async def _known_holders(self, owner: str, key: str) -> list[_Holder]:
+        texts = (await self._database.command("HGET", Key.HOLDERS(owner), key), await self._noted(key))
+        return [_read_holder(text) for text in texts if text]
 
     async def _is_still_arriving(self, held: str, job: Job) -> bool:
         """Whether another job is moving a file aside to this name. Until then, it cannot be moved on."""

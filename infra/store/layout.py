@@ -84,6 +84,15 @@ def aside_key(key: str, taken: int) -> str:
     return f"{stem}_{taken}.{extension}"
 
 
+def with_former_keys(key: str) -> list[str]:
+    """A derived name, and each from which its file may have moved aside: `b-2_1.png` and `b-2.png`."""
+    stem, _, extension = key.rpartition(".")
+    former, _, taken = stem.rpartition("_")
+    if not (former and taken.isdecimal()):
+        return [key]
+    return [key, *with_former_keys(f"{former}.{extension}")]
+
+
 def owner_note_key(owner: str, job_id: str) -> str:
     """An empty file that says whose job's files these are, in case Redis no longer knows."""
     return f"{OWNERS}{owner}/{job_id}"

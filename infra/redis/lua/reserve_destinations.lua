@@ -16,14 +16,15 @@ local holders, held = key.holders(job.owner), {}
 local placed_before = cjson.decode(job.placed or '[]')
 for i, file in ipairs(args.files) do
   if placed_before[i] and placed_before[i] ~= file.key then return 'again' end -- it has just moved aside
+  if redis.call('EXISTS', key.erasing(file.digest)) == 1 then return 'again' end
   held[i] = cjson.decode(redis.call('HGET', holders, file.key) or 'false')
-  if held[i] and (held[i].erasing_until or 0) > now then return 'again' end
   local noted = file.noted ~= '' and cjson.decode(file.noted)
   if noted and not (held[i] and beats(held[i], noted)) then held[i] = noted end
   if held[i] and held[i].index == 0 and i > 1 and not job.placed then return 'again' end
 end
 
 local aside = args.aside
+if aside and redis.call('EXISTS', key.pinned(aside.holder.serial)) == 1 then aside = false end
 if held[1] and held[1].index > 0 and redis.call('HGET', holders, args.files[1].key) ~= (args.held or false) then
   return 'again'
 end
@@ -72,10 +73,8 @@ for i, file in ipairs(args.files) do
     earlier[i] = stage(file)
   end
 end
-if aside then
-  move_aside(aside.holder)
-  table.insert(earlier, 1, stage(aside))
-end
+if aside then move_aside(aside.holder) end
+if args.aside then table.insert(earlier, 1, aside and stage(aside)) end
 save(job, { placed = cjson.encode(placed) })
 redis.call('ZREM', key.deadlines(), job.id)
 return earlier

@@ -1,6 +1,8 @@
 """A derived output that must move aside, through kills, races and restores of Redis."""
 
 import asyncio
+import hashlib
+from itertools import count
 
 import pytest
 
@@ -34,31 +36,38 @@ class Site:
         order = Order(input={}, outputs=len(contents), steps=1, destination=destination)
         await self.desk.queue.submit(Admission(new_id("a", None), "a", MODEL, "", Quota()), order, cost=1)
         job = await self.desk.claim()
-        shape = {"content_type": "image/png", "width": 1, "height": 1, "seed": 0, "bytes": 1, "sha256": ""}
+        shape = {"content_type": "image/png", "width": 1, "height": 1, "seed": 0, "bytes": 1}
         for index, content in enumerate(contents):
-            output = Output(index=index, key=f"outputs/{job.id}/{index}", **shape)
+            digest = hashlib.sha256(content.encode()).hexdigest()
+            output = Output(index=index, key=f"outputs/{job.id}/{index}", sha256=digest, **shape)
             self.store.put(output.key, content.encode(), "image/png")
             await self.desk.leases.keep(job, output, RUN, 0)
         return await self.desk.queue.get(job.id)
 
-    async def place(self, job, before_moving=None):
-        """`before_moving` is awaited once, when Redis has decided and nothing has moved."""
+    async def place(self, job, meanwhile=None, before="move", skipped=0):
+        """`meanwhile` is awaited once, before a call to the store. By default Redis has just decided."""
         store, loop = open_store(self.settings), asyncio.get_running_loop()
+        usual, calls = getattr(store, before), count()
 
-        def move(source, target):
-            store.move = self.store.move
-            asyncio.run_coroutine_threadsafe(before_moving(), loop).result()
-            return self.store.move(source, target)
+        def call(*arguments):
+            if meanwhile and next(calls) == skipped:
+                asyncio.run_coroutine_threadsafe(meanwhile(), loop).result()
+            return usual(*arguments)
 
-        if before_moving:
-            store.move = move
+        setattr(store, before, call)
         assert await Destinations(self.desk.database, store, self.desk.queue).place(job, job.outputs)
+
+    async def erase(self, job):
+        """With its destinations, and in the API's order."""
+        self.store.delete([file.key for file in self.store.scan(f"outputs/{job.id}/")])
+        await Destinations(self.desk.database, self.store, self.desk.queue).erase(job)
+        await self.desk.queue.erase(job.id)
 
     async def finish(self, destination, *contents):
         job = await self.made(destination, *contents)
         await self.place(job)
         await self.desk.succeed(job)
-        return job
+        return await self.desk.queue.get(job.id)
 
     def files(self):
         keys = [file.key for file in self.store.scan(FOLDER)]
@@ -137,3 +146,49 @@ async def test_a_name_that_was_asked_for_since_the_backup_is_passed_over(site):
     site.desk.redis.hset(Key.HOLDERS("a"), mapping=backup)
     await site.finish("m.png", "third", "fourth")
     assert site.files() == {"m": "third", "m-2": "named", "m-2_1": "fourth"}
+
+
+async def test_an_erasure_follows_a_file_that_has_just_moved_aside(site):
+    pair = await site.finish("m.png", "first", "second")
+    await site.finish("m-2.png", "second")
+    await site.erase(pair)
+    assert site.files() == {"m-2": "second"}
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize("moment", [("put", 2), ("move", 0), ("move", 1), ("move", 2), ("move", 3)])
+async def test_a_file_that_is_erased_while_it_moves_aside_stays_under_neither_name(site, moment, is_killed):
+    pair = await site.finish("m.png", "first", "second")
+    mover = await site.made("m-2.png", "mover")
+    left = []
+
+    async def meanwhile():
+        await site.erase(await site.desk.queue.get(pair.id))
+        left.append(site.files())
+        if is_killed:
+            raise Killed
+
+    try:
+        await site.place(mover, meanwhile, *moment)
+    except (Killed, Unavailable):
+        await site.place(mover)
+    assert site.files() == {"m-2": "mover"}
+    is_taken = moment == ("move", 3)  # The mover's note is in place, and its file is next.
+    assert left == [{"m-2": "second"} if is_taken else {}]
+
+
+async def test_no_job_takes_a_name_while_its_file_is_being_erased(site, monkeypatch):
+    pair = await site.finish("m.png", "first", "second")
+    rival = await site.made("m-2.png", "rival")
+    loop, pieces = asyncio.get_running_loop(), site.store.pieces
+
+    def read_and_race(key):
+        yield from pieces(key)
+        if key.endswith("m-2.png"):
+            with pytest.raises(Unavailable):
+                asyncio.run_coroutine_threadsafe(site.place(rival), loop).result()
+
+    monkeypatch.setattr(site.store, "pieces", read_and_race)
+    await site.erase(pair)
+    await site.place(rival)
+    assert site.files() == {"m-2": "rival"}
