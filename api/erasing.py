@@ -84,7 +84,7 @@ class Eraser:
         for group in await self.groups.all(owner):
             if digest_of(group) in digests:
                 await self.erase_group(group)
-        await self.loras.release_missing(owner)
+        await self.loras.recount(owner)
 
     async def erase_owner(self, owner: str) -> None:
         """Erase all of a revoked key's jobs, groups and files. Its usage stays. It is safe to repeat."""

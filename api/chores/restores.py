@@ -29,3 +29,4 @@ async def _replay(service: Service) -> None:
         await service.eraser.erase_job(job.id)
     for owner, digests in (await service.journal.deletions()).items():
         await service.eraser.delete_again(owner, digests)
+    await service.kept_loras.recount_all()

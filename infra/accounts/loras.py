@@ -71,7 +71,7 @@ class KeptLoras:
 
     async def erase_all(self, owner: str) -> None:
         await self._empty(layout.lora_folder(owner))
-        await self.release_missing(owner)
+        await self.recount(owner)
 
     async def settle_abandoned(self, age_seconds: float) -> None:
         """Count what is really stored for uploads that began this long ago, and whose end nobody saw."""
@@ -84,8 +84,19 @@ class KeptLoras:
         is_unwanted = partial(layout.lora_begun_before, moment=moment)
         await asyncio.to_thread(self._store.abort_streams, layout.LORAS, is_unwanted)
 
-    async def release_missing(self, owner: str) -> None:
-        """Stop counting adapters that the store does not have, as a restored Redis may."""
+    async def recount_all(self) -> None:
+        """A restored Redis counts the adapters of its backup's time, but the store has today's."""
+        files = await asyncio.to_thread(list, self._store.scan(layout.LORAS))
+        paths = [file.key.split("/") for file in files]
+        for owner in {path[1] for path in paths if _VERSION.fullmatch(path[-1])}:
+            await self.recount(owner)
+
+    async def recount(self, owner: str) -> None:
+        """Count the adapters that the store has, and no others."""
+        with suppress(KeyRevoked):
+            for name, lora in (await self.all(owner)).items():
+                await self._storage.recount(owner, f"lora:{name}", lora.bytes)
+        # The store is listed again, since an adapter may have been deleted just before it was counted.
         counted = {name for name in await self._storage.names(owner) if name.startswith("lora:")}
         for name in counted - {f"lora:{name}" for name in await self.all(owner)}:
             await self._storage.release(owner, name)

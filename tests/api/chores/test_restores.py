@@ -19,7 +19,8 @@ def test_a_restored_backup_revives_no_secret_nothing_erased_and_no_replaced_file
         return [f"/v1/files/{upload['id']}", f"/v1/audio/voices/{name}", f"/v1/loras/{name}"]
 
     def kept_bytes():
-        return cluster.redis.client.hget(f"inkmill:2:stored:{keeper_path.rpartition('/')[2]}", "files")
+        owners = [path.rpartition("/")[2] for path in (keeper_path, rotated_path)]
+        return [cluster.redis.client.hget(f"inkmill:2:stored:{owner}", "files") for owner in owners]
 
     cluster.start_api()
     keeper, keeper_path = new_key()
@@ -28,6 +29,8 @@ def test_a_restored_backup_revives_no_secret_nothing_erased_and_no_replaced_file
     cluster.submit(http=keeper, group="lot")
     (erased, erased_path), (rotated, rotated_path), (revoked, revoked_path) = (new_key() for _ in range(3))
     cluster.submit(http=erased)
+    for http in (rotated, revoked):
+        http.put("/v1/loras/early", content=adapter()).raise_for_status()
     secret_job = cluster.submit()
     draft = cluster.submit(destination="final.png", seed=1)
     cluster.redis.pause()
@@ -36,6 +39,8 @@ def test_a_restored_backup_revives_no_secret_nothing_erased_and_no_replaced_file
 
     for path in (*deleted, "/v1/groups/lot"):
         keeper.delete(path).raise_for_status()
+    for name in ("early", "late"):
+        rotated.put(f"/v1/loras/{name}", content=adapter(rank=8)).raise_for_status()
     spared_bytes = kept_bytes()
     cluster.cancel(draft)
     worker = cluster.start_worker()
@@ -61,6 +66,7 @@ def test_a_restored_backup_revives_no_secret_nothing_erased_and_no_replaced_file
     voices = keeper.get("/v1/audio/voices").json()["uploaded_voices"]
     assert (found, [voice["name"] for voice in voices]) == ([404, 404, 200], ["spared"])
     assert kept_bytes() == spared_bytes
+    assert len(cluster.stored("/early/")) == 2  # Revoking a key erases nothing.
     cluster.start_worker()
     cluster.finish(draft)
     assert cluster.read(final["output"][0]) == picture
