@@ -9,12 +9,18 @@ from pydantic.fields import FieldInfo
 
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
-from inkmill.infra.settings.section import ENV_PREFIX, Section
+from inkmill.infra.settings.section import ENV_PREFIX, LIST, Section
 from inkmill.pipeline.device.gpus import has_gpu
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 SECTIONS = [base for base in Settings.__bases__ if issubclass(base, Section)]
+
+
+class _AddToList(argparse.Action):
+    def __call__(self, parser: object, args: argparse.Namespace, text: object, flag: object = None) -> None:
+        earlier = getattr(args, self.dest, None)
+        setattr(args, self.dest, f"{earlier},{text}" if earlier else text)
 
 
 def flag(name: str) -> str:
@@ -38,7 +44,10 @@ def add_settings(parser: argparse.ArgumentParser, listed: Collection[type[Sectio
                 group.add_argument(flag(name), action="store_true", default=argparse.SUPPRESS, help=text)
             else:
                 metavar = name.rpartition("_")[2].upper()
-                group.add_argument(flag(name), metavar=metavar, default=argparse.SUPPRESS, help=text)
+                action = _AddToList if LIST in field.metadata else "store"
+                group.add_argument(
+                    flag(name), action=action, metavar=metavar, default=argparse.SUPPRESS, help=text
+                )
 
 
 def read_settings(args: argparse.Namespace, **overrides: object) -> Settings:

@@ -15,7 +15,7 @@ from pydantic import (
     SecretStr,
 )
 
-from inkmill.infra.settings.section import DAY_SECONDS, Port, Secret, Section, comma_separated
+from inkmill.infra.settings.section import DAY_SECONDS, LIST, Port, Secret, Section, comma_separated
 
 
 def _webhook_secret(secret: SecretStr) -> SecretStr:
@@ -48,9 +48,9 @@ class ApiSection(Section):
     """One fixed key, with operator rights."""
     no_auth: bool = False
     """Let anyone who can reach the API act as the operator."""
-    cors_origins: Annotated[str, AfterValidator(_origins)] = ""
+    cors_origins: Annotated[str, LIST, AfterValidator(_origins)] = ""
     """Comma-separated web sites whose pages may call the API, such as https://shop.example, or `*`."""
-    allow_private_hosts: str = ""
+    allow_private_hosts: Annotated[str, LIST] = ""
     """Comma-separated hosts or networks that webhooks and image URLs may reach although private."""
     fetch_seconds: PositiveFloat = 30
     """How long the download of one image URL may take."""

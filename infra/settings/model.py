@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from inkmill.infra.settings.section import Section
+from inkmill.infra.settings.section import LIST, Section
 
 Precision = Literal["bf16", "fp32", "fp8", "int8"]
 
@@ -21,9 +21,9 @@ class ModelSection(Section):
     """A hub id, a folder, `sandbox`, or its name on --upstream. Default: the family's own."""
     family: str | None = None
     """A built-in family, such as qwen-image or qwen-image-edit, or a plug-in. Default: that of --model."""
-    models: str = ""
+    models: Annotated[str, LIST] = ""
     """In place of --model, several models that share one device: comma-separated [NAME=]FAMILY[:MODEL]."""
-    more_models: str = ""
+    more_models: Annotated[str, LIST] = ""
     """Other models to take jobs for, even with no worker: comma-separated [NAME=]FAMILY[:MODEL]."""
     revision: str | None = None
     """A branch, tag or commit of a hub id."""
@@ -44,13 +44,13 @@ class ModelSection(Section):
 class EngineSection(Section):
     """Engine"""
 
-    device: str | None = None
+    device: Annotated[str | None, LIST] = None
     """cpu, cuda or cuda:N. `up` deals a comma-separated list out to its workers. Default: CUDA if present."""
     precision: Precision | None = None
     """bf16, fp32, int8 or fp8, for the transformer. Default: bf16 on CUDA, fp32 on a CPU."""
     encoder_precision: Precision | None = None
     """The same choice, for the encoder."""
-    keep_bf16: str = ""
+    keep_bf16: Annotated[str, LIST] = ""
     """Comma-separated patterns for the layers that int8 and fp8 leave alone."""
     prefix_fp8: Literal["none", "values", "both"] = "none"
     """What the prefix cache holds in fp8: none, values, or both keys and values."""

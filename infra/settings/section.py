@@ -12,6 +12,7 @@ from pydantic import (
 
 DAY_SECONDS = 86_400
 ENV_PREFIX = "INKMILL_"
+LIST = "list"  # Marks a comma-separated setting, whose flag may be repeated.
 
 
 def _web_address(url: str) -> str:

@@ -4,7 +4,7 @@ import pytest
 
 from harness.cluster import clean_environment
 from inkmill.cli import wiring
-from inkmill.cli.flags import SECTIONS, add_settings, read_settings
+from inkmill.cli.flags import SECTIONS, add_settings, flag, read_settings
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.engine import EngineOptions
@@ -70,3 +70,11 @@ def test_every_limit_and_engine_option_is_a_setting_with_the_same_default(read):
 def test_a_models_name_is_its_id_or_its_folders_name(tmp_path):
     assert wiring.model_name(Settings(model="owner/name")) == "owner/name"
     assert wiring.model_name(Settings(model=f"{tmp_path}/")) == tmp_path.name
+
+
+@pytest.mark.parametrize(
+    "name", ["models", "more_models", "device", "keep_bf16", "cors_origins", "allow_private_hosts"]
+)
+def test_a_repeated_list_adds_up_and_still_beats_its_variable(read, name):
+    words = (f"{flag(name)}=x://a,x://b", f"{flag(name)}=x://c")
+    assert getattr(read(*words, **{f"INKMILL_{name.upper()}": "x://d"}), name) == "x://a,x://b,x://c"
