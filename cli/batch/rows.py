@@ -5,13 +5,14 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import NoReturn, cast
 
 from inkmill.cli.batch.columns import AROUND, FILE_NAME, recognise
+from inkmill.cli.batch.defaults import share_out
 from inkmill.cli.batch.headings import Meanings, read_headings
 from inkmill.cli.batch.table import Place, Record
 from inkmill.cli.batch.template import SPREADSHEET_ERROR, Template
@@ -53,7 +54,7 @@ def read_rows(
     records: list[Record],
     fields_of: Callable[[str | None], Fields],
     folder: Path,
-    flags: Json,
+    flags: Iterable[tuple[str, object]],
     options: Options,
     columns: Sequence[str] = (),
     template: Template | None = None,
@@ -68,7 +69,7 @@ def read_rows(
     naming = {heading for heading in headings - quoted if recognise(heading, {}) == "model"}
     models = [_cell(record, naming) or options.get("model") for record in records]
     declared = _declared(records, models, fields_of)
-    defaults = _share_out(flags, declared)
+    known, defaults = share_out(flags, declared)
     words = _read_as_words(template, headings, declared) if template else set()
     meanings = read_headings(records, declared, columns, folder, words)
     rows: list[Row] = []
@@ -90,8 +91,7 @@ def read_rows(
             continue
         own = {each: values.pop(each) for each in AROUND if each in values}
         # A flag for another model's field is no part of the key, so changing it does not run this row again.
-        known = {each: value for each, value in flags.items() if each in fields}
-        request = [known | values, own.get("model", options.get("model")), name]
+        request = [known[model] | values, own.get("model", options.get("model")), name]
         values = defaults[model] | values
         # The same picture in another place is another row.
         if options.get("destination") or "destination" in own:
@@ -151,19 +151,6 @@ def _declared(
     if faults:
         refuse(faults)
     return declared
-
-
-def _share_out(flags: Json, declared: dict[str | None, Fields]) -> dict[str | None, Json]:
-    """Give each flag to the models that have its field. Raises Mistake if none has."""
-    shares: dict[str | None, Json] = {model: {} for model in declared}
-    for name, value in flags.items():
-        having = [model for model, fields in declared.items() if name in fields]
-        if not having:
-            raise Mistake(f"A flag sets {name}, but no row's model has that field.")
-        able = [model for model in having if declared[model][name].available]
-        for model in able or having:  # If none can use it, the service says why not.
-            shares[model][name] = value
-    return shares
 
 
 def _values(

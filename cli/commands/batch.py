@@ -82,7 +82,7 @@ def _run(args: argparse.Namespace, fields: Fields) -> int:
             text = decode(_read(args.file), args.file.name, args.encoding)
             table = read_table(text, args.file, fields, args.prompt)
         rows = read_rows(
-            table, fields_of, args.file.parent, args.input, job_options(args), args.column, args.prompt
+            table, fields_of, args.file.parent, args.flags, job_options(args), args.column, args.prompt
         )
     if args.check:
         asyncio.run(_check(args, rows))

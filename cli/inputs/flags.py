@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from inkmill.cli.inputs.values import parse_value
 from inkmill.cli.remote import add_address, connect, reporting
 from inkmill.client import APIError, Client, InkmillError, Unreachable
 from inkmill.client.flows import Options
-from inkmill.client.records import Model
 from inkmill.client.schema import Field
 
 Fields = dict[str, Field]
@@ -41,7 +41,8 @@ def add_command(
 ) -> None:
     """Add a command that has a flag for each field of the model.
 
-    `declare` adds the command's own arguments. `run` finds the model's values in `args.input`.
+    `declare` adds the command's own arguments. `run` finds the model's values in `args.input`, and in
+    `args.flags` each name and value in turn, even one that a repeated flag replaced.
     A command that `mixes_models` needs no model, and has the fields of them all.
     """
 
@@ -80,15 +81,18 @@ def add_command(
                 ) from None
             raise
         # The chosen model's fields come first, so that no other model takes a short flag from it.
-        others = _fields_of_all(models)
-        fields = others | own
-        _add_fields(parser, "the model's fields", own.values(), own)
-        more = [field for name, field in others.items() if name not in own]
+        declared = [fields_of(model) for model in models]
+        merged = _fields_of_all(declared) | own
+        fields = {name: _with_all_choices(field, declared) for name, field in merged.items()}
+        _add_fields(parser, "the model's fields", [fields[name] for name in own], own)
+        more = [field for name, field in fields.items() if name not in own]
         _add_fields(parser, "the fields of models that rows may name", more, fields)
         args = parser.parse_args(outer.words)
-        args.input = {
-            name: value for name in fields if (value := getattr(args, f"input.{name}", None)) is not None
-        }
+        args.flags = []
+        for field in fields.values():
+            if (given := getattr(args, f"input.{field.name}", None)) is not None:
+                args.flags += [(field.name, value) for value in ([given] if field.is_list else given)]
+        args.input = dict(args.flags)
         return run(args, fields)
 
     # No argument begins with a NUL, so this parser sees no flags and passes every argument on.
@@ -108,14 +112,22 @@ def model_fields(client: Client, name: str | None) -> Fields:
         raise APIError(message, refusal.status, refusal.code, "model") from None
 
 
-def _fields_of_all(models: Iterable[Model]) -> Fields:
+def _fields_of_all(declared: Iterable[Fields]) -> Fields:
     """Of several fields with one name, it has the first that is available."""
     fields: Fields = {}
-    for model in models:
-        for name, field in fields_of(model).items():
+    for each in declared:
+        for name, field in each.items():
             if name not in fields or not fields[name].available:
                 fields[name] = field
     return fields
+
+
+def _with_all_choices(field: Field, declared: Iterable[Fields]) -> Field:
+    """One flag serves every model, so `--format` must read a picture's formats and a sound's."""
+    if not field.choices:
+        return field
+    others = [choice for each in declared if field.name in each for choice in each[field.name].choices]
+    return replace(field, choices=tuple(dict.fromkeys([*field.choices, *others])))
 
 
 def job_options(args: argparse.Namespace) -> Options:
@@ -151,7 +163,7 @@ def nickname(field: Field, fields: Fields) -> str | None:
     A field in `later_fields.py` never takes another's short name away.
     """
     short = field.name.removesuffix("s") if field.is_list else field.name.rpartition("_")[2]
-    others = [other for other in fields.values() if other is not field]
+    others = [other for other in fields.values() if other.name != field.name]
     if not field.exact_name_only:
         others = [other for other in others if not other.exact_name_only]
     has_rival = any(other.name.rpartition("_")[2] == short for other in others)
@@ -165,7 +177,7 @@ def _add_fields(parser: _Parser, title: str, added: Iterable[Field], fields: Fie
     writes = "output" in fields and "text" in fields["output"].choices
     if writes and "--text" not in taken:  # `--output` is where the result goes
         meaning = "Answer in words." if fields["output"].available else argparse.SUPPRESS
-        group.add_argument("--text", dest="input.output", action="store_const", const="text", help=meaning)
+        group.add_argument("--text", dest="input.output", action="append_const", const="text", help=meaning)
         taken.add("--text")
     for field in sorted(added, key=lambda field: field.exact_name_only):
         names = [nickname(field, fields), field.name.replace("_", "-")]
@@ -189,9 +201,7 @@ def _add_fields(parser: _Parser, title: str, added: Iterable[Field], fields: Fie
 
 
 def _action(field: Field) -> str:
-    if not field.is_list:
-        return "store"
-    return "extend" if field.takes_numbers else "append"
+    return "extend" if field.is_list and field.takes_numbers else "append"
 
 
 def _placeholder(field: Field) -> str:

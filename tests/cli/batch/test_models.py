@@ -56,10 +56,27 @@ def test_a_flag_goes_to_the_rows_whose_model_has_its_field(check, tmp_path, chos
     ]
 
 
+@pytest.mark.parametrize("chosen", [(), ("--model", "speech")])
+def test_a_format_goes_to_the_rows_of_its_own_kind(check, chosen):
+    def formats(*names):
+        outcome = check("model,prompt\ndraw,a\nspeech,b\n", *chosen, *(f"--format={name}" for name in names))
+        return [row.get("output_format") for row in inputs(outcome)]
+
+    assert formats("jpg") == ["jpeg", None]
+    assert formats("MP3") == [None, "mp3"]
+    assert formats("png", "mp3", "jpg") == ["jpeg", "mp3"]
+
+
+def test_asking_for_words_leaves_speech_rows_alone(check):
+    outcome = check("model,prompt\ndraw,a\nspeech,b\n", "--text")
+    assert (outcome.code, "line 2" in outcome.err, "line 3" in outcome.err) == (2, True, False), outcome.err
+
+
 def test_a_flag_that_no_row_can_use_is_refused(check):
     outcome = check("model,prompt\ndraw,a\n", "--voice", "eric")
     assert (outcome.code, "sets voice, but no row's model has" in outcome.err) == (2, True)
     assert "input.images" in check("model,prompt\ndraw,a\nspeech,b\n", "--image", "job:job_1").err
+    assert "input.output_format" in check("model,prompt\ndraw,a\n", "--format", "mp3").err
 
 
 def test_a_json_row_keeps_the_fields_of_its_own_model(check):
@@ -88,7 +105,7 @@ def test_a_rows_key_holds_the_flags_that_its_model_declares_as_in_the_release(se
     records = [Record(1, [("model", name), ("prompt", "a")]) for name in ("draw", "edit", "speech")]
     flags = {"size": "64x64", "images": ["job:job_1"]}
     with Client(several.url, several.key) as client:
-        rows = read_rows(records, lambda name: model_fields(client, name), tmp_path, flags, {})
+        rows = read_rows(records, lambda name: model_fields(client, name), tmp_path, flags.items(), {})
     for row, name, kept in zip(rows, ("draw", "edit", "speech"), (flags, flags, {}), strict=True):
         request = json.dumps([{"prompt": "a"} | kept, name, None], sort_keys=True)
         assert row.key == f"{hashlib.sha256(request.encode()).hexdigest()[:32]}-1"
