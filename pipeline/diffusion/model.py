@@ -115,17 +115,19 @@ class PictureModel(DeclaredModel[Request]):
     def steps(self, request: Request) -> int:
         return len(request.sigmas or self.architecture.sample_sigmas or ()) or request.num_inference_steps
 
-    def cost(self, request: Request, references: Sequence[Size] = ()) -> float:
+    def cost(self, request: Request, references: Sequence[Size] = (), slowdown: int = 1) -> float:
         """One output's cost, at the request's final size and steps. It has its share of the job's setup."""
         size = drawn_size(self.architecture, request)
         costs = self.architecture.price(request, size, references)
         if request.output == "image":
-            costs = costs._replace(step=costs.step * self._library.slowdown(request.loras))
+            costs = costs._replace(step=costs.step * slowdown)
         return costs.total(request.n) / request.n
 
     def plan(self, parsed: Request, attachments: Sequence[Attachment]) -> Plan:
+        slowdown = 1
         if parsed.loras:  # They may bring defaults of their own.
-            parsed = self.parse(self._library.apply(parsed.model_dump(mode="json", exclude_unset=True)))
+            request, slowdown = self._library.apply(parsed.model_dump(mode="json", exclude_unset=True))
+            parsed = self.parse(request)
         architecture = self.architecture
         steps = self.steps(parsed)
         check_steps(parsed, steps)
@@ -165,7 +167,7 @@ class PictureModel(DeclaredModel[Request]):
         steps -= final.first_step
         if parsed.output == "text":
             steps = parsed.max_tokens
-        return self.seeded_plan(filled, warnings, steps, parsed.n * self.cost(final, references))
+        return self.seeded_plan(filled, warnings, steps, parsed.n * self.cost(final, references, slowdown))
 
     def check_tokenizer(self) -> None:
         self.architecture.tokenize("a", [], "input.prompt")

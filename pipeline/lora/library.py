@@ -7,7 +7,7 @@ import difflib
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -16,7 +16,6 @@ from pydantic import BaseModel, JsonValue, create_model
 
 from inkmill.pipeline.errors import InputError
 from inkmill.pipeline.family import LoraStore
-from inkmill.pipeline.lora.fields import Lora
 from inkmill.pipeline.lora.format import adapted_layers, is_thin, layer_targets
 from inkmill.pipeline.validation import OTHER_NAMES, shown, validate
 from inkmill.pipeline.weights.headers import Header, parse_header
@@ -44,6 +43,11 @@ class AnnotatedLoras(LoraStore, Protocol):
     def peft_config(self, name: str) -> bytes | None: ...
 
 
+class Applied(NamedTuple):
+    request: Input
+    slowdown: int  # About how many times as long a pass takes with its LoRAs.
+
+
 class _Inspection(NamedTuple):
     defaults: Input
     is_thin: bool
@@ -64,19 +68,17 @@ class LoraLibrary:
         """The names of the LoRAs that every key may use."""
         return names_for(self._store, None) if self._store else []
 
-    def apply(self, request: Input) -> Input:
+    def apply(self, request: Input) -> Applied:
         """Refuse a LoRA that cannot be used, and fill in the defaults of the others. Raises InputError."""
         filled = dict(request)
+        slowdown = 1
         for param, name, scale in _named(request):
-            defaults = self._inspection(param, name).defaults
+            inspection = self._inspection(param, name)
             if _number(scale) != 0:
-                filled.update(_not_chosen(defaults, filled))
-        return filled
-
-    def slowdown(self, loras: Sequence[Lora]) -> int:
-        """About how many times as long a pass takes with these. Raises InputError."""
-        are_thin = all(self._inspection("input.loras", lora.name).is_thin for lora in loras if lora.scale)
-        return 1 if are_thin else 2
+                filled.update(_not_chosen(inspection.defaults, filled))
+                if not inspection.is_thin:
+                    slowdown = 2
+        return Applied(filled, slowdown)
 
     def check_fit(self, header: Header) -> None:
         """Raise ValueError, with the reason, if a file with this header cannot be applied."""

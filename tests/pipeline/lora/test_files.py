@@ -41,7 +41,7 @@ def store(folder):
 
 
 def applied(folder, name="it", **request):
-    return LoraLibrary(store(folder), LAYOUTS, Input).apply({"loras": [{"name": name}]} | request)
+    return LoraLibrary(store(folder), LAYOUTS, Input).apply({"loras": [{"name": name}]} | request).request
 
 
 def update(folder, name="it"):

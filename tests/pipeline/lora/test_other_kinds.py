@@ -1,6 +1,7 @@
 """LoKr and LoHa, against the plain LoRA that makes the same change."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -109,12 +110,16 @@ def test_an_adapter_that_doubles_a_pass_doubles_the_price_of_a_step(
     shapes = {"a": (columns, rank), "b": (rank, layout.inner)}
     factors = {f"{layer}.hada_w{side}_{half}": torch.ones(shapes[half]) for side in "12" for half in "ab"}
     (tmp_path / "loha.safetensors").write_bytes(save(factors))
-    model = open_model(str(qwen_image), None, Limits(), StoredLoras(LinkedFolder(str(tmp_path))))
+    store = StoredLoras(LinkedFolder(str(tmp_path)))
+    model = open_model(str(qwen_image), None, Limits(), store)
 
     def cost(**fields):
         return model.plan(model.parse(JOB | {"prompt": "a"} | fields), []).cost
 
     assert cost(loras=[{"name": "loha", "scale": scale}]) == cost(num_inference_steps=2 * slowdown)
+    store.versions = Mock(wraps=store.versions)
+    cost(loras=[{"name": "loha", "scale": scale}])
+    assert store.versions.call_count == 1  # For an upload, each lists the store.
 
 
 def test_pefts_alpha_is_in_its_configuration(adapted):
