@@ -10,7 +10,6 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from importlib.metadata import version
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -28,13 +27,13 @@ from inkmill.pipeline.engine import Artifact
 from inkmill.pipeline.errors import DeviceFault, GenerationError, InputError, UpstreamFault
 from inkmill.worker.backend import Backend, Work
 from inkmill.worker.guests import Remainder
+from inkmill.worker.identity import VERSION
 from inkmill.worker.live import showing_text
 from inkmill.worker.moderation import Moderator
 from inkmill.worker.signing import Signer
 
 log = logging.getLogger(__name__)
 
-_VERSION = version("inkmill")
 # Hundreds of streams may wait for a slow store, and no new listener should wait behind them.
 _UPLOAD_THREADS = ThreadPoolExecutor(24, "upload")
 Result = TypeVar("Result")
@@ -270,7 +269,7 @@ class Attempt:
         # A single file's digest may still be being worked out, and reading it waits for that.
         made_by = await asyncio.to_thread(asdict, provenance) if len(provenance.files) else asdict(provenance)
         return TimedRun(
-            version=_VERSION,
+            version=VERSION,
             worker=self._leases.worker,
             **made_by,
             timings={**work.timings, "store_seconds": self._store_seconds},

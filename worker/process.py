@@ -3,16 +3,12 @@
 import asyncio
 import gc
 import logging
-import os
-import secrets
 import signal
-import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
@@ -34,6 +30,7 @@ from inkmill.worker.attempt import Services
 from inkmill.worker.backend import Backend
 from inkmill.worker.forwarding import ForwardingBackend
 from inkmill.worker.health import Probes
+from inkmill.worker.identity import new_identity
 from inkmill.worker.loop import WorkLoop
 from inkmill.worker.moderation import Moderator
 from inkmill.worker.native.backend import NativeBackend
@@ -64,7 +61,8 @@ class Worker:
         self, model: Model, source: str, options: EngineOptions, database: Database, settings: Settings
     ) -> None:
         """`source` is what an API needs, with the family, to open the same model."""
-        self._id = f"worker_{secrets.token_hex(6)}"
+        self._identity = new_identity()
+        self._id = self._identity["id"]
         self._model = model
         self._source = source
         self._name = options.model_name
@@ -74,7 +72,6 @@ class Worker:
         self._store = open_store(settings)
         self._fleet = Fleet(database, settings)
         self._born = time.monotonic()
-        self._version = version("inkmill")
         self._provenance: Provenance | None = None
         self._work_loop: WorkLoop | None = None
 
@@ -185,7 +182,7 @@ class Worker:
     async def _describe(self) -> WorkerReport:
         made = self._provenance
         return WorkerReport(
-            id=self._id,
+            **self._identity,
             model=self._name,
             family=self._settings.family or self._model.family,
             source=self._source,
@@ -195,8 +192,5 @@ class Worker:
             jobs=self._work_loop.jobs if self._work_loop else 0,
             device=made.device if made else None,
             precision=made.precision if made else None,
-            version=self._version,
             uptime_seconds=round(time.monotonic() - self._born, 1),
-            host=socket.gethostname(),
-            pid=os.getpid(),
         )

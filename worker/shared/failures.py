@@ -2,18 +2,15 @@
 
 import asyncio
 import logging
-import os
-import secrets
-import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from importlib.metadata import version
 
 from inkmill.infra.errors import Unavailable
 from inkmill.infra.outages import repeat
 from inkmill.infra.queue.fleet import Fleet, WorkerReport, WorkerState
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
+from inkmill.worker.identity import new_identity
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +29,7 @@ class Failures:
 
     def add(self, model: str, fault: str) -> None:
         report = WorkerReport(
-            id=f"worker_{secrets.token_hex(6)}",
+            **new_identity(),
             model=model,
             state=WorkerState.FAILED,
             resident=False,
@@ -40,10 +37,7 @@ class Failures:
             jobs=0,
             device=None,
             precision=None,
-            version=version("inkmill"),
             uptime_seconds=0,
-            host=socket.gethostname(),
-            pid=os.getpid(),
         )
         log.error("A model cannot be loaded", extra={"model": model, "cause": report.fault})
         self._reports.append(report)
