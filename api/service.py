@@ -101,7 +101,7 @@ class Service:
             )
 
         events_url = job_link(self.links, job, base_url, events_path(job.id), steady=True)
-        return view_job(job, view_output, events_url)
+        return view_job(job, view_output, events_url, self.models.failed)
 
     def _url(self, job: Job, output: Output, base_url: str) -> str | None:
         """A later job may replace a destination, so a signed link leads there only as a last resort."""

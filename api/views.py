@@ -1,6 +1,6 @@
 """The JSON that callers see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
@@ -68,6 +68,7 @@ class JobView(BaseModel):
     queue_position: int | None = Field(description="How many waiting jobs go before it; 0 is next.")
     eta_seconds: float | None = Field(description="Until it ends. Null while it waits for a worker.")
     waiting_for_worker: bool = Field(description="It is queued, and no worker of its model is ready.")
+    model_not_loaded: bool = Field(description="It waits for a worker, and all failed to load its model.")
     waiting_for_model: bool = Field(description="A worker has it, but other models fill that device for now.")
     waiting_for_jobs: list[str] = Field(description="The unfinished jobs whose outputs it needs.")
     progress: ProgressView
@@ -160,7 +161,9 @@ def warnings_of(job: Job) -> list[str]:
     return job.order.warnings
 
 
-def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: str) -> JobView:
+def view_job(
+    job: Job, view_output: Callable[[Output], OutputView], events_url: str, failed_models: Container[str]
+) -> JobView:
     order, succeeded = job.order, job.status is Status.SUCCEEDED
     gpu_seconds = round(job.gpu_seconds, 4)
     spans = {
@@ -186,6 +189,7 @@ def view_job(job: Job, view_output: Callable[[Output], OutputView], events_url: 
         queue_position=job.position,
         eta_seconds=None if job.eta_seconds is None else round(max(job.eta_seconds, 0), 3),
         waiting_for_worker=job.waiting_for_worker,
+        model_not_loaded=job.waiting_for_worker and job.model in failed_models,
         waiting_for_model=job.waiting_for_model,
         waiting_for_jobs=[] if job.status.ended else job.blocked,
         progress=ProgressView(step=order.steps if succeeded else job.step, steps=order.steps),

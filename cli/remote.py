@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from tqdm import tqdm
 
 from inkmill.cli.flags import Subparsers
-from inkmill.client import Client, Group, InkmillError
+from inkmill.client import Client, Group, InkmillError, Job
 from inkmill.client.files import is_url
 from inkmill.client.transport import DEFAULT_URL
 
@@ -19,6 +19,7 @@ Handler = Callable[[argparse.Namespace], int]
 Action = Callable[[Client, argparse.Namespace], int]
 RETRY_SECONDS = 2  # Someone is waiting at a terminal, and a wrong --url should fail at once.
 PATIENT_RETRY_SECONDS = 120  # A command that waits for jobs outlasts a restart of the service, or a quota.
+ASK_THE_OPERATOR = "`inkmill status` shows an operator why."
 # Controls, line breaks, overrides of direction and surrogates. Joiners stay: Persian and emoji need them.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -102,6 +103,17 @@ def say(message: str) -> None:
 def printable(text: str) -> str:
     """Remove control characters, because a prompt may hold escape codes that a terminal would obey."""
     return _CONTROLS.sub(" ", text)
+
+
+def wait_explainer() -> Callable[[Job], None]:
+    """An `on_poll` that says, once for each model, that its jobs wait because it failed to load."""
+    first: dict[str, Job] = {}  # Polls may come from several threads, so one call both asks and notes.
+
+    def explain(job: Job) -> None:
+        if job.progress.model_not_loaded and first.setdefault(job.model, job) is job:
+            say(f"The model {job.model} failed to load, so its jobs wait. {ASK_THE_OPERATOR}")
+
+    return explain
 
 
 def describe_group(group: Group) -> str:

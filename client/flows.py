@@ -5,7 +5,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
@@ -99,10 +99,21 @@ class Flows(AccountFlows):
         request = self._request("GET", path_to("jobs", job), query=query, hold_seconds=hold_seconds)
         return Job.parse((yield from self._json(request)))
 
-    def wait(self, job: Job | str, *, timeout_seconds: float | None = None) -> Flow[Job]:
-        """Return the job once it has ended, even if it failed. Raises WaitTimeout."""
+    def wait(
+        self,
+        job: Job | str,
+        *,
+        timeout_seconds: float | None = None,
+        on_poll: Callable[[Job], object] | None = None,
+    ) -> Flow[Job]:
+        """Return the job once it has ended, even if it failed. Until then, `on_poll` gets it at each poll.
+
+        Raises WaitTimeout.
+        """
         deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
         while isinstance(job, str) or not job.ended:
+            if on_poll and isinstance(job, Job):
+                on_poll(job)
             job = yield from self._read_job(job, min(_HOLD_SECONDS, deadline - time.monotonic()))
             if not job.ended and time.monotonic() >= deadline:
                 raise WaitTimeout(job)

@@ -49,13 +49,15 @@ class Progress:
     step: int
     steps: int
     waiting_for_model: bool = False
+    model_not_loaded: bool = False
 
     @classmethod
     def parse(cls, data: Json) -> Self:
         counts = data.get("progress") or {}
         place = data.get("queue_position"), data.get("eta_seconds"), data.get("waiting_for_worker", False)
         steps = counts.get("step", 0), counts.get("steps", 0)
-        return cls(data["status"], *place, *steps, data.get("waiting_for_model", False))
+        model = data.get("waiting_for_model", False), data.get("model_not_loaded", False)
+        return cls(data["status"], *place, *steps, *model)
 
 
 @dataclass(frozen=True)

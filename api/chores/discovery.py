@@ -30,7 +30,7 @@ class Discovery:
         workers, _ = await service.fleet.survey([])
         failed = {worker.model for worker in workers if worker.state is WorkerState.FAILED}
         sound = {worker.model for worker in workers if worker.state is not WorkerState.FAILED}
-        service.models.failed = failed.intersection(service.models.sharing) - sound
+        service.models.failed = failed - sound
         for worker in workers:
             known = worker.model in service.models or time.monotonic() < self._retry_at.get(worker.model, 0)
             if known or not (worker.family and worker.source):

@@ -26,6 +26,7 @@ class ProgressEvent(BaseModel):
     queue_position: int | None
     eta_seconds: float | None
     waiting_for_worker: bool
+    model_not_loaded: bool
     waiting_for_model: bool
     progress: ProgressView
     attempts: int

@@ -12,7 +12,7 @@ from inkmill.cli.batch.group import BatchCanceled, BatchGroup, is_canceled
 from inkmill.cli.batch.ledger import Entry, Ledger
 from inkmill.cli.batch.rows import Row, refuse
 from inkmill.cli.batch.table import Place
-from inkmill.cli.remote import say
+from inkmill.cli.remote import say, wait_explainer
 from inkmill.client import APIError, AsyncClient, Job, Output
 from inkmill.client.files import extension, write_whole
 from inkmill.client.flows import Options
@@ -54,6 +54,7 @@ class Batch:
         self._client = client
         self._ledger = ledger
         self._folder = folder
+        self._explain_wait = wait_explainer()
         self._names: set[str] = set()
         self._stems: set[str] = set()
         # Rows queue in the file's order, and only one at a time tries again while a quota is used up.
@@ -90,7 +91,7 @@ class Batch:
             try:
                 job = await self._client.get(entry.job_id)
                 if job.status not in ("failed", "canceled") and all(output.url for output in job.output):
-                    return await self._client.wait(job)
+                    return await self._client.wait(job, on_poll=self._explain_wait)
             except APIError as refusal:
                 if refusal.status != 404:
                     raise
@@ -103,7 +104,7 @@ class Batch:
         )
         if is_canceled(self._folder):  # `--cancel` may have read the ledger before this job was in it.
             await self._client.cancel(job)
-        return await self._client.wait(job)
+        return await self._client.wait(job, on_poll=self._explain_wait)
 
     async def _submit(self, row: Row) -> Job:
         while True:

@@ -13,7 +13,16 @@ from inkmill.cli.flags import Subparsers
 from inkmill.cli.inputs.decoding import add_encoding, decode
 from inkmill.cli.inputs.flags import Fields, add_command, imply_from_suffix, job_options
 from inkmill.cli.main import INTERRUPTED
-from inkmill.cli.remote import PATIENT_RETRY_SECONDS, Mistake, connect, local_path, print_json, printable, say
+from inkmill.cli.remote import (
+    ASK_THE_OPERATOR,
+    PATIENT_RETRY_SECONDS,
+    Mistake,
+    connect,
+    local_path,
+    print_json,
+    printable,
+    say,
+)
 from inkmill.client import Client, InkmillError, Job, JobFailed, Output, Progress, Text
 
 
@@ -148,6 +157,8 @@ def _watch(client: Client, job: Job, typing: bool) -> Job:
 def _stage(progress: Progress) -> str:
     if progress.waiting_for_model:
         return "Waiting for its model"
+    if progress.model_not_loaded:
+        return f"Queued, but its model failed to load. {ASK_THE_OPERATOR}"
     if progress.status == "running":
         return "Running"
     place = f"{progress.queue_position} ahead" if progress.queue_position else "next in line"

@@ -15,6 +15,7 @@ from inkmill.cli.remote import (
     print_json,
     print_table,
     printable,
+    wait_explainer,
 )
 from inkmill.client import Client, Job
 from inkmill.client.flows import Filters
@@ -92,7 +93,7 @@ def _list(client: Client, args: argparse.Namespace) -> int:
 
 
 def _show(client: Client, args: argparse.Namespace) -> int:
-    job = client.wait(args.id) if args.output else client.get(args.id)
+    job = _wait(client, args.id) if args.output else client.get(args.id)
     saved = client.save(job, args.output) if args.output else []
     if "json" in args:
         print_json(job.raw)
@@ -118,7 +119,7 @@ def _show(client: Client, args: argparse.Namespace) -> int:
 
 
 def _captions(client: Client, args: argparse.Namespace) -> int:
-    job = client.wait(args.id)
+    job = _wait(client, args.id)
     captions = client.captions(job, args.format)
     if "json" in args:
         print_json(job.output[0].raw["sentences"])
@@ -146,6 +147,10 @@ def _delete(client: Client, args: argparse.Namespace) -> int:
     return 0
 
 
+def _wait(client: Client, job_id: str) -> Job:
+    return client.wait(client.get(job_id), on_poll=wait_explainer())
+
+
 def _print_jobs(args: argparse.Namespace, jobs: list[Job]) -> int:
     if "json" in args:
         print_json([job.raw for job in jobs])
@@ -167,6 +172,8 @@ def _state(job: Job) -> str:
         return "waiting for its model"
     if job.status == "running":
         return f"running {job.progress.step}/{job.progress.steps}"
+    if job.progress.model_not_loaded:
+        return "queued, its model failed to load"
     if job.raw.get("waiting_for_jobs"):
         return "queued, after another job"
     return f"queued, {job.progress.queue_position} ahead" if job.progress.queue_position else job.status

@@ -71,6 +71,7 @@ export function stateOf(job) {
   if (job.status === "running") return `Step ${job.progress.step} of ${job.progress.steps}`;
   if (job.status !== "queued") return job.status[0].toUpperCase() + job.status.slice(1);
   if (job.waiting_for_jobs?.length) return "Waiting for an earlier job";
+  if (job.model_not_loaded) return "Waiting: its model failed to load";
   if (job.waiting_for_worker) return "Waiting for a worker";
   return job.queue_position ? `${plural(job.queue_position, "job")} ahead` : "Next in line";
 }

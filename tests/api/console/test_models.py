@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 from harness.omni import Omni
@@ -163,11 +164,18 @@ def test_the_fleet_explains_models_that_share_a_worker_fail_or_are_gone(service,
     assert listed == []
 
 
-def test_a_job_that_waits_for_its_model_says_so(service, visit):
+@pytest.mark.parametrize(
+    ("status", "cause", "words"),
+    [
+        ("running", "waiting_for_model", "Waiting for its model"),
+        ("queued", "model_not_loaded", "Waiting: its model failed to load"),
+    ],
+)
+def test_a_job_that_waits_for_its_model_says_so(service, visit, status, cause, words):
     job = service.finish(service.submit())
-    job |= {"id": "job_waits", "status": "running", "waiting_for_model": True, "output": []}
+    job |= {"id": "job_waits", "status": status, cause: True, "output": []}
     page = visit()
     page.route("**/v1/jobs/job_waits", lambda route: route.fulfill(json=job))
     expect(page.locator("#field-prompt")).to_be_visible()
     page.evaluate("location.hash = 'job_waits'")
-    expect(page.locator("#caption-state")).to_have_text("Waiting for its model")
+    expect(page.locator("#caption-state")).to_have_text(words)
