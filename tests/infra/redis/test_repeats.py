@@ -119,6 +119,9 @@ async def test_a_worker_that_stalls_just_before_its_move_cannot_overwrite_a_dest
     assert not await Destinations(desk.database, store, desk.queue).place(*canceled)
     assert store.get("destinations/a/a.png") is None
     stale, outputs = await made(b"stale")
-    assert await Destinations(desk.database, stalling_store, desk.queue).place(stale, outputs)
+    with pytest.raises(Unavailable):  # Its copy is gone, so its worker asks again, and learns that it lost.
+        await Destinations(desk.database, stalling_store, desk.queue).place(stale, outputs)
+    assert store.get("destinations/a/a.png") == b"fresh"
+    assert await Destinations(desk.database, store, desk.queue).place(stale, outputs)
     assert store.get("destinations/a/a.png") == b"fresh"
     assert list(store.scan("outputs/")) == []
