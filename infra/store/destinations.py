@@ -82,7 +82,8 @@ class Destinations:
                         raise _busy()  # Whoever deleted the copy may put nothing in its place.
                     done = [*earlier, file["staged"]]
                     await self._database.script("forget_staged", destination=file["digest"], staged=done)
-        await asyncio.to_thread(self._store.delete, _with_notes([file["staged"] for file in files]))
+        copies = {_aside_copy(job), *(file["staged"] for file in files)}  # An earlier try may have left one.
+        await asyncio.to_thread(self._store.delete, _with_notes(list(copies)))
         return bool(verdict != "lost")
 
     async def erase(self, job: Job) -> None:
@@ -159,8 +160,7 @@ class Destinations:
                     break
             elif not await asyncio.to_thread(self._store.exists, key):
                 break
-        staged = layout.output_key(job.id, job.token, 0, "aside")
-        return await self._stage(key, staged, data, content_type, holder)
+        return await self._stage(key, _aside_copy(job), data, content_type, holder)
 
     async def _held_file(self, key: str, holder: _Holder) -> bytes | None:
         """A job's own file comes first, because its copy may not be in place yet."""
@@ -190,6 +190,10 @@ class Destinations:
             digest.update(piece)
         if digest.hexdigest() == output.sha256:
             self._store.delete([key, layout.holder_note_key(key)])
+
+
+def _aside_copy(job: Job) -> str:
+    return layout.output_key(job.id, job.token, 0, "aside")
 
 
 def _busy() -> Unavailable:

@@ -173,6 +173,7 @@ async def test_a_file_that_is_erased_while_it_moves_aside_stays_under_neither_na
     except (Killed, Unavailable):
         await site.place(mover)
     assert site.files() == {"m-2": "mover"}
+    assert b"second" not in [site.store.get(file.key) for file in site.store.scan("outputs/")]
     is_taken = moment == ("move", 3)  # The mover's note is in place, and its file is next.
     assert left == [{"m-2": "second"} if is_taken else {}]
 
