@@ -1,7 +1,8 @@
 """The host runs ahead of a GPU. These are the ways to send it data and to follow it without stalling it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -41,6 +42,29 @@ class Moment:
         if self._event is None or earlier._event is None:
             return self._clock - earlier._clock
         return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+class SideStream:
+    """A second queue of work, which a GPU runs beside the usual one, and first if it must choose."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    def uses(self, *tensors: Tensor) -> None:
+        """Once these are dropped, their memory is not given out again until this stream has caught up."""
+        if self._stream:
+            for tensor in tensors:
+                tensor.record_stream(self._stream)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """The block's work starts after all that is queued so far, and later work does not wait for it."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+            with torch.cuda.stream(self._stream):
+                yield
+        else:
+            yield
 
 
 class Meter:

@@ -1,6 +1,6 @@
-"""Makes the next frame of many utterances at once, in one CUDA graph where the kernels allow it."""
+"""Makes the next frame of many utterances at once, in CUDA graphs where the kernels allow it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inkmill.pipeline.device.timeline import Moment, download
+from inkmill.pipeline.device.timeline import Moment, SideStream, download
 from inkmill.pipeline.families.qwen3_tts.config import Config
 from inkmill.pipeline.families.qwen3_tts.prefill import PROMPT_ROWS, PromptReader
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt, Recorded
@@ -55,10 +55,10 @@ class Utterance:
     """
 
     unread: Prompt | None  # its prompt, until its first batch
-    # The talker's cache, the vocoder's, and a state of one row: the talker's next input, the first
-    # codes that it has said, and the vocoder's history.
-    past: tuple[Tensor, Tensor, Tensor]
-    tables: NDArray[np.int64]  # [frames, 3, 2]: the address of each of those, and the position in it
+    # The talker's cache; a row with its next input and the first codes that it has said; the vocoder's
+    # cache; and a row with the vocoder's history.
+    past: tuple[Tensor, Tensor, Tensor, Tensor]
+    tables: NDArray[np.int64]  # [frames, 4, 2]: the address of each of those, and the position in it
     dials: NDArray[np.float32]  # for each frame, a `Sampling` and a uniform random number for each code
     frames: int = 0  # that its caller has taken
     queued: list[tuple[_Batch, int]] = field(default_factory=list)  # the next ones, with their rows
@@ -74,7 +74,10 @@ class Utterance:
 
 
 class FrameMaker:
-    """Runs both stages for a batch. A graph's inputs hold all that differs between utterances."""
+    """Runs both stages for a batch. A graph's inputs hold all that differs between utterances.
+
+    The talker needs nothing from the vocoder, so it starts on the next frame while that plays this one.
+    """
 
     def __init__(self, config: Config, talker: Talker, vocoder: Vocoder, kernels: DecodeKernels) -> None:
         self.talker = talker
@@ -85,7 +88,8 @@ class FrameMaker:
         self._groups = config.talker.num_code_groups
         self._width = config.talker.hidden_size
         self._vocabulary = config.talker.vocab_size
-        self._graphs: dict[int, Graph[Tensor]] = {}
+        self._graphs: dict[int, tuple[Graph[Tensor], Graph[Tensor]]] = {}
+        self._vocoder_stream = SideStream(talker.device)
         self._reader = PromptReader(talker)
         # The text has all been read by the first frame, so each later input has this in its place.
         self._no_text = talker.embed(torch.tensor([[[config.model.tts_pad_token_id, NO_CODE]]]))[0]
@@ -103,34 +107,38 @@ class FrameMaker:
         """Nothing here waits for the device."""
         position = len(prompt.ids) - 1
         talker_cache = self.talker.stack.new_cache(position + max(frames, PROMPT_ROWS))
+        state = talker_cache.new_zeros(1, self._width + self._vocabulary)
         vocoder_cache = self.vocoder.new_cache()
-        history_size = self.vocoder.history_size
-        state = talker_cache.new_zeros(1, self._width + self._vocabulary + history_size)
+        history = talker_cache.new_zeros(1, self.vocoder.history_size)
+        self._vocoder_stream.uses(vocoder_cache, history)  # A frame may be queued when its caller leaves.
         played = 0
         if recorded and recorded.vocoder_cache is not None:
             assert recorded.frames is not None
             assert recorded.vocoder_history is not None
             vocoder_cache.copy_(recorded.vocoder_cache)
-            state[0, -history_size:] = recorded.vocoder_history
+            history.copy_(recorded.vocoder_history)
             played = len(recorded.frames)
-        past = (talker_cache, vocoder_cache, state)
-        moves = np.arange(frames)[:, None, None] * np.array([[0, 1], [0, 1], [0, 0]])
+        past = (talker_cache, state, vocoder_cache, history)
+        moves = np.arange(frames)[:, None, None] * np.array([[0, 1], [0, 0], [0, 1], [0, 0]])
         dials = np.empty((frames, len(sampling) + self._groups), dtype=np.float32)
         dials[:, : len(sampling)] = sampling
         dials[:_LEAST_FRAMES, : len(sampling)] = sampling._replace(end_bias=-np.inf)
         dials[:, len(sampling) :] = random.random((frames, self._groups), dtype=np.float32)
-        return Utterance(prompt, past, moves + Places.rows(past, [position, played, 0]), dials)
+        return Utterance(prompt, past, moves + Places.rows(past, [position, 0, played, 0]), dials)
 
     def record_graphs(self, largest_batch: int) -> None:
         """The largest come first, so that the others fit in their memory."""
-        pool = torch.cuda.graph_pool_handle()
-        device = self.talker.device
+        talker_pool = torch.cuda.graph_pool_handle()
+        vocoder_pool = torch.cuda.graph_pool_handle()
         self._at_once = largest_batch
         for size in [largest_batch, *(size for size in reversed(_GRAPH_SIZES) if size < largest_batch)]:
             fillers = [self._filler] * size
-            dials, tables = (each.to(device) for each in _inputs(fillers))
-            self._graphs[size] = Graph(partial(self._forward, fillers, dials, tables), (dials, tables), pool)
-        self._reader.record_graphs(self._filler.past[0], pool)
+            dials, tables = (each.to(self.talker.device) for each in _inputs(fillers))
+            inputs = (dials, tables[:2])
+            talk = Graph(partial(self._talk, fillers, *inputs), inputs, talker_pool)
+            inputs = (talk().clone(), tables[2:])
+            self._graphs[size] = talk, Graph(partial(self._play, fillers, *inputs), inputs, vocoder_pool)
+        self._reader.record_graphs(self._filler.past[0], talker_pool)
 
     def seconds_for(self, size: int) -> float:
         """How long a frame of so many utterances takes."""
@@ -165,37 +173,58 @@ class FrameMaker:
     def _read_prompts(self, utterances: Sequence[Utterance]) -> None:
         prompts = [(each.unread, each.past[0]) for each in utterances if each.unread]
         for utterance, last_row in zip(utterances, self._reader(prompts), strict=True):
-            utterance.past[-1][0, : self._width] = last_row
+            utterance.past[1][0, : self._width] = last_row
             utterance.unread = None
 
     def _make(self, utterances: Sequence[Utterance]) -> _Batch:
         count = len(utterances)
         device = self.talker.device
+        talk: Callable[[Tensor, Tensor], Tensor]
+        play: Callable[[Tensor, Tensor], Tensor]
         if self._graphs:
             size = min(size for size in self._graphs if size >= count)
-            inputs = _inputs([*utterances, *[self._filler] * (size - count)])
-            rows = self._graphs[size](*(each.pin_memory() for each in inputs))
+            talk, play = self._graphs[size]
+            padded = [*utterances, *[self._filler] * (size - count)]
+            dials, tables = (each.pin_memory() for each in _inputs(padded))
         else:
-            rows = self._forward(utterances, *(each.to(device) for each in _inputs(utterances)))
-        return _Batch(download(rows[:count]), self._groups, Moment(device))
+            talk = partial(self._talk, utterances)
+            play = partial(self._play, utterances)
+            dials, tables = (each.to(device) for each in _inputs(utterances))
+            self._vocoder_stream.uses(tables)
+        chosen = talk(dials, tables[:2]).clone()  # The next replay overwrites the graph's own.
+        self._vocoder_stream.uses(chosen)
+        with self._vocoder_stream.following():
+            rows = play(chosen, tables[2:])
+            return _Batch(download(rows[:count]), self._groups, Moment(device))
 
-    def _forward(self, utterances: Sequence[Utterance], dials: Tensor, tables: Tensor) -> Tensor:
-        """One row of codes and samples for each utterance, whose past moves on by that frame."""
-        pasts = zip(*(each.past for each in utterances), strict=True)
-        positions = _inputs(utterances)[1][..., 1].tolist()
-        talker_places, vocoder_places, states = map(Places, pasts, positions, tables)
-        sizes = [self._width, self._vocabulary, self.vocoder.history_size]
-        x, said, history = self._kernels.load_rows(states).split(sizes, dim=1)
-        codes, health = self.talker.next_codes(x.contiguous()[:, None], talker_places, said, dials)
-        samples, history = self.vocoder(codes[:, None], vocoder_places, history)
+    def _talk(self, utterances: Sequence[Utterance], dials: Tensor, tables: Tensor) -> Tensor:
+        """A row of codes and health for each utterance, whose talker moves on by that frame."""
+        caches, states = _places(utterances, tables, first=0)
+        x, said = self._kernels.load_rows(states).split([self._width, self._vocabulary], dim=1)
+        codes, health = self.talker.next_codes(x.contiguous()[:, None], caches, said, dials)
         said = said.scatter(1, codes[:, :1], 1)
         x = self._no_text + self.talker.codebooks(codes)
-        self._kernels.store_rows(states, torch.cat([x, said, history], dim=1))
-        return torch.cat([codes.float(), health, samples], dim=1)
+        self._kernels.store_rows(states, torch.cat([x, said], dim=1))
+        return torch.cat([codes.float(), health], dim=1)
+
+    def _play(self, utterances: Sequence[Utterance], chosen: Tensor, tables: Tensor) -> Tensor:
+        """The talker's rows with their samples added. Each utterance's vocoder moves on by that frame."""
+        caches, histories = _places(utterances, tables, first=2)
+        codes = chosen[:, None, : self._groups].long()
+        samples, history = self.vocoder(codes, caches, self._kernels.load_rows(histories))
+        self._kernels.store_rows(histories, history)
+        return torch.cat([chosen, samples], dim=1)
+
+
+def _places(utterances: Sequence[Utterance], tables: Tensor, first: int) -> list[Places]:
+    """For each table, from that member of the utterances' pasts on."""
+    pasts = list(zip(*(each.past for each in utterances), strict=True))
+    positions = _inputs(utterances)[1][..., 1].tolist()
+    return list(map(Places, pasts[first:], positions[first:], tables))
 
 
 def _inputs(utterances: Sequence[Utterance]) -> tuple[Tensor, Tensor]:
-    """The dials and the three tables for the first frame of each that is not yet queued."""
+    """The dials and the four tables for the first frame of each that is not yet queued."""
     frames = [(each, each.frames + len(each.queued)) for each in utterances]
     dials = np.array([each.dials[frame] for each, frame in frames])
     tables = np.array([each.tables[frame] for each, frame in frames])

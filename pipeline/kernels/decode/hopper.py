@@ -18,11 +18,11 @@ from inkmill.pipeline.kernels.decode.plain import (
     new_output,
 )
 from inkmill.pipeline.kernels.pack import Places
+from inkmill.pipeline.kernels.triton.experts import processors
 
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
 _TILE = 16
 _CHUNK = 64
-_PROCESSORS = 132
 
 
 class _Launch(NamedTuple):
@@ -52,21 +52,21 @@ def source() -> str:
 
 
 @cache
-def _tiling(rows: int, outputs: int) -> Tiling | None:
+def _tiling(rows: int, outputs: int, processors: int) -> Tiling | None:
     """The tiles with which the busiest processor fetches least. A small product needs none."""
 
     def fetched(tiling: Tiling) -> int:
-        return -(-tiling.blocks(rows, outputs) // _PROCESSORS) * (tiling.rows + tiling.outputs)
+        return -(-tiling.blocks(rows, outputs) // processors) * (tiling.rows + tiling.outputs)
 
-    if rows <= _TILE or -(-rows // _TILE) * outputs // _TILE <= 2 * _PROCESSORS:
+    if rows <= _TILE or -(-rows // _TILE) * outputs // _TILE <= 2 * processors:
         return None
     return min((tiling for tiling in TILINGS if outputs % tiling.outputs == 0), key=fetched, default=None)
 
 
-def _warps(blocks: int, shares: int) -> int:
+def _warps(blocks: int, shares: int, processors: int) -> int:
     """Of a block of attention: as many as leave room for all blocks at once. They do not change its bits."""
     warps = shares
-    while warps > 1 and blocks * warps > 16 * _PROCESSORS:
+    while warps > 1 and blocks * warps > 16 * processors:
         warps //= 2
     return warps
 
@@ -90,7 +90,7 @@ class HopperDecodeKernels(FusedDecodeKernels):
         out = new_output(x, layer)
         rows = sequences * length
         launch = _Launch("linear", outputs // _TILE * -(-rows // _TILE), threads=256)
-        if tiling := _tiling(rows, outputs):
+        if tiling := _tiling(rows, outputs, processors(x.device)):
             launch = _Launch(
                 "_".join(["crowd", *map(str, tiling)]),
                 tiling.blocks(rows, outputs),
@@ -131,8 +131,9 @@ class HopperDecodeKernels(FusedDecodeKernels):
         shares = 16 if shape.window > 32 and length == 1 else 2
         sizes = [places.caches[0].shape[1], shape.heads, shape.key_heads, shape.window, shape.ring, shares]
         for stores, reads in attention_passes(length):
+            warps = _warps(blocks, shares if reads else 1, processors(qkv.device))
             self._launch(
-                _Launch(f"attend_{shape.head_dim}", blocks, 32 * _warps(blocks, shares if reads else 1)),
+                _Launch(f"attend_{shape.head_dim}", blocks, 32 * warps),
                 [qkv, gains, shape.frequencies, places.table, out],
                 [layer, offset, length, *sizes, stores, reads],
                 shape.eps,

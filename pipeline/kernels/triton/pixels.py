@@ -4,6 +4,16 @@ import triton
 import triton.language as tl
 
 
+@triton.jit
+def _tile(
+    size: int, channels: tl.constexpr, span: tl.constexpr, pixels: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The channels of this program's pixels, each value's offset, and whether it is in the image."""
+    pixel = tl.program_id(0).to(tl.int64) * pixels + tl.arange(0, pixels)[:, None]
+    channel = tl.arange(0, span)[None, :]
+    return channel, pixel * channels + channel, (pixel < size) & (channel < channels)
+
+
 @triton.jit(do_not_specialize=["size"])
 def norm(
     x: tl.tensor,
@@ -15,9 +25,7 @@ def norm(
     span: tl.constexpr,
     pixels: tl.constexpr,
 ) -> None:
-    pixel = tl.program_id(0).to(tl.int64) * pixels + tl.arange(0, pixels)[:, None]
-    channel = tl.arange(0, span)[None, :]
-    at, inside = pixel * channels + channel, (pixel < size) & (channel < channels)
+    channel, at, inside = _tile(size, channels, span, pixels)
     values = tl.load(x + at, inside, other=0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + channel, channel < channels, other=0)
@@ -38,9 +46,7 @@ def add(
     span: tl.constexpr,
     pixels: tl.constexpr,
 ) -> None:
-    pixel = tl.program_id(0).to(tl.int64) * pixels + tl.arange(0, pixels)[:, None]
-    channel = tl.arange(0, span)[None, :]
-    at, inside = pixel * channels + channel, (pixel < size) & (channel < channels)
+    channel, at, inside = _tile(size, channels, span, pixels)
     values = tl.load(x + at, inside).to(tl.float32) + tl.load(bias + channel, channel < channels)
     tl.store(out + at, (values + tl.load(skip + at, inside).to(tl.float32)).to(out.dtype.element_ty), inside)
 
@@ -75,10 +81,7 @@ def silu(
     span: tl.constexpr,
     pixels: tl.constexpr,
 ) -> None:
-    pixel = tl.program_id(0).to(tl.int64) * pixels + tl.arange(0, pixels)[:, None]
-    channel = tl.arange(0, span)[None, :]
-    at = pixel * channels + channel
-    inside = (pixel < size) & (channel < channels)
+    channel, at, inside = _tile(size, channels, span, pixels)
     values = tl.load(x + at, inside).to(tl.float32) * tl.load(scale + channel, channel < channels)
     values += tl.load(shift + channel, channel < channels)
     tl.store(out + at, tl.fdiv(values, 1 + tl.exp(-values)).to(out.dtype.element_ty), inside)

@@ -127,7 +127,7 @@ def test_the_fused_kernels_make_the_same_frame_for_each_stream_of_a_batch(twins)
         assert fast.codes == plain.codes
         np.testing.assert_allclose(fast.samples, plain.samples, atol=1e-5)
     for copy, utterance in zip(copies, utterances, strict=True):
-        torch.testing.assert_close(copy.past[-1], utterance.past[-1], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(copy.past[1::2], utterance.past[1::2], atol=1e-4, rtol=1e-4)
 
 
 def copied(utterance):
