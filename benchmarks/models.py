@@ -1,8 +1,6 @@
 """Qwen-Image, Edit and Qwen3-TTS in one worker, at full size with random weights, on a GPU."""
 
 import argparse
-import base64
-import json
 import os
 import sys
 import tempfile
@@ -23,6 +21,7 @@ CARDS = {"80": {}, "22": {"precision": "int8", "offload": True, "memory_gib": 22
 SPEECH = {"max_new_tokens": 63, "voice": "eric", "width": None, "height": None, "num_inference_steps": None}
 SENTENCE = "The kite rose over the sea, and the children ran after it along the sand."
 PCM_BYTES_PER_SECOND = 48_000
+SAMPLE = 7  # of a picture model's jobs, which are timed on its own worker and stand for all
 
 
 def bandwidth():
@@ -34,36 +33,41 @@ def bandwidth():
 
 
 def story(cluster, number, pages, picture):
-    jobs = []
+    """Each request, with its job."""
+    told = []
     for page in range(pages):
-        fields = {"prompt": f"page {page} of story {number}", "seed": page}
-        drawn = cluster.submit(model="draw", **fields, **picture)
-        edited = cluster.submit(model="edit", images=[f"job:{drawn['id']}"], **fields, **picture)
-        jobs += [drawn, edited, cluster.submit(model="speech", prompt=SENTENCE, seed=page, **SPEECH)]
-    return jobs
+        fields = {"prompt": f"page {page} of story {number}", "seed": page} | picture
+        draw = {"model": "draw"} | fields
+        drawn = cluster.submit(**draw)
+        edit = {"model": "edit", "images": [f"job:{drawn['id']}"]} | fields
+        speech = {"model": "speech", "prompt": SENTENCE, "seed": page} | SPEECH
+        told += [(draw, drawn), (edit, cluster.submit(**edit)), (speech, cluster.submit(**speech))]
+    return told
 
 
 def stories(cluster, count, pages, picture):
     began = time.monotonic()
     with ThreadPoolExecutor(count) as pool:
         told = list(pool.map(lambda number: story(cluster, number, pages, picture), range(count)))
-    jobs = [cluster.finish(job, seconds=110) for jobs in told for job in jobs]
-    return time.monotonic() - began, jobs
+    done = [(request, cluster.finish(job, seconds=150)) for each in told for request, job in each]
+    return time.monotonic() - began, done
 
 
-def on_its_own(cluster, name, settings, picture, reference):
-    """The seconds that each job adds on a worker with this model alone, and its first output."""
+def digests(jobs):
+    return [job["output"][0]["sha256"] for job in jobs]
+
+
+def on_its_own(cluster, name, settings, requests):
+    """The seconds that each of these adds on a worker with this model alone, and their jobs."""
     worker = cluster.start_worker(models=None, model_name=name, **settings)
-    fields = {"draw": picture, "edit": picture | {"images": [reference]}, "speech": SPEECH}[name]
-    texts = [SENTENCE if name == "speech" else f"page 0 of story {number}" for number in range(7)]
-    submitted = [cluster.submit(model=name, prompt=text, seed=0, **fields) for text in texts]
+    submitted = [cluster.submit(**request) for request in requests]
     jobs = [cluster.finish(job) for job in submitted]
     worker.terminate()
     worker.wait()
     ends = sorted(datetime.fromisoformat(job["finished_at"]) for job in jobs)
     began = datetime.fromisoformat(jobs[0]["started_at"]) if name == "speech" else ends[0]
     timed = len(jobs) - (name != "speech")  # Speeches run together. The first picture only warms the caches.
-    return (ends[-1] - began).total_seconds() / timed, jobs[0]["output"][0]["sha256"]
+    return (ends[-1] - began).total_seconds() / timed, jobs
 
 
 def listen(cluster, seed):
@@ -95,34 +99,46 @@ def measure(report, cluster, args, sources, picture):
     _, firsts = stories(cluster, 1, 1, picture)
     if args.card == "80":
         beside_a_picture(report, cluster, picture)
-    seconds, jobs = stories(cluster, args.stories, args.pages, picture)
-    same = [job["output"][0]["sha256"] for job in firsts] == [job["output"][0]["sha256"] for job in jobs[:3]]
-    report.add("outputs that changed after switches", int(not same), at_most=0)
+    seconds, done = stories(cluster, args.stories, args.pages, picture)
+    jobs = [job for _, job in done]
+    changed = digests(job for _, job in firsts) != digests(jobs[:3])
+    report.add("outputs that changed after switches", int(changed), at_most=0)
     busy = sum(job["gpu_seconds"] for job in jobs)
     report.add("stories, s", seconds, jobs=len(jobs), gpu_seconds=busy)
-    for switch in worker.events("Switched"):
-        print(json.dumps(switch))
-    if switches := worker.events("Switched"):
+    switches = worker.events("Switched")
+    for each in switches:
+        print(f"A switch to {each['model']}: {each['bytes'] / 1e9:.1f} GB in {each['seconds']:.3f} s")
+    if switches:
         worst = max(switches, key=lambda each: each["seconds"] - 1.3 * each["bytes"] / link)
         bound = 1.3 * worst["bytes"] / link + 0.1
-        report.add("the worst switch, s", worst["seconds"], at_most=bound, gb=worst["bytes"] / 1e9)
+        report.add(
+            "the worst switch, s",
+            worst["seconds"],
+            at_most=bound,
+            gb=worst["bytes"] / 1e9,
+            link_gb_s=link / 1e9,
+        )
     worker.terminate()
     worker.wait()
-    if args.no_baseline:
-        return
-    reference = "data:image/png;base64," + base64.b64encode(cluster.download(firsts[0])).decode()
-    alone = 0
-    for (name, (family, source)), first in zip(sources.items(), firsts, strict=True):
-        settings = {"family": family, "model": source} | ({} if name == "speech" else CARDS[args.card])
-        each, digest = on_its_own(cluster, name, settings, picture, reference)
-        alone += each * args.stories * args.pages
-        if name != "edit":  # An edit's file also records where its reference came from.
-            report.add(
-                f"{name} differs from its own worker's",
-                int(digest != first["output"][0]["sha256"]),
-                at_most=0,
-            )
-    report.add("stories over their jobs on workers of their own", seconds / alone, at_most=1.10)
+    if not args.no_baseline:
+        alone = sum(baseline(report, cluster, args, name, sources[name], done) for name in sources)
+        report.add("stories over their jobs on workers of their own", seconds / alone, at_most=1.10)
+
+
+def baseline(report, cluster, args, name, source, done):
+    """The seconds that one model's part of the stories takes on a worker of its own."""
+    family, folder = source
+    settings = {"family": family, "model": folder}
+    own = [(request, job) for request, job in done if request["model"] == name]
+    sample = own
+    if name != "speech":
+        settings |= CARDS[args.card]
+        sample = own[:SAMPLE]
+    requests, shared = zip(*sample, strict=True)
+    each, jobs = on_its_own(cluster, name, settings, requests)
+    differs = digests(jobs) != digests(shared)
+    report.add(f"{name} differs from its own worker's", int(differs), at_most=0, seconds_each=each)
+    return each * len(own)
 
 
 def main():
