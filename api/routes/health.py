@@ -73,6 +73,11 @@ async def _survey(service: Service) -> FleetView:
     }
     # One worker serves all of --models, so only the first of them asks for any.
     if sharing := [name for name in service.models.sharing if name in models]:
+        # More workers would not help a model that fails to load, so its jobs only keep the fleet from zero.
+        for name in set(sharing).intersection(service.models.failed):
+            loads[name] = loads[name].model_copy(
+                update={"backlog_seconds": 0, "arriving_seconds_per_second": 0}
+            )
         together = reduce(Load.plus, (loads[name] for name in sharing))
         models[sharing[0]].desired_workers = together.desired_workers(*targets)
         for name in sharing[1:]:

@@ -42,6 +42,7 @@ class WorkerReport(Record):
     revision: str | None = None
     native: bool = True  # It runs the model itself, and has no upstream.
     switch_seconds: float | None = None  # If its device is shared, how long a job would wait for the model.
+    urgent_switch_seconds: float = 0  # The same for a `high` job, which waits only for those that have begun.
     resident: bool = True  # All its weights are on the device.
     fault: str | None = None  # Why it failed.
 
@@ -96,6 +97,7 @@ class Fleet:
             ready=worker.state.ready,
             native=worker.native,
             switch_seconds=worker.switch_seconds,
+            urgent_switch_seconds=worker.urgent_switch_seconds,
             resident=worker.resident,
             host=worker.host,
             pid=worker.pid,

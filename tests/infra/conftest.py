@@ -27,8 +27,8 @@ class Desk:
         self.fleet = Fleet(self.database, self.settings)
         self.leases = Leases(self.database, "worker_a", MODEL, self.settings.lease_seconds)
 
-    async def submit(self, cost=1.0, owner="owner", quota=None, outputs=1, group=None, **more):
-        admission = Admission(new_id(owner, None), owner, MODEL, "", quota or Quota(), group)
+    async def submit(self, cost=1.0, owner="owner", quota=None, outputs=1, group=None, model=MODEL, **more):
+        admission = Admission(new_id(owner, None), owner, model, "", quota or Quota(), group)
         order = Order(input={"prompt": "a kite"}, outputs=outputs, steps=4)
         return await self.queue.submit(admission, order, cost=cost, **more)
 
@@ -49,7 +49,7 @@ class Desk:
         self.redis.zadd(Key.LEASES(), {job.id: 0 for job in jobs}, xx=True)
         await self.queue.reap()
 
-    async def add_worker(self, state="idle", native=True):
+    async def add_worker(self, state="idle", native=True, model=MODEL):
         about = {
             "device": "cpu",
             "precision": "fp32",
@@ -59,7 +59,7 @@ class Desk:
             "native": native,
         }
         report = WorkerReport(
-            id=f"worker_{secrets.token_hex(4)}", model=MODEL, state=state, jobs=0, uptime_seconds=1, **about
+            id=f"worker_{secrets.token_hex(4)}", model=model, state=state, jobs=0, uptime_seconds=1, **about
         )
         await self.fleet.report(report)
         return report

@@ -34,6 +34,7 @@ def folders(tmp_path_factory):
 def studio(folders, tmp_path_factory):
     folder = tmp_path_factory.mktemp("studio")
     settings = {"memory_gib": models.BUDGET_GIB, "switch_wait_seconds": 0.3, "lease_seconds": 2}
+    settings["test_token_budget"] = 1  # No two pictures share a step.
     settings |= {"models": models.declared(folders, FAMILIES), "test_kill_in_switch": folder / "kill"}
     with Cluster(folder, model=None, **settings) as cluster:
         cluster.start_api()
@@ -108,6 +109,15 @@ def test_a_job_says_that_it_waits_for_its_model_and_an_outranked_one_stays_queue
     assert studio.get(low)["status"] == "queued"
     tally.with_suffix(".go").touch()
     assert studio.finish(low)["started_at"] >= studio.finish(other)["started_at"]
+
+
+def test_a_switch_does_not_wait_for_a_job_that_is_only_held_in_reserve(studio):
+    slow = {"model": "draw", "priority": "low", "prompt": "[slow]", "num_inference_steps": 15}
+    first, reserve = (studio.submit(**slow) for _ in range(2))
+    until(lambda: studio.get(reserve)["status"] == "running")
+    studio.until_step(first, 2)
+    urgent = studio.finish(studio.submit(model="both", priority="high"))
+    assert urgent["finished_at"] < studio.finish(reserve)["finished_at"]
 
 
 def test_an_estimate_counts_the_queued_jobs_that_will_go_before_a_switch(folders, cluster, tmp_path):

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from inkmill.infra.queue.job import Priority
 from inkmill.pipeline.engine import Task
 from inkmill.worker.native.ticket import Ticket
@@ -45,6 +47,21 @@ def test_keys_share_the_steps_equally_however_many_models_each_uses():
         steps.append(dealer.next_step(running))
         dealer.charge([owners[steps[-1]]], 1, running)
     assert (steps.count("a"), steps.count("c")) == (10, 10)
+
+
+def test_keys_get_equal_time_from_models_that_take_turns_however_many_each_uses():
+    owners = {"a": "many", "b": "many", "c": "one"}
+    waiting = {model: job(model, owner=owner) for model, owner in owners.items()}
+    dealer = Turns(10, lambda entries: False)
+    ran = ["a"]
+    for now in range(300):
+        entry, _ = dealer.next_in(list(waiting.values()), [], ran[-1:], now)
+        assert now - entry.since <= 10 + 1
+        ran.append(entry.model)
+        waiting[entry.model] = job(entry.model, now + 1, owner=entry.ticket.owner)
+        dealer.charge([entry.ticket.owner], 1, waiting.values())
+    assert 145 <= ran.count("c") <= 155
+    assert sum(before != after for before, after in pairwise(ran)) < 100
 
 
 def test_speech_gets_as_long_as_a_pictures_step_and_more_for_a_listener_who_would_run_dry():

@@ -52,6 +52,10 @@ class SeatedRunner(Runner):
             self._report_begun(ticket.job)
         self._tickets += (ticket,)
 
+    def give_up(self, ticket: Ticket) -> None:
+        """Undo `take`, for a ticket that has not begun."""
+        self._tickets = tuple(other for other in self._tickets if other is not ticket)
+
     def advance(self) -> list[str]:
         """Take one step, and give the owners of its samples."""
         return [ticket.owner for ticket, _ in self._advance()]

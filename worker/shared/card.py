@@ -60,14 +60,15 @@ class Card:
     def switch_seconds(self, model: str, rivals_seconds: float) -> float:
         """How long a job of this model would wait for the others' jobs, and for its weights.
 
-        `rivals_seconds` is all the work that its rivals have, most of which may still be in the queue.
+        `rivals_seconds` is all the work that may pass it, most of which may still be in the queue.
         """
         fetching = self.seats.arena.seconds_to_bring(model)
         if self._fits_between_steps(model):
             return fetching
         now = time.monotonic()
         waited = now - min((entry.since for entry in self._waiting if entry.model == model), default=now)
-        running = sum(self._seconds_left(entry) for entry in self._running if entry.model != model)
+        begun = [entry for entry in self._running if entry.model != model and entry.ticket.begun]
+        running = sum(map(self._seconds_left, begun))
         passing = min(rivals_seconds - running, self._patience_seconds - waited)
         return running + max(0, passing) + fetching
 
@@ -104,6 +105,7 @@ class Card:
             if entry.ticket.canceled:
                 self._stop_waiting(entry)
                 self.runners[entry.model].dismiss(entry.ticket)
+        self._recall_reserves()
         while waiting := self._waiting:
             in_place = list(filter(self.is_resident, self.seats))
             due, stuck = self._turns.next_in(waiting, self._running, in_place, time.monotonic())
@@ -115,6 +117,17 @@ class Card:
                 self.seats.arena.fetch(stuck.model, beside, self.seats.job_bytes(self._running))
             return
 
+    def _recall_reserves(self) -> None:
+        """A job that only stands behind others of its model must not hold up a switch, so it asks again."""
+        busy = {entry.model for entry in self._running if entry.ticket.begun}
+        wanted = {entry.model for entry in self._waiting}
+        for entry in self._running:
+            is_reserve = entry.model in busy and not entry.ticket.begun
+            if is_reserve and wanted - {entry.model} and not self.seats[entry.model].engine.streams:
+                self._running = [other for other in self._running if other is not entry]
+                self.runners[entry.model].give_up(entry.ticket)
+                self.submit(entry.model, entry.ticket)
+
     def _let_in(self, entry: Entry) -> None:
         runner = self.runners[entry.model]
         beside = {each.model for each in self._running}
@@ -125,7 +138,7 @@ class Card:
         ended = time.monotonic()
         if count:
             log.info("Switched", extra={"model": entry.model, "bytes": count, "seconds": ended - began})
-        entry.ticket.model_seconds = ended - entry.since
+        entry.ticket.model_seconds += ended - entry.since
         self._stop_waiting(entry)
         self._running = [*self._running, entry]
         runner.take(entry.ticket)
@@ -151,4 +164,9 @@ class Card:
             self._waiting = tuple(other for other in self._waiting if other is not entry)
 
     def _seconds_left(self, entry: Entry) -> float:
-        return entry.ticket.remainder.cost_left * self.seats[entry.model].engine.pace
+        """At the job's own pace, once it has gone far enough to have one."""
+        ticket = entry.ticket
+        cost_left = ticket.remainder.cost_left
+        if cost_left < 0.9 * ticket.cost:
+            return cost_left * ticket.gpu_seconds / (ticket.cost - cost_left)
+        return cost_left * self.seats[entry.model].engine.pace

@@ -121,15 +121,17 @@ class _Member(Worker):
         return backend
 
     async def _describe(self) -> WorkerReport:
-        card = self._process.card
-        seconds = 0.0
-        resident = False
-        if self._work_loop:
-            loads: dict[str, Load] = {}
-            if rivals := card.rivals(self._name):
-                _, loads = await self._fleet.survey(rivals, with_workers=False)
-            backlog = sum(load.backlog_seconds / max(1, load.ready_workers) for load in loads.values())
-            seconds = round(card.switch_seconds(self._name, backlog), 3)
-            resident = card.is_resident(self._name)
         report = await super()._describe()
-        return report.model_copy(update={"switch_seconds": seconds, "resident": resident})
+        if not self._work_loop:
+            return report.model_copy(update={"switch_seconds": 0.0, "resident": False})
+        card = self._process.card
+        loads: dict[str, Load] = {}
+        if rivals := card.rivals(self._name):
+            _, loads = await self._fleet.survey(rivals, with_workers=False)
+        backlog = sum(load.backlog_seconds / max(1, load.ready_workers) for load in loads.values())
+        sharing = {
+            "switch_seconds": round(card.switch_seconds(self._name, backlog), 3),
+            "urgent_switch_seconds": round(card.switch_seconds(self._name, 0), 3),
+            "resident": card.is_resident(self._name),
+        }
+        return report.model_copy(update=sharing)

@@ -36,7 +36,8 @@ class Turns:
         """The job that may go in now, and the first that has to wait for room.
 
         Jobs of a higher priority, and then those of a model that is in place, pass the others until one of
-        those has run out of patience. Only an urgent job passes it then.
+        those has run out of patience. Only an urgent job passes it then. A key that has fallen behind by half
+        of that patience gets its model sooner, or a key would get a share for each model that it uses.
         """
 
         def is_overdue(entry: Entry) -> bool:
@@ -46,7 +47,9 @@ class Turns:
             can_wait, spent, since = self._place(entry)
             if is_overdue(entry):
                 return can_wait, 0, since
-            return can_wait, 1, _RANKS[entry.ticket.priority], entry.model not in in_place, spent, since
+            is_away = entry.model not in in_place
+            handicap = is_away * self._patience_seconds / 2
+            return can_wait, 1, _RANKS[entry.ticket.priority], spent + handicap, since
 
         stuck: Entry | None = None
         for entry in sorted(waiting, key=place):

@@ -140,14 +140,28 @@ local function running_jobs(owner)
   return redis.call('ZCARD', key.owned(owner, 'started'))
 end
 
+-- The first of an owner's waiting jobs, over all the models that have a worker for theirs.
+local function first_waiting(owner)
+  local models, first = redis.call('HKEYS', key.cards()), nil
+  for _, priority in ipairs(PRIORITIES) do
+    for _, model in ipairs(models) do
+      local id = at_rank(key.owner_line(model .. ':' .. priority, owner), 0)
+      local job = id and load(id)
+      local is_earlier = job and (not first or tonumber(job.serial) < tonumber(first.serial))
+      if is_earlier and ready_workers(model, job.native_only) > 0 then first = job end
+    end
+    if first then return first end
+  end
+end
+
 -- When a worker will have done all that it holds. It is kept in the worker's entry, and lapses with it.
 local function free_at(worker)
   return math.max(now, number(key.worker(worker), 'free_at'))
 end
 
 -- How long a job would wait for its model on this worker. It is nil unless the worker's device is shared.
-local function switch_seconds(worker)
-  return tonumber(redis.call('HGET', key.worker(worker), 'switch'))
+local function switch_seconds(worker, job)
+  return tonumber(redis.call('HGET', key.worker(worker), job.priority == 'high' and 'urgent_switch' or 'switch'))
 end
 
 local function set_free_at(worker, time)

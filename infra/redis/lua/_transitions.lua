@@ -72,7 +72,7 @@ local function due_on(worker, job)
   local seconds = job.cost * pace(job.model)
   local wait = job.priority == 'high' and 0 or free_at(worker) - now
   if running_jobs(job.owner) == 0 then wait = math.min(wait, seconds) end
-  return now + wait + seconds + (switch_seconds(worker) or 0)
+  return now + wait + seconds
 end
 
 -- Wake the worker that can begin the job soonest. If none has room and the queue was empty, tell them all.
@@ -83,7 +83,7 @@ local function wake_worker(job)
     local ready = (score_of(ready_set(job.model, job.native_only), worker) or 0) >= now
     if ready or not job.native_only then redis.call('ZREM', key.willing(job.model), worker) end
     if ready and redis.call('PUBLISH', key.worker_news(worker), 'queued') > 0 then
-      job.eta_seconds = due_on(worker, job) - now
+      job.eta_seconds = due_on(worker, job) - now + (switch_seconds(worker, job) or 0)
       return
     end
   end
@@ -93,6 +93,12 @@ local function wake_worker(job)
     local worker = redis.call('ZRANDMEMBER', key.ready(job.model))
     if worker then redis.call('PUBLISH', key.worker_news(worker), 'queued') end
   end
+end
+
+-- Call it when the number of an owner's running jobs has changed. The job that is due may be another model's.
+local function offer_last_place(owner)
+  local first = max_running(owner) - running_jobs(owner) == 1 and first_waiting(owner)
+  if first then wake_worker(first) end
 end
 
 local function enqueue(job, at_front)
@@ -188,6 +194,7 @@ local function end_job(job, status, failure)
   count_fruitless(job)
   clear_block(job)
   notify_dependents(job.id)
+  offer_last_place(job.owner)
   if job.group then count_end_in_group(scope_of(job), job.id, job.status) end
   if number(key.load(job.model), 'held') == 0 then reset_idle_turns(job.model) end
 end

@@ -10,10 +10,9 @@ for i, progress in ipairs(args.jobs) do
     local watched = tonumber(job.watched_until or 0) > now
     redis.call('ZADD', key.leases(), now + args.lease_seconds, job.id)
     add_load(job, 'running', progress.cost_left - job.left)
-    local switch = not progress.begun and switch_seconds(job.worker_name) or 0
     save(job, {
       step = progress.step, left = progress.cost_left,
-      due = now + switch + (progress.cost_ahead + progress.cost_left) * pace(job.model),
+      due = now + (progress.cost_ahead + progress.cost_left) * pace(job.model),
       begun = job.begun or progress.begun and 1,
     })
     redis.call('EXPIRE', key.claim(job.token), CLAIM_RECORD_SECONDS)

@@ -7,18 +7,35 @@ from inkmill.worker.shared.failures import Failures
 from tests.cli.calls import QUICK_FLAGS, inkmill
 
 
-def test_a_job_says_that_it_waits_because_its_model_failed_to_load(cluster, tmp_path):
-    async def fail_to_load():
-        database = Database(cluster.redis.url)
-        failures = Failures(database, Settings(lease_seconds=600))
-        failures.add("sandbox", "/secret/path is missing")
-        await failures._report()
-        await database.close()
+async def fail_to_load(cluster, model):
+    database = Database(cluster.redis.url)
+    failures = Failures(database, Settings(lease_seconds=600))
+    failures.add(model, "/secret/path is missing")
+    await failures._report()
+    await database.close()
 
+
+def test_the_backlog_of_a_model_that_failed_to_load_asks_for_no_more_cards(cluster):
+    def desired():
+        return cluster.fleet()["models"]["draw"]["desired_workers"]
+
+    cluster.start_api(
+        model=None,
+        models="draw=qwen-image-2.1:sandbox,edit=qwen-image-2.1:sandbox",
+        target_wait_seconds=1e-9,
+    )
+    for _ in range(4):
+        cluster.submit(model="edit")
+    assert desired() == 4
+    anyio.run(fail_to_load, cluster, "edit")
+    until(lambda: desired() == 1)
+
+
+def test_a_job_says_that_it_waits_because_its_model_failed_to_load(cluster, tmp_path):
     cluster.start_api()
     job = cluster.submit()
     assert (job["waiting_for_worker"], job["model_not_loaded"]) == (True, False)
-    anyio.run(fail_to_load)
+    anyio.run(fail_to_load, cluster, "sandbox")
     until(lambda: cluster.get(job)["model_not_loaded"])
     assert "secret" not in str(cluster.get(job))
     assert "queued, its model failed to load" in inkmill(cluster, "jobs", "show", job["id"]).out

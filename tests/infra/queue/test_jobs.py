@@ -8,10 +8,11 @@ import pytest
 from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.errors import KeyRevoked, TooMany, Unavailable
 from inkmill.infra.queue.job import Failure, Priority, Status
-from inkmill.infra.queue.leases import Progress, Standing
+from inkmill.infra.queue.leases import Leases, Progress, Standing
 from inkmill.infra.queue.outbox import Outbox
 from inkmill.infra.queue.quota import Quota
 from inkmill.infra.redis.keyspace import Key
+from tests.infra.conftest import MODEL
 
 pytestmark = pytest.mark.anyio
 
@@ -153,9 +154,13 @@ async def test_a_new_job_wakes_the_worker_that_can_begin_soonest_and_is_estimate
 
 async def test_an_estimate_counts_the_wait_for_a_model_on_a_shared_device(desk):
     worker = await desk.add_worker()
-    await desk.fleet.report(worker.model_copy(update={"switch_seconds": 5}))
+    await desk.fleet.report(worker.model_copy(update={"switch_seconds": 5, "urgent_switch_seconds": 3}))
     job = await desk.submit(2)
     assert (await desk.queue.get(job.id)).eta_seconds == pytest.approx(7)
+    assert (await desk.submit(2, priority=Priority.HIGH)).eta_seconds == pytest.approx(5)
+    held = await Leases(desk.database, worker.id, MODEL, 600).claim([Priority.NORMAL], empty=True)
+    await desk.fleet.report(worker.model_copy(update={"switch_seconds": 90}))
+    assert 90 <= (await desk.queue.get(held.id)).eta_seconds <= 92
 
 
 async def test_canceled_jobs_do_not_count_towards_an_estimate(desk):

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from inkmill.infra.accounts.api_keys import Keyring
+from inkmill.infra.queue.fleet import ModelCard
 from inkmill.infra.queue.job import Priority
 from inkmill.infra.queue.leases import GuestRoom, Leases, Progress, Standing
 from inkmill.infra.queue.quota import Quota
@@ -137,6 +138,32 @@ async def test_max_running_holds_back_only_its_key_and_a_change_applies_at_once(
     assert [(await desk.claim()).id, await desk.claim()] == [capped[1].id, None]
     await keyring.change(key, {"max_running": None})
     assert [job.id for job in await drain(desk)] == [job.id for job in capped[2:]]
+
+
+async def test_a_key_at_its_limit_has_its_jobs_started_in_order_across_models(desk):
+    keyring = Keyring(desk.database)
+    key = await keyring.identify(await keyring.create("capped", Quota(max_running=1)))
+    card = ModelCard(revision=None, device="cpu", precision="fp32", pace=1, start_seconds=1)
+    for model in (MODEL, "speech", "unserved"):
+        await desk.fleet.publish_card(model, card)
+    await desk.add_worker()
+    speaker = await desk.add_worker(model="speech")
+    speaking = Leases(desk.database, speaker.id, "speech", 600)
+    await desk.submit(owner=key.id, model="unserved")
+    first, speech, last = [await desk.submit(owner=key.id, model=each) for each in (MODEL, "speech", MODEL)]
+    assert await speaking.claim(list(Priority), empty=True) is None
+    claimed = await desk.claim()
+    assert claimed.id == first.id
+    with desk.redis.pubsub() as news:
+        news.subscribe(Key.WORKER_NEWS(speaker.id))
+        assert news.get_message(timeout=30)["type"] == "subscribe"
+        await desk.succeed(claimed)
+        assert news.get_message(timeout=30)["data"] == b"queued"
+    assert await desk.claim() is None
+    claimed = await speaking.claim(list(Priority), empty=True)
+    assert claimed.id == speech.id
+    await desk.succeed(claimed)
+    assert (await desk.claim()).id == last.id
 
 
 async def test_a_job_waits_for_a_native_worker_if_it_must_and_holds_up_no_other(desk):
