@@ -28,6 +28,7 @@ class Entry:
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     written: dict[str, str] = field(default_factory=dict)  # The job's `text` and `revised_prompt`.
+    model: str | None = None  # The job's, which a row need not name.
 
 
 class Ledger:

@@ -45,6 +45,7 @@ def _result(row: Row, entry: Entry) -> Json:
         "line": row.place.line,
         "status": "not submitted" if entry.status == "new" else entry.status,
         "files": list(entry.files) if entry.status == "succeeded" else [],
+        "model": entry.model or row.options.get("model"),
         "input": row.shown_input | ({} if entry.seed is None else {"seed": entry.seed}),
         **entry.written,
         "job_id": entry.job_id,

@@ -99,8 +99,9 @@ class Batch:
             self._ledger.record(row, Entry(attempt=entry.attempt + 1, files=entry.files))
         async with self._submitting:
             job = await self._submit(row)
+        entry = self._ledger.entry(row)
         self._ledger.record(
-            row, replace(self._ledger.entry(row), status="submitted", job_id=job.id, error=None)
+            row, replace(entry, status="submitted", job_id=job.id, error=None, model=job.model)
         )
         if is_canceled(self._folder):  # `--cancel` may have read the ledger before this job was in it.
             await self._client.cancel(job)
@@ -163,7 +164,8 @@ class Batch:
         seed = job.input.get("seed")
         written = {name: job.raw[name] for name in ("text", "revised_prompt") if job.raw.get(name)}
         self._ledger.record(
-            row, Entry(job.status, entry.attempt, job.id, files, seed, job.warnings, error, written)
+            row,
+            Entry(job.status, entry.attempt, job.id, files, seed, job.warnings, error, written, job.model),
         )
 
     def _free_name(self, row: Row, output: Output) -> str:

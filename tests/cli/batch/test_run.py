@@ -52,6 +52,18 @@ def test_each_row_becomes_a_low_priority_job_and_its_files(service, sheet):
     assert (sheet.out / "0001-a-red-star-2.png").read_bytes() == service.download(jobs[0], 1)
 
 
+def test_the_manifest_names_each_rows_model_even_from_a_record_that_has_none(sheet):
+    def models():
+        lines = (sheet.out / "manifest.csv").read_text("utf-8-sig").splitlines()
+        return [row["model"] for row in csv.DictReader(lines)]
+
+    sheet.write(("model", "prompt"), ("sandbox", "red"), ("", "blue"))
+    assert (sheet.run().code, models()) == (0, ["sandbox", "sandbox"])
+    record = sheet.out / ".inkmill-batch.jsonl"
+    record.write_text(record.read_text().replace(', "model": "sandbox"', ""))  # as 0.1 wrote it
+    assert (sheet.run().code, models(), len(sheet.jobs())) == (0, ["sandbox", ""], 2)
+
+
 def test_a_second_output_never_takes_the_name_that_another_row_asks_for(sheet):
     sheet.write(("prompt", "n", "filename"), ("red", 2, "shoe"), ("blue", 1, "Shoe-2"))
     sheet.words += ("--parallel", "1")
