@@ -137,10 +137,10 @@ class Worker:
             start_seconds=round(time.monotonic() - self._born, 1),
         )
         await persist(partial(self._fleet.publish_card, self._name, card))
-        if not is_paired:
+        if not is_paired and not await persist(self._join_installation):
             log.info("Waiting for an API to start on this Redis")
-        while not is_paired and not await persist(self._join_installation):  # noqa: ASYNC110
-            await asyncio.sleep(0.2)
+            while not await persist(self._join_installation):  # noqa: ASYNC110
+                await asyncio.sleep(0.2)
         self._work_loop = work_loop
         await persist(self._report)
         log.info("Ready", extra={"worker": self._id, "device": card.device, "seconds": card.start_seconds})

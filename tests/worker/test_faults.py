@@ -1,5 +1,8 @@
 """Real workers that are killed, paused, hung or cut off."""
 
+import os
+import signal
+
 import httpx
 import pytest
 
@@ -108,6 +111,17 @@ def test_probes_tell_starting_from_ready(cluster):
         assert (http.get("/healthz").json(), http.get("/readyz").status_code) == ({"state": "loading"}, 503)
         cluster.start_api()
         until(lambda: http.get("/readyz").status_code == 200)
+
+
+def test_a_worker_does_not_wait_for_an_api_that_started_while_it_loaded(cluster):
+    worker = cluster.run("worker")
+    until(lambda: worker.events("Loading"), 60)
+    os.kill(worker.pid, signal.SIGSTOP)
+    waits = worker.events("Waiting for an API to start on this Redis")
+    cluster.start_api()
+    os.kill(worker.pid, signal.SIGCONT)
+    until(lambda: worker.events("Ready"), 60)
+    assert worker.events("Waiting for an API to start on this Redis") == waits
 
 
 def test_a_worker_that_cannot_renew_its_leases_exits_and_claims_no_more(cluster):
