@@ -1,7 +1,7 @@
 """Makes, from the settings, the parts that `api`, `worker`, `up` and `keys` have in common."""
 
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
@@ -21,6 +21,7 @@ from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits, Model, NativeModel
 from inkmill.pipeline.forwarded.model import Forwardable
+from inkmill.pipeline.weights.files import PARTS
 
 Result = TypeVar("Result")
 
@@ -78,11 +79,14 @@ def open_worker_model(settings: Settings) -> Model:
 
 def each_model(settings: Settings) -> list[Settings]:
     """For each of `--models`, the settings of a worker with that model alone. With none, these settings."""
-    each: dict[str, Settings] = {}
-    for name, family, source in _declared("--models", settings.models, each):
-        own = {"model_name": name, "family": family, "model": source, "models": ""}
-        each[name] = settings.model_copy(update=own)
-    return list(each.values()) or [settings]
+    return _each_alone(settings, "--models", settings.models) or [settings]
+
+
+def each_more_model(settings: Settings) -> list[Settings]:
+    """For each of `--more-models`, these settings with that model in the place of `--model`."""
+    common = settings.model_copy(update=dict.fromkeys([*PARTS, "revision", "upstream"]))
+    taken = set(map(model_name, each_model(settings)))
+    return _each_alone(common, "--more-models", settings.more_models, taken)
 
 
 def try_each_model(
@@ -124,25 +128,35 @@ def open_models(settings: Settings) -> dict[str, Model]:
 
 
 def open_more_models(settings: Settings) -> dict[str, Model]:
-    models = {}
-    taken = set(map(model_name, each_model(settings)))
-    for name, family, source in _declared("--more-models", settings.more_models, taken):
-        models[name] = open_family(settings, family, source, None)
-        taken.add(name)
-    return models
+    return {model_name(own): open_model(own) for own in each_more_model(settings)}
 
 
-def _declared(flag: str, declarations: str, taken: Container[str]) -> Iterator[tuple[str, str, str]]:
-    """Each model's name, family and source."""
+def _each_alone(
+    settings: Settings, flag: str, declarations: str, taken: Container[str] = ()
+) -> list[Settings]:
+    each: dict[str, Settings] = {}
     for declaration in comma_separated(declarations):
         parts = _DECLARATION.fullmatch(declaration)
-        if not parts or "/" in parts["family"]:
-            raise Misconfigured(f"{flag} has {declaration}, which is not [NAME=]FAMILY[:MODEL].")
-        catalog.find_family(parts["family"])  # A misspelt one stops the start, whatever the others are.
-        source = parts["source"] or catalog.usual_model(parts["family"])
-        if (name := parts["name"] or _usual_name(source)) in taken:
+        if not parts or (parts["source"] and "/" in parts["family"]):
+            raise Misconfigured(
+                f"{flag} has {declaration}, which is not [NAME=]FAMILY[:MODEL] or [NAME=]MODEL."
+            )
+        if not parts["source"] and _is_source(parts["family"]):
+            family, source = None, parts["family"]  # Its checkpoint says which family it is of.
+        else:
+            family = parts["family"]
+            catalog.find_family(family)  # A misspelt one stops the start, whatever the others are.
+            source = parts["source"] or catalog.usual_model(family)
+        if (name := parts["name"] or _usual_name(source)) in each or name in taken:
             raise Misconfigured(f"Two models are called {name}. In {flag}, give each its own NAME=.")
-        yield name, parts["family"], source
+        own = {"model_name": name, "family": family, "model": source, "models": ""}
+        each[name] = settings.model_copy(update=own)
+    return list(each.values())
+
+
+def _is_source(word: str) -> bool:
+    """A family's name means the family, even beside a folder of that name."""
+    return (word == SANDBOX or "/" in word or Path(word).is_dir()) and not catalog.has_family(word)
 
 
 def engine_options(settings: Settings) -> EngineOptions:

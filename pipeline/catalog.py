@@ -92,10 +92,18 @@ def usual_model(family: str) -> str:
     return source
 
 
+def has_family(name: str) -> bool:
+    return name.lower() in _BUILT_IN or name.lower() in _offered()
+
+
+def _offered() -> dict[str, EntryPoint]:
+    return {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINTS)}
+
+
 def _find(name: str) -> EntryPoint:
     if (plain := name.lower()) in _BUILT_IN:
         return EntryPoint(plain, f"inkmill.pipeline.{_BUILT_IN[plain].place}", ENTRY_POINTS)
-    offered = {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINTS)}
+    offered = _offered()
     if plain not in offered:
         raise SetupError(f"There is no family {name}. There are {', '.join([*_BUILT_IN, *sorted(offered)])}.")
     return offered[plain]

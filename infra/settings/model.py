@@ -22,9 +22,9 @@ class ModelSection(Section):
     family: str | None = None
     """A built-in family, such as qwen-image or qwen-image-edit, or a plug-in. Default: that of --model."""
     models: Annotated[str, LIST] = ""
-    """In place of --model, several models that share one device: comma-separated [NAME=]FAMILY[:MODEL]."""
+    """In place of --model, several on one device: comma-separated [NAME=]FAMILY[:MODEL] or [NAME=]MODEL."""
     more_models: Annotated[str, LIST] = ""
-    """Other models to take jobs for, even with no worker: comma-separated [NAME=]FAMILY[:MODEL]."""
+    """Other models to take jobs for, whose workers you start yourself. It has the form of --models."""
     revision: str | None = None
     """A branch, tag or commit of a hub id."""
     transformer: str | None = None

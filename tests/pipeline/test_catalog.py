@@ -20,6 +20,7 @@ from inkmill.cli import wiring
 from inkmill.infra.errors import Misconfigured
 from inkmill.infra.settings import Settings
 from inkmill.pipeline.catalog import find_family, open_model
+from inkmill.pipeline.checkpoint import Checkpoint
 from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Limits
 
@@ -128,10 +129,26 @@ def test_more_models_are_named_by_their_source_unless_given_a_name():
     }
 
 
+@pytest.mark.parametrize("flag", ["models", "more_models"])
+def test_a_listed_model_needs_no_family_if_its_checkpoint_names_one(flag, tmp_path, monkeypatch):
+    for name in ("mine", "qwen3-tts"):
+        (tmp_path / name).symlink_to(Checkpoint.locate("sandbox").folder)
+    monkeypatch.chdir(tmp_path)
+    settings = {flag: f"toy=sandbox, near=mine, far={tmp_path}/mine, speech=qwen3-tts"}
+    if flag == "more_models":
+        settings["model"] = "sandbox"
+    models = wiring.open_models(Settings(**settings))
+    assert {models[name].family for name in ("toy", "near", "far")} == {"qwen-image-2.1"}
+    assert models["speech"].family == "qwen3-tts"
+    (hub,) = wiring.each_model(Settings(models="owner/name"))
+    assert (hub.family, hub.model, hub.model_name) == (None, "owner/name", "owner/name")
+
+
 @pytest.mark.parametrize(
     ("opener", "settings", "said"),
     [
         (wiring.open_models, {"more_models": "=qwen3-tts"}, "not .NAME=.FAMILY"),
+        (wiring.open_models, {"more_models": "qwen3-tss"}, "no family qwen3-tss"),
         (wiring.open_models, {"more_models": "openai-image"}, "no default model"),
         (wiring.open_models, {"more_models": "sandbox=qwen3-tts"}, "Two models are called sandbox"),
         (wiring.open_worker_model, {"upstream": NOWHERE}, "needs --family"),
