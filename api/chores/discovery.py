@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from inkmill.api.service import Service
 from inkmill.infra.queue.fleet import WorkerState
@@ -24,6 +24,7 @@ class Discovery:
         self._service = service
         self._open_model = open_model
         self._retry_at: dict[str, float] = {}
+        self._warned_of: set[str] = set()
 
     async def discover(self) -> None:
         service = self._service
@@ -31,6 +32,7 @@ class Discovery:
         failed = {worker.model for worker in workers if worker.state is WorkerState.FAILED}
         sound = {worker.model for worker in workers if worker.state is not WorkerState.FAILED}
         service.models.failed = failed - sound
+        self._warn_of_assumptions({worker.model for worker in workers if worker.state.ready})
         for worker in workers:
             known = worker.model in service.models or time.monotonic() < self._retry_at.get(worker.model, 0)
             if known or not (worker.family and worker.source):
@@ -47,3 +49,14 @@ class Discovery:
             else:
                 service.models.add(worker.model, model)
                 log.info("Serving a worker's model", extra={"model": worker.model})
+
+    def _warn_of_assumptions(self, ready: Container[str]) -> None:
+        """One of `--models` waits for its worker, which may refuse it for the same cause."""
+        models = self._service.models
+        for name, model in models.items():
+            cause = getattr(model, "unreadable", None)
+            if cause and name not in self._warned_of and (name in ready or name not in models.sharing):
+                self._warned_of.add(name)
+                log.warning(
+                    "Assuming a model's published configuration", extra={"model": name, "cause": str(cause)}
+                )

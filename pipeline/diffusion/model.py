@@ -24,7 +24,7 @@ from inkmill.pipeline.diffusion.request.sizing import (
     with_sizes,
 )
 from inkmill.pipeline.engine import Engine, EngineOptions
-from inkmill.pipeline.errors import InputError
+from inkmill.pipeline.errors import InputError, SetupError
 from inkmill.pipeline.family import Attachment, Limits, LoraStore, Plan
 from inkmill.pipeline.lora.library import LoraLibrary
 from inkmill.pipeline.pictures import masks
@@ -49,6 +49,7 @@ class PictureModel(DeclaredModel[Request]):
     request_type: type[Request] = Request
     file_fields: ClassVar[Sequence[str]] = ("images", "init_image", "mask")
     calibrations: Calibrations | None = None
+    unreadable: SetupError | None = None  # why its family's published configuration stands in for its own
 
     def __init__(
         self,

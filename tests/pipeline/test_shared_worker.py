@@ -1,5 +1,6 @@
 """Several models in one worker, under a budget that holds one at a time."""
 
+import re
 import shutil
 import signal
 
@@ -172,14 +173,21 @@ def test_doctor_checks_every_model_and_says_which_take_turns(studio):
 def test_up_names_a_model_that_it_cannot_serve_and_serves_the_other(folders, tmp_path):
     port = free_port()
     declared = models.declared({name: folders[name] for name in ("no-folder", "draw")}, FAMILIES)
+    declared += f",wrong=qwen-image-edit:{folders['draw']},toy=sandbox"
     flags = ["--device=cpu", f"--port={port}", f"--data={tmp_path}/data", f"--models={declared}"]
+    flags.append(f"--more-models=far=hunyuan-image-3.0:{tmp_path}/elsewhere")
     with running([INKMILL, "up", *flags], clean_environment(), tmp_path / "up.log") as up:
         http = connect(port, up)
         body = {"input": JOBS["draw"]}
         assert http.post("/v1/jobs", json=body).json()["error"]["code"] == "model_not_found"
-        job = http.post("/v1/jobs", json=body | {"model": "draw"}, headers={"Prefer": "wait=120"}).json()
-        assert job["status"] == "succeeded"
-    assert "no-folder is not served: The model " in (tmp_path / "up.log").read_text()
+        for name in ("draw", "toy"):
+            job = http.post("/v1/jobs", json=body | {"model": name}, headers={"Prefer": "wait=120"}).json()
+            assert job["status"] == "succeeded"
+    log = (tmp_path / "up.log").read_text()
+    assert "no-folder is not served: The model " in log
+    assert "wrong is not served: In model_index.json" in log
+    assert re.findall(r'Assuming .*"model": "(\w+)"', log) == ["far"]
+    assert log.count("Assuming") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """HunyuanImage-3.0 as the API sees it. No torch here."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -40,7 +39,6 @@ if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.parts import Parts
     from inkmill.pipeline.weights.stored import Weights
 
-log = logging.getLogger(__name__)
 
 _OPERATIONS_PER_SECOND = 1000e12  # It runs in int8, in which an H100 sustains this, attention included.
 _VAE_OPERATIONS_PER_SECOND = 500e12
@@ -212,12 +210,10 @@ class HunyuanImage(PictureModel):
     architecture: HunyuanArchitecture
 
     def open_architecture(self, source: str, revision: str | None) -> HunyuanArchitecture:
-        self._fault = None
         try:
             return HunyuanArchitecture(Checkpoint.locate(source, revision))
         except SetupError as error:  # An upstream may still serve it. A native worker fails with this error.
-            log.warning("Assuming HunyuanImage's published configuration", extra={"cause": str(error)})
-            self._fault = error
+            self.unreadable = error
             return HunyuanArchitecture(Checkpoint(source, Path(source).expanduser()), is_readable=False)
 
     def bounds(self) -> dict[str, Any]:
@@ -283,8 +279,8 @@ class HunyuanImage(PictureModel):
         return bool(bare_edit) or super().is_native_only(filled)
 
     def check_tokenizer(self) -> None:
-        if self._fault:
-            raise self._fault
+        if self.unreadable:
+            raise self.unreadable
         super().check_tokenizer()
 
     def try_kernels(self, options: EngineOptions) -> str:

@@ -1,6 +1,5 @@
 """Qwen-Image-Edit, which runs on the worker's own device, or with `--upstream` on vLLM-Omni."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from inkmill.pipeline.diffusion.denoiser import Denoiser
     from inkmill.pipeline.diffusion.parts import Parts
 
-log = logging.getLogger(__name__)
 
 _FORWARDED_FIELDS = {*ImageRequest.model_fields, "draw_size", "negative_prompt", "true_cfg_scale"}
 _MOST_FORWARDED_GUIDANCE = 20  # vLLM-Omni's bound
@@ -121,7 +119,7 @@ class QwenImageEdit(QwenImage):
             if architecture.checkpoint.has("model_index.json"):
                 architecture.read_configuration()
         except SetupError as error:  # An upstream may still serve it. A native worker fails with this error.
-            log.warning("Assuming Qwen-Image-Edit's published configuration", extra={"cause": str(error)})
+            self.unreadable = error
         if architecture.is_undated:
             architecture.references = range(1, 2)
         return architecture
