@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TypeVar
 
 import httpx
@@ -13,11 +14,12 @@ from inkmill.cli.checks.sharing import Need, describe_sharing
 from inkmill.cli.up.embedded_redis import EmbeddedRedis
 from inkmill.cli.wiring import (
     each_model,
+    each_more_model,
     engine_options,
     model_name,
     model_source,
     open_database,
-    open_more_models,
+    open_model,
     open_worker_model,
     shared_options,
 )
@@ -37,7 +39,7 @@ from inkmill.pipeline.errors import SetupError
 from inkmill.pipeline.family import Model, ModelWithKernels, NativeModel
 from inkmill.pipeline.forwarded.model import Forwardable
 from inkmill.pipeline.forwarded.upstream import Upstream
-from inkmill.pipeline.weights.files import check_local_files
+from inkmill.pipeline.weights.files import check_local_files, check_weights_in
 
 Answer = TypeVar("Answer")
 
@@ -53,6 +55,7 @@ class Doctor:
         self._settings = settings
         self._shares = shares
         self.faults: list[str] = []
+        self.unchecked_models: list[str] = []
 
     def examine(self, subject: str, check: Callable[[], str]) -> bool:
         """Print one line, and say whether the check passed."""
@@ -85,6 +88,15 @@ class Doctor:
         if len(sound) > 1:
             self.examine("sharing", partial(self._sharing, sound))
 
+    def examine_others(self) -> None:
+        for own in each_more_model(self._settings):
+            doctor = Doctor(own)
+            is_sound = doctor.examine("others", doctor.other_model)
+            if doctor.faults:
+                self.faults.append(f"others ({model_name(own)})")
+            elif not is_sound:
+                self.unchecked_models.append(model_name(own))
+
     def _sharing(self, doctors: Sequence["Doctor"]) -> str:
         options = doctors[0]._options[0]
         gpu = chosen_gpu(options.device)
@@ -114,14 +126,31 @@ class Doctor:
         check_local_files(self._options[0])
         return f"{model_name(self._settings)} is of the family {self._model.family}, and its tokenizer works."
 
-    def more_models(self) -> str:
-        """An API counts a native model's tokens, wherever its workers are."""
-        names = []
-        for name, model in open_more_models(self._settings).items():
-            if isinstance(model, DeclaredModel) and not isinstance(model, Forwardable):
+    def other_model(self) -> str:
+        """One of `--more-models`. Its workers may be elsewhere, so this leaves the device alone."""
+        name, source = model_name(self._settings), model_source(self._settings)
+        try:
+            model = open_model(self._settings)
+        except SetupError as error:
+            raise SetupError(f"{name}: {error} The API would not start.") from None
+        architecture = getattr(model, "architecture", None)
+        if not isinstance(model, NativeModel) or getattr(architecture, "is_undated", False):
+            raise _NotChecked(f"{name} runs on another server, which `inkmill doctor --upstream` checks.")
+        is_here = Path(source).is_dir()
+        try:
+            if isinstance(model, DeclaredModel):
                 model.check_tokenizer()
-            names.append(name)
-        return f"The API can take jobs for {', '.join(names)}, which need workers of their own."
+            if is_here:
+                check_weights_in(Path(source))
+        except SetupError as error:
+            if is_here or not isinstance(model, Forwardable):
+                raise SetupError(f"{name}: {error}") from None
+            raise _NotChecked(
+                f"{name}: {error} The API will take its jobs all the same, for a worker that has the model."
+            ) from None
+        return (
+            f"The API can take jobs for {name}. Its weights were not loaded: run doctor where its worker is."
+        )
 
     def job(self) -> str:
         from inkmill.cli.checks.trial_job import run_trial_job

@@ -10,7 +10,7 @@ from inkmill.pipeline.device.operations import free_bytes
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Limits, NativeModel
 from inkmill.pipeline.kernels.select import find_device
-from inkmill.pipeline.weights.quantized import index_file
+from inkmill.pipeline.weights.files import check_weights_in
 
 
 def run_trial_job(model: NativeModel, source: str, options: EngineOptions) -> str:
@@ -43,9 +43,7 @@ def _obstacle(source: str, options: EngineOptions) -> str | None:
         return "they are on the hub"
     if options.transformer or options.text_encoder or options.vae:
         return "single files replace some of them"
-    files = list(Path(source).rglob("[!.]*.safetensors"))
-    for file in files:
-        index_file(file)
+    files = check_weights_in(Path(source))
     stored_bytes = sum(file.stat().st_size for file in files)
     if 2 * stored_bytes > free_bytes(find_device(options.device), None):
         return "they would fill over half of the free memory"

@@ -11,7 +11,7 @@ def register(subparsers: Subparsers) -> None:
         "doctor",
         help="check this machine, Redis and the store",
         description="Check this machine, the model, Redis and the store, with the settings of `up` or of a "
-        "worker. It downloads none of the model's weights, and exits with 0 only if all is well.",
+        "worker. It downloads none of the model's weights, and exits with 0 only if it finds no fault.",
     )
     add_settings(parser, SECTIONS)
     parser.set_defaults(run=run)
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
             doctor.examine("kernels", doctor.kernels)
             doctor.examine("job", doctor.job)
     if settings.more_models:
-        doctor.examine("others", doctor.more_models)
+        doctor.examine_others()
     if settings.loras:
         doctor.examine("LoRAs", doctor.loras)
     has_redis = doctor.examine("Redis", doctor.redis)
@@ -42,5 +42,10 @@ def run(args: argparse.Namespace) -> int:
         if has_redis:
             doctor.examine("pairing", doctor.pairing)
         doctor.examine("links", doctor.links)
-    print(f"Not well: {', '.join(doctor.faults)}." if doctor.faults else "All is well.")
+    if doctor.faults:
+        print(f"Not well: {', '.join(doctor.faults)}.")
+    elif doctor.unchecked_models:
+        print(f"Not checked: {', '.join(doctor.unchecked_models)}. The rest is well.")
+    else:
+        print("All is well.")
     return 1 if doctor.faults else 0

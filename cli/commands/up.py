@@ -48,11 +48,16 @@ def _supervise(args: argparse.Namespace) -> int:
     devices = [choices[index % len(choices)] if choices else None for index in range(settings.workers)]
 
     def check() -> Announcement:
-        from inkmill.cli.wiring import try_each_model
+        from inkmill.cli.wiring import each_more_model, model_name, try_each_model
 
         found, faults = try_each_model(settings, partial(_check_model, devices, bool(settings.models)))
         notes.extend(f"{name}: {model.description}" for name, model in found.items())
         notes.extend(f"{name} is not served: {fault}" for name, fault in faults.items())
+        if others := ", ".join(map(model_name, each_more_model(settings))):
+            notes.append(
+                f"This starts no worker for {others}. Run `inkmill worker` for each, "
+                "or give all the models to --models, so that they share this device."
+            )
         able = (name for name, model in found.items() if _runs_the_sample(model))
         return Announcement(next(able, None), notes)
 

@@ -34,6 +34,14 @@ def check_local_files(options: EngineOptions) -> None:
                 index_files(part, _locate(part, source))
 
 
+def check_weights_in(folder: Path) -> list[Path]:
+    """A checkpoint's weight files. Raises SetupError if the header of one cannot be read."""
+    files = list(folder.rglob("[!.]*.safetensors"))
+    for file in files:
+        index_file(file)
+    return files
+
+
 def weight_files(folder: Path) -> tuple[Path, ...]:
     """The files under the usual names, or else the only weights that the folder holds."""
     for stem in _STEMS:

@@ -188,6 +188,7 @@ def test_up_names_a_model_that_it_cannot_serve_and_serves_the_other(folders, tmp
     assert "wrong is not served: In model_index.json" in log
     assert re.findall(r'Assuming .*"model": "(\w+)"', log) == ["far"]
     assert log.count("Assuming") == 1
+    assert re.search("starts no worker for far.*--models", log)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from harness import random_qwen_image, studio
 from harness.ports import free_port
 from inkmill.cli.checks.trial_job import run_trial_job
 from inkmill.pipeline.checkpoint import Checkpoint
@@ -72,11 +73,31 @@ def test_a_model_that_could_not_run_a_job_is_a_fault(cluster, tmp_path, damaged,
     assert cause in found[subject]
 
 
-def test_a_further_model_with_no_tokenizer_is_a_fault(cluster, tmp_path):
-    folder = shutil.copytree(Checkpoint.locate("sandbox").folder, tmp_path / "copy")
-    (folder / "processor/tokenizer.json").unlink()
-    code, found = doctor(cluster, more_models=f"other=qwen-image-2.1:{folder}")
-    assert (code, found["job"][:2], found["others"][:23]) == (1, "ok", "FAILED The tokenizer in")
+def test_each_further_model_is_checked_as_far_as_this_machine_can(cluster, tmp_path):
+    folders = studio.make_checkpoints(tmp_path)
+    folders["edit"] = random_qwen_image.make_checkpoint(tmp_path / "edit", edits=True)
+    cut = shutil.copytree(folders["speech"], tmp_path / "cut")
+    os.truncate(cut / "model.safetensors", 1000)
+    os.truncate(folders["edit"] / "processor/tokenizer.json", 1000)
+    bare = shutil.copytree(folders["draw"], tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folders["draw"] / "tokenizer/vocab.json").unlink()
+    expected = {
+        f"speech=qwen3-tts:{folders['speech']}": "ok .*for speech. Its weights were not loaded",
+        f"bare=qwen-image:{bare}": "ok .*for bare",
+        f"draw=qwen-image:{folders['draw']}": "FAILED .*draw: The tokenizer in",
+        f"edit=qwen-image-edit:{folders['edit']}": "FAILED .*edit: The tokenizer in",
+        f"cut=qwen3-tts:{cut}": "FAILED .*cut: .*model.safetensors cannot be read",
+        f"needed=qwen-image:{tmp_path}/absent": "FAILED .*needed: .*The API would not start",
+        f"far=qwen3-tts:{tmp_path}/absent": "skipped .*far: .*not a folder.*will take its jobs",
+        "remote=openai-image:any": "skipped .*remote runs on another server",
+    }
+    process = cluster.run("doctor", more_models=",".join(expected))
+    assert process.wait(120) == 1
+    assert [line for line in expected.values() if not re.search(line, process.log)] == [], process.log
+    assert "Not well: others (draw), others (edit), others (cut), others (needed)." in process.log
+
+    process = cluster.run("doctor", more_models=f"far=qwen-image-edit:{tmp_path}/absent")
+    assert (process.wait(120), "Not checked: far. The rest is well." in process.log) == (0, True)
 
 
 def test_the_miniature_stands_in_for_weights_that_are_on_the_hub():
