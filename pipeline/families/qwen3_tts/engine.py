@@ -28,6 +28,7 @@ from inkmill.pipeline.families.qwen3_tts.task import Speech, SpeechTask, positio
 from inkmill.pipeline.families.qwen3_tts.text import Template
 
 _VOCODER_BYTES = 2**23  # more than an utterance's share of the vocoder, at the published size
+_REMEDY = "Use a shorter recording or a smaller max_new_tokens."
 _SUSTAINED = 0.5  # of the warm-up's speed, once there are long caches, prompts and the host's work
 
 
@@ -91,7 +92,7 @@ class SpeechEngine(Engine):
 
     def start(self, task: Task) -> None:
         speech = cast(SpeechTask, task).speech
-        with self._charged([speech]):
+        with self._charged(speech):
             recording = speech.recording
             if self.cloner and recording:
                 study = partial(self.cloner.study, recording.samples, speech.request.x_vector_only_mode)
@@ -102,9 +103,9 @@ class SpeechEngine(Engine):
         speeches = cast(Sequence[Speech], samples)
         for speech in speeches:
             if not speech.utterance:
-                with self._charged([speech]):
+                with self._charged(speech):
                     self._begin_part(speech)
-        with self._charged(speeches):
+        with operation(self.frames.talker.device, _REMEDY):
             frames = self.frames([speech.utterance for speech in speeches if speech.utterance])
         if not all(frame.finite for frame in frames if frame):
             raise GenerationError(
@@ -140,6 +141,7 @@ class SpeechEngine(Engine):
     def _advance(self, speech: Speech, frame: Spoken) -> None:
         utterance = speech.utterance
         assert utterance
+        speech.gpu_seconds += frame.gpu_seconds
         said_all = frame.codes[0] == self.config.talker.codec_eos_token_id
         if not (said_all or utterance.is_at_limit):
             utterance.move_on()
@@ -151,11 +153,9 @@ class SpeechEngine(Engine):
         speech.end_part(said_all)
 
     @contextmanager
-    def _charged(self, speeches: Sequence[Speech]) -> Iterator[None]:
-        """Run on the device, and share the time equally."""
+    def _charged(self, speech: Speech) -> Iterator[None]:
+        """For work that is bound by the host's launches."""
         began = time.perf_counter()
-        with operation(self.frames.talker.device, "Use a shorter recording or a smaller max_new_tokens."):
+        with operation(self.frames.talker.device, _REMEDY):
             yield
-        share = (time.perf_counter() - began) / len(speeches)
-        for speech in speeches:
-            speech.gpu_seconds += share
+        speech.gpu_seconds += time.perf_counter() - began

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Spoken(NamedTuple):
     codes: list[int]
     samples: NDArray[np.float32]
     finite: bool
+    gpu_seconds: float  # its share of its batch's
 
 
 @dataclass
@@ -37,6 +39,7 @@ class _Batch:
     rows: Tensor  # each frame's codes, health and samples, which are on the host once `arrival` has passed
     groups: int
     arrival: Moment
+    after: tuple[Moment, Moment]  # The device turned to it once both had passed.
 
     @cached_property
     def frames(self) -> list[Spoken]:
@@ -44,7 +47,8 @@ class _Batch:
         rows = self.rows.numpy()
         codes = rows[:, : self.groups].astype(int).tolist()
         finite = np.isfinite(rows).all(axis=1).tolist()
-        return list(map(Spoken, codes, rows[:, self.groups + 1 :], finite))
+        seconds = min(map(self.arrival.seconds_since, self.after)) / len(rows)
+        return list(map(Spoken, codes, rows[:, self.groups + 1 :], finite, repeat(seconds)))
 
 
 @dataclass(eq=False)
@@ -90,6 +94,7 @@ class FrameMaker:
         self._vocabulary = config.talker.vocab_size
         self._graphs: dict[int, tuple[Graph[Tensor], Graph[Tensor]]] = {}
         self._vocoder_stream = SideStream(talker.device)
+        self._last_arrival = Moment(talker.device)
         self._reader = PromptReader(talker)
         # The text has all been read by the first frame, so each later input has this in its place.
         self._no_text = talker.embed(torch.tensor([[[config.model.tts_pad_token_id, NO_CODE]]]))[0]
@@ -143,7 +148,7 @@ class FrameMaker:
     def seconds_for(self, size: int) -> float:
         """How long a frame of so many utterances takes."""
         began = Moment(self.talker.device)
-        ended = self._make([self._filler] * size).arrival
+        ended = self._make([self._filler] * size, began).arrival
         ended.wait()
         return ended.seconds_since(began)
 
@@ -164,9 +169,10 @@ class FrameMaker:
     def _queue(self, utterances: Sequence[Utterance]) -> None:
         for start in range(0, len(utterances), self._at_once):
             members = utterances[start : start + self._at_once]
+            began = Moment(self.talker.device)
             if newcomers := [each for each in members if each.unread]:
                 self._read_prompts(newcomers)
-            batch = self._make(members)
+            batch = self._make(members, began)
             for row, utterance in enumerate(members):
                 utterance.queued.append((batch, row))
 
@@ -176,7 +182,7 @@ class FrameMaker:
             utterance.past[1][0, : self._width] = last_row
             utterance.unread = None
 
-    def _make(self, utterances: Sequence[Utterance]) -> _Batch:
+    def _make(self, utterances: Sequence[Utterance], began: Moment) -> _Batch:
         count = len(utterances)
         device = self.talker.device
         talk: Callable[[Tensor, Tensor], Tensor]
@@ -194,8 +200,10 @@ class FrameMaker:
         chosen = talk(dials, tables[:2]).clone()  # The next replay overwrites the graph's own.
         self._vocoder_stream.uses(chosen)
         with self._vocoder_stream.following():
-            rows = play(chosen, tables[2:])
-            return _Batch(download(rows[:count]), self._groups, Moment(device))
+            rows = download(play(chosen, tables[2:])[:count])
+            batch = _Batch(rows, self._groups, Moment(device), (began, self._last_arrival))
+        self._last_arrival = batch.arrival
+        return batch
 
     def _talk(self, utterances: Sequence[Utterance], dials: Tensor, tables: Tensor) -> Tensor:
         """A row of codes and health for each utterance, whose talker moves on by that frame."""
