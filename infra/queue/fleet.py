@@ -41,8 +41,11 @@ class WorkerReport(Record):
     source: str | None = None
     revision: str | None = None
     native: bool = True  # It runs the model itself, and has no upstream.
-    switch_seconds: float | None = None  # If its device is shared, how long a job would wait for the model.
-    urgent_switch_seconds: float = 0  # The same for a `high` job, which waits only for those that have begun.
+    # If its device is shared: how soon the model could be in place, which others it takes turns with, and
+    # for how long their jobs may pass its own.
+    switch_seconds: float | None = None
+    rivals: tuple[str, ...] = ()
+    patience_seconds: float = 0
     resident: bool = True  # All its weights are on the device.
     fault: str | None = None  # Why it failed.
 
@@ -97,7 +100,8 @@ class Fleet:
             ready=worker.state.ready,
             native=worker.native,
             switch_seconds=worker.switch_seconds,
-            urgent_switch_seconds=worker.urgent_switch_seconds,
+            rivals=worker.rivals,
+            patience_seconds=worker.patience_seconds,
             resident=worker.resident,
             host=worker.host,
             pid=worker.pid,
@@ -118,12 +122,10 @@ class Fleet:
         """Every model that has ever had a worker."""
         return sorted(await self._database.command("HKEYS", Key.CARDS()))
 
-    async def survey(
-        self, models: Sequence[str], with_workers: bool = True
-    ) -> tuple[list[WorkerReport], dict[str, Load]]:
+    async def survey(self, models: Sequence[str]) -> tuple[list[WorkerReport], dict[str, Load]]:
         window_seconds = self._settings.arrival_window_seconds
         workers, loads = await self._database.script(
-            "fleet", models=list(models), with_workers=with_workers, window_seconds=window_seconds
+            "fleet", models=list(models), window_seconds=window_seconds
         )
         return (
             sorted(map(WorkerReport.model_validate_json, workers), key=lambda worker: worker.id),

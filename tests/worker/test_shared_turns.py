@@ -64,6 +64,21 @@ def test_keys_get_equal_time_from_models_that_take_turns_however_many_each_uses(
     assert sum(before != after for before, after in pairwise(ran)) < 100
 
 
+def test_a_key_that_runs_one_job_at_a_time_keeps_its_share_between_them():
+    dealer = Turns(10, lambda entries: False)
+    ran = []
+    own = None
+    for now in range(300):
+        flood = job("draw", now, owner="flood")
+        waiting = [flood, own] if own else [flood]
+        entry, _ = dealer.next_in(waiting, [], ["draw"], now)
+        ran.append(entry.ticket.owner)
+        # The key's next job takes a tenth of a second to come.
+        dealer.charge(ran[-1:], 1 if own else 0.1, waiting)
+        own = None if entry is own else own or job("edit", now, owner="limited")
+    assert ran.count("limited") >= 90
+
+
 def test_speech_gets_as_long_as_a_pictures_step_and_more_for_a_listener_who_would_run_dry():
     def frames_after_a_step(lead_seconds):
         interlude, frames = Interlude(step_seconds=1), 0

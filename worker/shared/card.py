@@ -30,7 +30,6 @@ class Card:
         self.thread = ThreadPoolExecutor(1, "device")
         self.seats = Seats(open_arena)
         self.runners: dict[str, SeatedRunner] = {}
-        self._patience_seconds = patience_seconds
         self._turns = Turns(patience_seconds, self.seats.fit)
         self._wake = threading.Condition()
         self._waiting: tuple[Entry, ...] = ()  # replaced under `_wake`
@@ -45,35 +44,28 @@ class Card:
     def is_resident(self, model: str) -> bool:
         return not self.seats.arena.missing_bytes(model)
 
-    def rivals(self, model: str) -> list[str]:
-        """The models whose running jobs leave no room for this one."""
-        running = self._running
-        if self.seats.fit(running, model):
-            return []
-        return sorted({entry.model for entry in running} - {model})
+    def rivals(self, model: str) -> tuple[str, ...]:
+        """The models whose weights, or whose running jobs, leave no room for this one."""
+        rivals = {other for other in self.seats if not self.seats.fit([], model, other)}
+        if not self.seats.fit(running := self._running, model):
+            rivals |= {entry.model for entry in running}
+        return tuple(sorted(rivals - {model}))
 
     def outranks(self, model: str, priority: Priority) -> bool:
         """Whether another model's job would keep one of this priority waiting."""
         others = {entry.ticket.priority for entry in (*self._running, *self._waiting) if entry.model != model}
         return any(other.outranks(priority) for other in others) and not self._fits_between_steps(model)
 
-    def switch_seconds(self, model: str, rivals_seconds: float) -> float:
-        """How long a job of this model would wait for the others' jobs, and for its weights.
-
-        `rivals_seconds` is all the work that may pass it, most of which may still be in the queue.
-        """
+    def switch_seconds(self, model: str) -> float:
+        """How long a job of this model would wait for others that have begun, and for its weights."""
         fetching = self.seats.arena.seconds_to_bring(model)
         if self._fits_between_steps(model):
             return fetching
-        now = time.monotonic()
-        waited = now - min((entry.since for entry in self._waiting if entry.model == model), default=now)
         begun = [entry for entry in self._running if entry.model != model and entry.ticket.begun]
-        running = sum(map(self._seconds_left, begun))
-        passing = min(rivals_seconds - running, self._patience_seconds - waited)
-        return running + max(0, passing) + fetching
+        return sum(map(self._seconds_left, begun)) + fetching
 
     def _fits_between_steps(self, model: str) -> bool:
-        return bool(self.seats[model].engine.streams) and not self.rivals(model)
+        return bool(self.seats[model].engine.streams) and self.seats.fit(self._running, model)
 
     def run(self) -> None:
         sys.setswitchinterval(0.0005)  # as a runner does

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from inkmill.infra.queue.fleet import Load, WorkerReport, WorkerState
+from inkmill.infra.queue.fleet import WorkerReport, WorkerState
 from inkmill.infra.queue.leases import Leases
 from inkmill.infra.redis.database import Database
 from inkmill.infra.settings import Settings
@@ -125,13 +125,10 @@ class _Member(Worker):
         if not self._work_loop:
             return report.model_copy(update={"switch_seconds": 0.0, "resident": False})
         card = self._process.card
-        loads: dict[str, Load] = {}
-        if rivals := card.rivals(self._name):
-            _, loads = await self._fleet.survey(rivals, with_workers=False)
-        backlog = sum(load.backlog_seconds / max(1, load.ready_workers) for load in loads.values())
         sharing = {
-            "switch_seconds": round(card.switch_seconds(self._name, backlog), 3),
-            "urgent_switch_seconds": round(card.switch_seconds(self._name, 0), 3),
+            "switch_seconds": round(card.switch_seconds(self._name), 3),
+            "rivals": card.rivals(self._name),
+            "patience_seconds": self._settings.switch_wait_seconds,
             "resident": card.is_resident(self._name),
         }
         return report.model_copy(update=sharing)

@@ -7,6 +7,7 @@ from inkmill.infra.queue.job import Priority
 from inkmill.worker.native.ticket import Ticket
 
 _RANKS = {priority: rank for rank, priority in enumerate(Priority)}
+_REMEMBERED_SECONDS = 2  # of others' steps, for which a key may be between two jobs
 _LEAST_STEP_SECONDS = 0.05
 _MARGIN_SECONDS = 0.2  # for a picture's decoding, and for a chunk's way to its listener
 _LONGEST_INTERLUDE = 4  # in a picture's steps
@@ -28,7 +29,8 @@ class Turns:
         """`fit` says whether some jobs and their models can be on the device together."""
         self._patience_seconds = patience_seconds
         self._fit = fit
-        self._spent: dict[str, float] = {}  # the seconds that each key with a job here has had
+        self._spent: dict[str, float] = {}  # the seconds that each key with a job here, or lately, has had
+        self._absent: dict[str, float] = {}  # for how long each of them has had none
 
     def next_in(
         self, waiting: Sequence[Entry], running: Sequence[Entry], in_place: Collection[str], now: float
@@ -70,7 +72,12 @@ class Turns:
     def charge(self, owners: Sequence[str], seconds: float, present: Iterable[Entry]) -> None:
         """Count a step. A key that has just come starts level with the one that has had least."""
         least = min(self._spent.values(), default=0)
-        self._spent = {each.ticket.owner: self._spent.get(each.ticket.owner, least) for each in present}
+        spent = {each.ticket.owner: self._spent.get(each.ticket.owner, least) for each in present}
+        # A key that runs one job at a time is absent after each. It keeps as much lag as a switch needs.
+        floor = min(spent.values(), default=0) - self._patience_seconds / 2
+        absent = {owner: self._absent.get(owner, 0) for owner in self._spent.keys() - spent}
+        self._absent = {owner: away + seconds for owner, away in absent.items() if away < _REMEMBERED_SECONDS}
+        self._spent = spent | {owner: max(self._spent[owner], floor) for owner in self._absent}
         for owner in owners:
             if owner in self._spent:
                 self._spent[owner] += seconds / len(owners)

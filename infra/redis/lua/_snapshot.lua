@@ -79,7 +79,7 @@ local function place_and_estimate(job)
   local running = job.priority == 'high' and 0 or number(key.load(job.model), 'running') / workers
   if running_jobs(job.owner) == 0 then running = math.min(running, until_end) end -- it would cut in
   local within_limit = own_cost / max_running(job.owner) + job.cost
-  local switch = switch_seconds((at_rank(ready_set(job.model, job.native_only), -1)), job) or 0
+  local switch = switch_seconds((at_rank(ready_set(job.model, job.native_only), -1)), job)
   job.eta_seconds = math.max(until_end + running, within_limit) * pace(job.model) + switch
 end
 

@@ -83,7 +83,7 @@ local function wake_worker(job)
     local ready = (score_of(ready_set(job.model, job.native_only), worker) or 0) >= now
     if ready or not job.native_only then redis.call('ZREM', key.willing(job.model), worker) end
     if ready and redis.call('PUBLISH', key.worker_news(worker), 'queued') > 0 then
-      job.eta_seconds = due_on(worker, job) - now + (switch_seconds(worker, job) or 0)
+      job.eta_seconds = due_on(worker, job) - now + switch_seconds(worker, job)
       return
     end
   end
@@ -96,9 +96,9 @@ local function wake_worker(job)
 end
 
 -- Call it when the number of an owner's running jobs has changed. The job that is due may be another model's.
-local function offer_last_place(owner)
-  local first = max_running(owner) - running_jobs(owner) == 1 and first_waiting(owner)
-  if first then wake_worker(first) end
+local function offer_free_place(owner)
+  local _, jobs = free_places(owner)
+  if jobs[1] then wake_worker(jobs[1]) end
 end
 
 local function enqueue(job, at_front)
@@ -194,7 +194,7 @@ local function end_job(job, status, failure)
   count_fruitless(job)
   clear_block(job)
   notify_dependents(job.id)
-  offer_last_place(job.owner)
+  offer_free_place(job.owner)
   if job.group then count_end_in_group(scope_of(job), job.id, job.status) end
   if number(key.load(job.model), 'held') == 0 then reset_idle_turns(job.model) end
 end

@@ -17,11 +17,13 @@ local function can_run(job)
   return args.native or not job.native_only
 end
 
--- An owner's last free place is kept for its first job, or the workers of one model could always take it.
+-- An owner's last free places are kept for its first jobs, or the workers of one model could always take them.
 local function at_limit(owner)
-  local places = max_running(owner) - running_jobs(owner)
-  local first = places == 1 and first_waiting(owner)
-  return places < 1 or first and first.model ~= args.model
+  local places, jobs = free_places(owner)
+  for place, job in ipairs(jobs) do
+    if job.model == args.model then return place > places end
+  end
+  return places < 1
 end
 
 -- A worker has been silent for half its lease, so its jobs will soon need workers that are empty.
@@ -96,9 +98,9 @@ end
 local function lease(job, take)
   -- An empty worker begins at once, and the job may kill it before it can say so.
   -- On a shared device, the job may first have to wait for its model.
-  args.begun = args.empty and not switch_seconds(args.worker, job)
+  args.begun = args.empty and not is_shared(args.worker)
   take(job, args)
-  offer_last_place(job.owner)
+  offer_free_place(job.owner)
   set_free_at(args.worker, free_at(args.worker) + job.cost * pace(job.model))
   redis.call('ZREM', key.willing(args.model), args.worker)
   return as_claimed(job)

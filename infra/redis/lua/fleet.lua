@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Each live worker's report, and each model's load.
 local workers, loads = {}, {}
-local alive = args.with_workers and redis.call('ZRANGEBYSCORE', key.alive(), now, '+inf') or {}
+local alive = redis.call('ZRANGEBYSCORE', key.alive(), now, '+inf')
 for _, member in ipairs(alive) do
   workers[#workers + 1] = redis.call('HGET', key.worker(member:match('^%S+')), 'report') or nil
 end

@@ -5,8 +5,8 @@ if not args.report then return forget_worker(args.id, args.model) end
 local stale = now + args.lease_seconds
 redis.call('HSET', key.worker(args.id), 'report', args.report)
 if tonumber(args.switch_seconds) then
-  redis.call('HSET', key.worker(args.id),
-    'switch', args.switch_seconds, 'urgent_switch', args.urgent_switch_seconds, 'resident', args.resident and 1 or 0)
+  redis.call('HSET', key.worker(args.id), 'switch', args.switch_seconds, 'patience', args.patience_seconds,
+    'rivals', cjson.encode(args.rivals), 'resident', args.resident and 1 or 0)
 end
 redis.call('EXPIRE', key.worker(args.id), math.ceil(args.lease_seconds))
 mirror_worker(args)

@@ -154,13 +154,26 @@ async def test_a_new_job_wakes_the_worker_that_can_begin_soonest_and_is_estimate
 
 async def test_an_estimate_counts_the_wait_for_a_model_on_a_shared_device(desk):
     worker = await desk.add_worker()
-    await desk.fleet.report(worker.model_copy(update={"switch_seconds": 5, "urgent_switch_seconds": 3}))
+    away = {"switch_seconds": 5, "rivals": ("rival",), "patience_seconds": 30, "resident": False}
+    await desk.fleet.report(worker.model_copy(update=away))
     job = await desk.submit(2)
-    assert (await desk.queue.get(job.id)).eta_seconds == pytest.approx(7)
-    assert (await desk.submit(2, priority=Priority.HIGH)).eta_seconds == pytest.approx(5)
-    held = await Leases(desk.database, worker.id, MODEL, 600).claim([Priority.NORMAL], empty=True)
-    await desk.fleet.report(worker.model_copy(update={"switch_seconds": 90}))
-    assert 90 <= (await desk.queue.get(held.id)).eta_seconds <= 92
+
+    async def estimate():
+        return (await desk.queue.get(job.id)).eta_seconds
+
+    assert await estimate() == pytest.approx(7)
+    # A lower priority never passes it, its own does within its patience, and a higher one always does.
+    for priority, cost, seconds in [
+        ("low", 100, 7),
+        ("normal", 10, 17),
+        ("normal", 90, 37),
+        ("high", 50, 87),
+    ]:
+        await desk.submit(cost, model="rival", priority=Priority(priority))
+        assert await estimate() == pytest.approx(seconds)
+    await Leases(desk.database, worker.id, MODEL, 600).claim(list(Priority), empty=True)
+    await desk.fleet.report(worker.model_copy(update=away | {"switch_seconds": 500, "patience_seconds": 0}))
+    assert 550 <= await estimate() <= 552
 
 
 async def test_canceled_jobs_do_not_count_towards_an_estimate(desk):
