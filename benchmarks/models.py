@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import sys
 import tempfile
 import time
@@ -21,6 +22,7 @@ CARDS = {"80": {}, "22": {"precision": "int8", "offload": True, "memory_gib": 22
 SPEECH = {"max_new_tokens": 63, "voice": "eric", "width": None, "height": None, "num_inference_steps": None}
 SENTENCE = "The kite rose over the sea, and the children ran after it along the sand."
 PCM_BYTES_PER_SECOND = 48_000
+LONG_STEPS = 70
 SAMPLE = 7  # of a picture model's jobs, which are timed on its own worker and stand for all
 
 
@@ -80,13 +82,23 @@ def listen(cluster, seed):
     return times[0] - began, max(times - times[0] - (sizes.cumsum() - sizes) / PCM_BYTES_PER_SECOND)
 
 
-def beside_a_picture(report, cluster, picture):
-    job = cluster.submit(model="draw", **picture | {"num_inference_steps": 30})
+def beside_a_picture(report, cluster, worker, picture):
+    """The first listener brings the speech model back, if it has left. The others come at random moments."""
+    job = cluster.submit(model="draw", **picture | {"num_inference_steps": LONG_STEPS})
     cluster.until_step(job, 2)
-    heard = [listen(cluster, seed) for seed in range(4)]
-    report.add("the picture outlasted them", int(cluster.get(job)["status"] == "running"), at_least=1)
-    step = cluster.finish(job)["gpu_seconds"] / 30
-    report.add("first audio beside a picture, s", max(first for first, _ in heard), at_most=step + 0.1)
+    listen(cluster, 0)
+    switches = worker.events("Switched")
+    chance = random.Random(0)
+    heard = []
+    for seed in range(8):
+        time.sleep(chance.uniform(0, 0.2))
+        heard.append(listen(cluster, seed))
+    together = cluster.get(job)["status"] == "running" and worker.events("Switched") == switches
+    report.add("the picture and speech were both resident throughout", int(together), at_least=1)
+    step = cluster.finish(job)["gpu_seconds"] / LONG_STEPS
+    firsts = [first for first, _ in heard]
+    details = {"median": np.median(firsts), "step": step}
+    report.add("the slowest first audio beside a picture, s", max(firsts), at_most=step + 0.1, **details)
     report.add("streams that fall behind", sum(int(stall > 0) for _, stall in heard), at_most=0)
 
 
@@ -98,7 +110,7 @@ def measure(report, cluster, args, sources, picture):
     print(worker.log, flush=True)
     _, firsts = stories(cluster, 1, 1, picture)
     if args.card == "80":
-        beside_a_picture(report, cluster, picture)
+        beside_a_picture(report, cluster, worker, picture)
     seconds, done = stories(cluster, args.stories, args.pages, picture)
     jobs = [job for _, job in done]
     changed = digests(job for _, job in firsts) != digests(jobs[:3])

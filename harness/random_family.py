@@ -20,7 +20,7 @@ def open_family(source, revision, limits, loras):
         if model.family == "hunyuan-image-3.0":
             return load(options, hunyuan_full_size.evenly_routed_weights)
         if model.family == "qwen3-tts":
-            return speech_checkpoint.random_engine(source, endless=True, **vars(options))[0]
+            return speech_checkpoint.random_engine(source, endless=True, keep=False, **vars(options))[0]
 
         def open_weights(component, device, dtype):
             weights = full_size.random_weights(component, device, dtype)

@@ -146,14 +146,14 @@ class RandomSpeechWeights:
         pass
 
 
-def random_engine(folder, endless=False, **options):
-    """An engine for the configuration in `folder`, and the tensors that it was made of, by their folder."""
+def random_engine(folder, endless=False, keep=True, **options):
+    """An engine for the configuration in `folder` and, with `keep`, its tensors by their folder."""
     checkpoint = Checkpoint.locate(str(folder))
     device = torch.device(options.setdefault("device", "cpu"))
     made = {"": {}, "speech_tokenizer": {}}
 
     def open_weights(place, _prefix, dtype):
-        return RandomSpeechWeights(device, dtype, made[place], endless)
+        return RandomSpeechWeights(device, dtype, made[place] if keep else {}, endless)
 
     config = Config.read(checkpoint)
     template = Template(checkpoint, config.model)

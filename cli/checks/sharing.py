@@ -9,7 +9,7 @@ from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.family import Model
 from inkmill.worker.shared.seats import CACHES_SHARE
 
-_OTHER_MODEL_BYTES = 5 * 2**30  # about what the largest Qwen3-TTS takes
+_OTHER_MODEL_BYTES = 10 * 2**30  # about what the largest Qwen3-TTS takes on a large card, with its graphs
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ def describe_sharing(needs: Mapping[str, Need], device_bytes: int) -> str:
     """If they do not all stay resident, it says how each pair fares."""
     room_bytes = device_bytes * (1 - CACHES_SHARE)
     groups: list[Sequence[str]] = [list(needs)]
-    if _shared_bytes(list(needs.values())) > room_bytes:
-        groups = list(combinations(needs, 2))
     findings = []
+    if len(needs) > 2 and _shared_bytes(list(needs.values())) > room_bytes:
+        findings.append("They do not all fit at once.")
+        groups = list(combinations(needs, 2))
     for names in groups:
         group = [needs[name] for name in names]
         if sum(need.total_bytes for need in group) <= room_bytes:

@@ -194,10 +194,15 @@ def test_up_names_a_model_that_it_cannot_serve_and_serves_the_other(folders, tmp
 @pytest.mark.parametrize(
     ("card_gib", "options", "finding"),
     [
-        (79, {}, "draw, edit and speech stay resident together, if the encoders"),
-        (44, {}, "draw and edit take turns. draw and speech take turns."),
-        (44, {"precision": "int8", "offload": True}, "draw, edit and speech stay resident together."),
-        (23, {"precision": "int8", "offload": True}, "draw and edit take turns."),
+        (79, {}, "They do not all fit at once. draw and edit stay resident together, if the encoders"),
+        (139, {}, "draw, edit and speech stay resident together."),
+        (44, {}, "They do not all fit at once. draw and edit take turns. draw and speech take turns."),
+        (44, {"precision": "int8", "offload": True}, "draw, edit and speech stay resident together, if"),
+        (
+            23,
+            {"precision": "int8", "offload": True},
+            "They do not all fit at once. draw and edit take turns.",
+        ),
     ],
 )
 def test_at_full_size_the_estimate_is_that_of_the_readme(card_gib, options, finding):

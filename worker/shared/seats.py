@@ -114,11 +114,12 @@ class Seats(UserDict[str, Seat]):
             room_bytes = arena.room_bytes()
             if room_bytes < 0:
                 raise SetupError(f"Its weights alone lack {gib(-room_bytes)} on this device. {_SMALLER}")
-            workspace_bytes = max(0, room_bytes - engine.memory_bytes) if arena.on_gpu else 0
-            arena.bring(name, [], workspace_bytes + 3 * _USUAL_JOB_BYTES if arena.on_gpu else 0)
+            spared_bytes = max(0, room_bytes - engine.memory_bytes) + 3 * _USUAL_JOB_BYTES
+            arena.bring(name, [], spared_bytes if arena.on_gpu else 0)
             engine.warm_up()
-        arena.measure()
-        self[name] = Seat(engine, workspace_bytes)
+        # The graphs that it has just recorded are there to stay, and so are no part of its workspace.
+        workspace_bytes = max(0, arena.room_bytes() - engine.memory_bytes)
+        self[name] = Seat(engine, workspace_bytes if arena.on_gpu else 0)
 
     def _reserved_bytes(self, held: dict[str, int]) -> int:
         """What the device needs beside weights, when each model's jobs ask for so much."""
