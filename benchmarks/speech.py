@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ from benchmarks.listeners import JOB, SECONDS
 from benchmarks.report import Report
 from benchmarks.timing import gpu_and_torch
 from harness import speech_checkpoint
-from harness.speech_checkpoint import random_engine, write_configuration, write_weights
+from harness.speech_checkpoint import SENTENCE, random_engine, write_configuration, write_weights
+from inkmill.pipeline.audio.recordings import RATE
 from inkmill.pipeline.kernels.pack import Places
 
 
@@ -105,6 +107,38 @@ def frames(report, engine, tensors, profile):
         list_kernels(engine, size)
 
 
+def cloned(report, engine):
+    """A cloned voice alone, and then in a batch that others join, and leave with a frame still queued."""
+
+    def begin(seed):
+        job = JOB | {"seed": seed, "output_format": "pcm", "ref_audio": "file", "ref_text": SENTENCE}
+        with patch("inkmill.pipeline.families.qwen3_tts.task.decode_recording", return_value=recording):
+            task = engine.prepare(job, [b"a recording"], owner="owner", indexes=[0])
+        engine.start(task)
+        return task
+
+    recording = np.random.default_rng(0).uniform(-0.5, 0.5, 10 * RATE).astype(np.float32)
+    engine.warm_up()
+    began = time.perf_counter()
+    alone = begin(0).speech
+    engine.step([alone])
+    report.add("from a new recording of 10 s to a first frame, ms", 1000 * (time.perf_counter() - began))
+    speak(engine, [alone])
+    staying = []
+    passing = []
+    for seed in range(1, 41):
+        if len(passing) == 3:
+            engine.release(passing.pop(0))
+        staying.append(begin(0).speech)
+        passing.append(begin(seed))
+        engine.step([*staying, *(task.speech for task in passing)])
+    speak(engine, staying)
+    wanted = alone.encode()
+    report.add(
+        "cloned speeches that differ in a batch", sum(each.encode() != wanted for each in staying), at_most=0
+    )
+
+
 def list_kernels(engine, size):
     """Of a step halfway through. Kernels overlap, so each counts from the end of the one before."""
     speeches = [start(engine, seed) for seed in range(size)]
@@ -136,7 +170,7 @@ def served(report, service, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["frames", "served"], help="frames, accuracy, served or killed"
+        "parts", nargs="*", default=["frames", "served"], help="frames, accuracy, cloned, served or killed"
     )
     parser.add_argument("--kernels", choices=["hopper", "fused"])
     parser.add_argument(
@@ -165,6 +199,11 @@ def main():
             exact, _ = random_engine(folder, endless=True, device=device, precision="fp32")
             accuracy(report, engine, exact)
             del exact
+        if "cloned" in args.parts:
+            base = write_configuration(Path(scratch, "base"), "base", size)
+            cloned(
+                report, random_engine(base, endless=True, keep=False, device=device, kernels=args.kernels)[0]
+            )
         if {"served", "killed"} & set(args.parts):
             write_weights(folder, tensors)
             del engine, tensors
