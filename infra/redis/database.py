@@ -26,7 +26,7 @@ from inkmill.infra.redis.url import TIMEOUT_SECONDS, is_sentinel, open_pool
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-_SHARED_LUA = "prelude mirror storage turns usage outbox groups transitions snapshot admission"
+_SHARED_LUA = "prelude across_models mirror storage turns usage outbox groups transitions snapshot admission"
 _REFUSALS = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
 
 

@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from harness.speech_checkpoint import SENTENCE, SMALL, make_checkpoint, stack
 from inkmill import pipeline
+from inkmill.pipeline.device import timeline
 from inkmill.pipeline.engine import EngineOptions
 from inkmill.pipeline.errors import GenerationError, InputError, SetupError
-from inkmill.pipeline.families.qwen3_tts import loading, prefill
+from inkmill.pipeline.families.qwen3_tts import frames, loading, prefill
 from inkmill.pipeline.families.qwen3_tts.model import Qwen3Tts
 from inkmill.pipeline.families.qwen3_tts.prompt import Prompt
 from inkmill.pipeline.kernels.decode.fused import FusedDecodeKernels
@@ -135,6 +137,16 @@ def copied(utterance):
     tables = utterance.tables.copy()
     tables[..., 0] = [tensor.data_ptr() for tensor in past]
     return replace(utterance, past=past, tables=tables, queued=[])
+
+
+def test_a_batch_shares_the_devices_time_since_it_was_asked_for_or_since_the_one_before(monkeypatch):
+    def at(seconds):
+        monkeypatch.setattr(timeline, "time", SimpleNamespace(perf_counter=lambda: seconds))
+        return timeline.Moment(torch.device("cpu"))
+
+    for asked, before in [(2, 6), (6, 2)]:
+        batch = frames._Batch(torch.zeros(2, 8), 4, at(10), (at(asked), at(before)))
+        assert [frame.gpu_seconds for frame in batch.frames] == [2, 2]
 
 
 def test_a_temperature_of_0_and_a_top_k_of_1_are_greedy_in_both_stages(engine):
