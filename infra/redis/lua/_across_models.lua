@@ -23,7 +23,7 @@ end
 -- How many more jobs an owner may run, and if that is too few for a job of each model, who gets them.
 local function free_places(owner)
   local places = max_running(owner) - running_jobs(owner)
-  if places < 1 or places == math.huge or places > redis.call('HLEN', key.cards()) then return places, {} end
+  if places < 1 or places == math.huge or places > #redis.call('HKEYS', key.cards()) then return places, {} end
   return places, first_jobs(owner)
 end
 
