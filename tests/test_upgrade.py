@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -95,6 +96,27 @@ def move_to_another_port(cluster):
     cluster.url = cluster.http.base_url = f"http://127.0.0.1:{cluster.port}"
 
 
+def resume_a_check_of_the_pair(cluster):
+    """As an old API does that was paused just after it had verified its store, and before it marked it."""
+    program = """
+import asyncio
+from unittest.mock import AsyncMock
+from inkmill.infra.database import Database
+from inkmill.infra.installation import Installation
+from inkmill.infra.settings import Settings
+from inkmill.infra.store import open_store
+
+settings = Settings()
+installation = Installation(Database(settings.redis_url.get_secret_value()), open_store(settings), None)
+installation.verify = AsyncMock(return_value=True)
+asyncio.run(installation.join(may_found=False))
+"""
+    environment = cluster.environment() | {"PYTHONPATH": str(released_code(SECOND))}
+    command = [sys.executable, "-P", "-c", program]
+    resumed = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "UnicodeDecodeError" in resumed.stderr, resumed.stderr
+
+
 @pytest.mark.parametrize("store", ["folder", "s3"])
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
@@ -149,10 +171,13 @@ def test_a_fleets_data_opens_whole_and_its_paused_processes_harm_nothing(
     assert private
     assert all(re.search("[/-][0-9a-f]{32}$", key) for key in private)
 
+    if release == SECOND:
+        resume_a_check_of_the_pair(cluster)
     too_late = cluster.run("api", release=release, port=free_port())
     old_api.resume()
     old_worker.resume()
     assert old_client.post("/v1/jobs", json={"input": QUICK}).is_server_error
+    assert not old_client.post("/v1/files", files={"file": b"a picture"}).is_success
     assert old_client.delete(f"/v1/jobs/{ended[0]['id']}").is_server_error
     assert (too_late.wait(), "holds format 2" in too_late.log) == (2, True)
 

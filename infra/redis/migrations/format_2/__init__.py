@@ -142,10 +142,13 @@ async def _scan(context: Context, script: str) -> None:
 async def _mark_store(context: Context) -> str | None:
     """Check that the store is this Redis's, and return their id. The first release had only a probe file."""
     store = context.store
-    known_id, probe = await context.database.command("HMGET", "inkmill:installation", "id", "probe")
-    if not probe:  # No API has paired them.
+    known_id, probe = await context.database.command(
+        "HMGET", "inkmill:installation", "id", "probe", binary=True
+    )
+    if not probe:  # No API has paired them, or another run has just done this step.
         return None
-    installation_id = known_id or PurePosixPath(probe).stem
+    probe = probe.decode()
+    installation_id = known_id.decode() if known_id else PurePosixPath(probe).stem
     marker = await asyncio.to_thread(store.get, _MARKER)
     if marker and installation_id.encode() in marker:
         return installation_id

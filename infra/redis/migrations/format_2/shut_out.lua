@@ -13,8 +13,9 @@ if redis.call('EXISTS', 'inkmill:keys') == 1 then redis.call('RENAME', 'inkmill:
 
 -- A process that was paused never reads the format again, so these values stay for good. With them it can
 -- number no job, trusts no store, neither finds a key nor takes itself for open, and never deletes files.
+-- The id is not UTF-8, since a process that could read it might write it into the store's marker.
 redis.call('DEL', key.format(), 'inkmill:group_receivers')
-redis.call('HSET', key.format(), 'format', args.next_stage, 'serial', 'migrated', 'id', 'migrated')
+redis.call('HSET', key.format(), 'format', args.next_stage, 'serial', 'migrated', 'id', '\255')
 for _, name in ipairs({ 'keys', 'turn:expire', 'turn:sweep' }) do
   redis.call('SET', 'inkmill:' .. name, 'migrated')
 end
