@@ -123,9 +123,8 @@ class Fleet:
         return sorted(await self._database.command("HKEYS", Key.CARDS()))
 
     async def survey(self, models: Sequence[str]) -> tuple[list[WorkerReport], dict[str, Load]]:
-        window_seconds = self._settings.arrival_window_seconds
         workers, loads = await self._database.script(
-            "fleet", models=list(models), window_seconds=window_seconds
+            "fleet", models=list(models), window_seconds=self._settings.arrival_window_seconds
         )
         return (
             sorted(map(WorkerReport.model_validate_json, workers), key=lambda worker: worker.id),

@@ -1,9 +1,9 @@
 -- Each model has its own queue. This is what holds across them: an owner's limit, and a device that they share.
 
--- An owner's first waiting job for each model that has a worker for it, in the order that they are due.
-local function first_jobs(owner)
+-- An owner's first waiting job for each of `models` that has a worker for it, in the order that they are due.
+local function first_jobs(owner, models)
   local jobs, ranks = {}, {}
-  for _, model in ipairs(redis.call('HKEYS', key.cards())) do
+  for _, model in ipairs(models) do
     for rank, priority in ipairs(PRIORITIES) do
       local id = at_rank(key.owner_line(model .. ':' .. priority, owner), 0)
       local job = id and load(id)
@@ -23,8 +23,10 @@ end
 -- How many more jobs an owner may run, and if that is too few for a job of each model, who gets them.
 local function free_places(owner)
   local places = max_running(owner) - running_jobs(owner)
-  if places < 1 or places == math.huge or places > #redis.call('HKEYS', key.cards()) then return places, {} end
-  return places, first_jobs(owner)
+  if places < 1 or places == math.huge then return places, {} end
+  local models = redis.call('HKEYS', key.cards())
+  if places > #models then return places, {} end
+  return places, first_jobs(owner, models)
 end
 
 local function is_shared(worker)

@@ -1,8 +1,7 @@
 #!lua flags=no-writes
 -- Each live worker's report, and each model's load.
 local workers, loads = {}, {}
-local alive = redis.call('ZRANGEBYSCORE', key.alive(), now, '+inf')
-for _, member in ipairs(alive) do
+for _, member in ipairs(redis.call('ZRANGEBYSCORE', key.alive(), now, '+inf')) do
   workers[#workers + 1] = redis.call('HGET', key.worker(member:match('^%S+')), 'report') or nil
 end
 for i, model in ipairs(args.models) do
