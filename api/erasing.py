@@ -9,7 +9,7 @@ from itertools import islice
 from inkmill.api.submit.dependents import Dependents
 from inkmill.infra.accounts.api_keys import Keyring
 from inkmill.infra.accounts.journal import Journal, digest_of
-from inkmill.infra.accounts.loras import KeptLoras
+from inkmill.infra.accounts.loras import KeptLora, KeptLoras
 from inkmill.infra.accounts.uploads import Upload, Uploads
 from inkmill.infra.accounts.voices import Voice, Voices
 from inkmill.infra.queue.groups import Group, Groups
@@ -68,9 +68,10 @@ class Eraser:
         await self.uploads.erase(owner, upload)
         await self._ask_for_scrub("erased_job")
 
-    async def erase_lora(self, owner: str, name: str) -> None:
-        for lora in (await self.loras.all(owner, name)).values():
-            await self.journal.note_deleted(owner, lora)
+    async def erase_lora(self, owner: str, name: str, whole: KeptLora | None) -> None:
+        """`whole` is the adapter of that name, if its upload ever ended."""
+        if whole:
+            await self.journal.note_deleted(owner, whole)
         await self.loras.erase(owner, name)
 
     async def delete_again(self, owner: str, digests: set[str]) -> None:
@@ -84,7 +85,6 @@ class Eraser:
         for group in await self.groups.all(owner):
             if digest_of(group) in digests:
                 await self.erase_group(group)
-        await self.loras.recount(owner)
 
     async def erase_owner(self, owner: str) -> None:
         """Erase all of a revoked key's jobs, groups and files. Its usage stays. It is safe to repeat."""

@@ -27,6 +27,7 @@ async def _replay(service: Service) -> None:
         await service.eraser.erase_owner(owner)
     async for job in service.journal.revived_jobs():
         await service.eraser.erase_job(job.id)
-    for owner, digests in (await service.journal.deletions()).items():
+    deletions = await service.journal.deletions()
+    for owner, digests in deletions.items():
         await service.eraser.delete_again(owner, digests)
-    await service.kept_loras.recount_all()
+    await service.kept_loras.recount_all(also=deletions)

@@ -77,7 +77,7 @@ async def delete_lora(request: Request, name: str) -> None:
     service = service_of(request)
     found = await service.kept_loras.all(caller.owner, name)
     if NAME.fullmatch(name):  # Even with no whole file, an API that died may have left a part of one.
-        await service.eraser.erase_lora(caller.owner, name)
+        await service.eraser.erase_lora(caller.owner, name, found.get(name))
     if not found:
         raise NotFound(f"You have no LoRA {shown(name)}.", param="name", code="unknown_lora")
 

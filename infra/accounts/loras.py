@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -84,11 +85,14 @@ class KeptLoras:
         is_unwanted = partial(layout.lora_begun_before, moment=moment)
         await asyncio.to_thread(self._store.abort_streams, layout.LORAS, is_unwanted)
 
-    async def recount_all(self) -> None:
-        """A restored Redis counts the adapters of its backup's time, but the store has today's."""
+    async def recount_all(self, also: Iterable[str]) -> None:
+        """A restored Redis counts the adapters of its backup's time, but the store has today's.
+
+        `also` names the owners who may have deleted all of theirs, and whom the store would then not show.
+        """
         files = await asyncio.to_thread(list, self._store.scan(layout.LORAS))
         paths = [file.key.split("/") for file in files]
-        for owner in {path[1] for path in paths if _VERSION.fullmatch(path[-1])}:
+        for owner in {path[1] for path in paths if _VERSION.fullmatch(path[-1])}.union(also):
             await self.recount(owner)
 
     async def recount(self, owner: str) -> None:
