@@ -1,8 +1,5 @@
 """Real workers that are killed, paused, hung or cut off."""
 
-import os
-import signal
-
 import httpx
 import pytest
 
@@ -116,10 +113,10 @@ def test_probes_tell_starting_from_ready(cluster):
 def test_a_worker_does_not_wait_for_an_api_that_started_while_it_loaded(cluster):
     worker = cluster.run("worker")
     until(lambda: worker.events("Loading"), 60)
-    os.kill(worker.pid, signal.SIGSTOP)
+    worker.pause()
     waits = worker.events("Waiting for an API to start on this Redis")
     cluster.start_api()
-    os.kill(worker.pid, signal.SIGCONT)
+    worker.resume()
     until(lambda: worker.events("Ready"), 60)
     assert worker.events("Waiting for an API to start on this Redis") == waits
 
